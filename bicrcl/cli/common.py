@@ -1,0 +1,112 @@
+"""What every command shares: options, logging, errors and tables."""
+
+import functools
+import logging
+import os
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from bicrcl import __version__
+from bicrcl.errors import BicrclError
+from bicrcl.machine import Device, Precision, reuse_freed_memory
+
+ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
+DataArgument = Annotated[
+    Path,
+    typer.Argument(
+        metavar="DATA",
+        help="Class folders (perhaps under train/ and test/), a table, a list or a MedMNIST .npz.",
+    ),
+]
+DeviceOption = Annotated[Device, typer.Option(help="Where to compute.")]
+PrecisionOption = Annotated[
+    Precision, typer.Option(help="For a run. auto: fp32 on a CPU, mixed on a GPU.")
+]
+BackboneOption = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_FOLDER", help="Where a run's backbone has moved to.")
+]
+ImagesOption = Annotated[
+    Path | None, typer.Option(help="Where a table's images lie, if not beside it.")
+]
+BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"bicrcl {__version__}")
+        raise typer.Exit
+
+
+VersionOption = Annotated[
+    bool,
+    typer.Option("--version", callback=_show_version, is_eager=True, help="Print the version."),
+]
+
+
+def new_app() -> typer.Typer:
+    return typer.Typer(
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+def reporting(command: Callable[..., None]) -> Callable[..., None]:
+    """Send the log to stderr, and turn a user's mistake into a message and an exit status."""
+
+    @functools.wraps(command)
+    def wrapper(**options: Any) -> None:
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+        reuse_freed_memory()
+        log, handler = logging.getLogger("bicrcl"), _Messages()
+        log.setLevel(logging.INFO)
+        log.addHandler(handler)
+        try:
+            command(**options)
+        except BicrclError as error:
+            print(f"error: {error}", file=sys.stderr)
+            raise typer.Exit(error.exit_status) from None
+        finally:
+            log.removeHandler(handler)
+            log.setLevel(logging.NOTSET)
+
+    return wrapper
+
+
+def split_names(text: str | None) -> list[str] | None:
+    return None if text is None else [name.strip() for name in text.split(",")]
+
+
+def split_numbers(text: str, flag: str, least: int = 1) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) >= least for part in parts):
+        raise BicrclError(
+            f"{flag} takes whole numbers from {least}, with commas between, not {text!r}"
+        )
+    return [int(part) for part in parts]
+
+
+def number(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}"
+
+
+def table(rows: Sequence[Sequence[object]]) -> str:
+    """Plain columns: the first flush left, the rest flush right."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
+        for first, *rest in cells
+    )

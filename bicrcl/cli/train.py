@@ -1,0 +1,76 @@
+"""bicrcl-train"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+import bicrcl
+from bicrcl.cli import common
+from bicrcl.cli.common import number
+
+app = common.new_app()
+
+
+@app.command(epilog="Example: bicrcl-train blood/ --out run --tasks 4")
+@common.reporting
+def main(
+    data: common.DataArgument,
+    out: Annotated[Path, Option(metavar="RUN", help="The new run's folder.")],
+    from_run: Annotated[
+        Path | None, Option("--from", metavar="RUN", help="Go on from this run, with its settings.")
+    ] = None,
+    tasks: Annotated[int | None, Option(help="Split the classes into this many tasks.")] = None,
+    task_sizes: Annotated[str | None, Option(metavar="10,10,6", help="Classes per task.")] = None,
+    class_order: Annotated[
+        str | None, Option(metavar="A,B,...", help="By default the order comes from the seed.")
+    ] = None,
+    preset: Annotated[str | None, Option(metavar="default|paper", help="Base settings.")] = None,
+    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Beats the preset.")] = None,
+    backbone: Annotated[
+        str | None, Option(metavar="NAME_OR_FOLDER", help="A Hugging Face hub name or a folder.")
+    ] = None,
+    depth: Annotated[int | None, Option(help="Keep the backbone's first N blocks.")] = None,
+    image_size: Annotated[int | None, Option(metavar="PX", help="Side of the input.")] = None,
+    epochs: Annotated[int | None, Option(help="For every task; 0 fits the heads only.")] = None,
+    seed: Annotated[int | None, Option(help="1993 unless set.")] = None,
+    images: common.ImagesOption = None,
+    test: Annotated[Path | None, Option(metavar="DATA", help="Score on these images.")] = None,
+    device: common.DeviceOption = "auto",
+    version: common.VersionOption = False,
+) -> None:
+    """Learn the classes in DATA, as one task or several, and save a run."""
+    model = bicrcl.train(
+        data,
+        out,
+        from_run=from_run,
+        tasks=tasks,
+        task_sizes=None if task_sizes is None else common.split_numbers(task_sizes, "--task-sizes"),
+        class_order=common.split_names(class_order),
+        images=images,
+        test=test,
+        preset=preset,
+        config=config,
+        device=device,
+        backbone=backbone,
+        depth=depth,
+        image_size=image_size,
+        epochs=epochs,
+        seed=seed,
+    )
+    print(describe(model.metrics))
+    print(f"Saved {out}: {len(model.classes)} classes")
+
+
+def describe(metrics: dict[str, Any]) -> str:
+    if metrics["acc_last"] is None:
+        return "No test images, so no accuracy; pass --test DATA, or use bicrcl-eval."
+    count = len(metrics["tasks"])
+    rows = [["after", "accuracy", *(f"on task {t + 1}" for t in range(count))]]
+    for t, scores in enumerate(metrics["accuracy_matrix"]):
+        accuracy = number(metrics["tasks"][t]["accuracy"])
+        rows.append([f"task {t + 1}", accuracy, *map(number, scores), *[""] * (count - t - 1)])
+    return (
+        f"{common.table(rows)}\nAcc_Last {number(metrics['acc_last'])}  "
+        f"Acc_Avg {number(metrics['acc_avg'])}  forgetting {number(metrics['forgetting'])}"
+    )

@@ -1,0 +1,29 @@
+"""The errors that a user can act on. Anything else that is raised is a bug."""
+
+import difflib
+from collections.abc import Iterable, Sequence
+
+
+class BicrclError(Exception):
+    """The call or its input is wrong. The message names the file and the cause."""
+
+    exit_status = 2
+
+
+class CheckFailed(BicrclError):
+    """The input was fine, but the result did not pass a check."""
+
+    exit_status = 1
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the nearest choice, or all of them."""
+    choices = list(choices)
+    nearest = difflib.get_close_matches(word, choices, n=1)
+    return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(choices)}"
+
+
+def listing(lines: Sequence[str], limit: int = 20) -> str:
+    """Several problems as indented lines, to follow a message's first line."""
+    more = [f"... and {len(lines) - limit} more"] if len(lines) > limit else []
+    return "".join(f"\n  {line}" for line in [*lines[:limit], *more])

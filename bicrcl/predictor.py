@@ -1,0 +1,85 @@
+"""What runs and bundles have in common: from images to labels."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from itertools import tee
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from bicrcl.errors import BicrclError
+from bicrcl.images import ImageError, ImageLike
+from bicrcl.loading import chunks, decode_ahead
+from bicrcl.npz import ArrayRow
+
+
+class Scores(NamedTuple):
+    logits: np.ndarray  # [N, learners, classes], the conservative learner first
+    probabilities: np.ndarray  # [N, classes]
+    disagreement: np.ndarray  # [N]
+
+
+class Prediction(TypedDict, total=False):
+    """One line of `bicrcl-predict --json`: `path`, and either `error` or the rest."""
+
+    path: str | None
+    label: str
+    confidence: float
+    probabilities: dict[str, float]
+    disagreement: float | None
+    error: str
+
+
+class Predictor(ABC):
+    classes: list[str]
+    image_size: int
+    batch_size: int
+
+    @abstractmethod
+    def scores(self, pixels: np.ndarray) -> Scores:
+        """Score uint8 [N, size, size, 3]."""
+
+    def predict(
+        self, images: ImageLike | Iterable[ImageLike], batch_size: int | None = None
+    ) -> list[Prediction]:
+        """One result per path, file content, PIL image or uint8 array, in order.
+
+        An unreadable image gets an `error` in its result and does not stop the rest.
+        """
+        if isinstance(images, np.ndarray):
+            images = list(images) if images.ndim == 4 else [images]
+        elif isinstance(images, str | bytes) or not isinstance(images, Iterable):
+            images = [images]
+        return list(self.stream(images, batch_size))
+
+    def stream(
+        self, images: Iterable[ImageLike | ArrayRow], batch_size: int | None = None
+    ) -> Iterator[Prediction]:
+        """As `predict`, but holds only a few batches in memory."""
+        batch_size = self.batch_size if batch_size is None else batch_size
+        if batch_size < 1:
+            raise BicrclError(f"the batch size must be at least 1, not {batch_size}")
+        named, sources = tee(images)
+        decoded = zip(named, decode_ahead(sources, self.image_size, 2 * batch_size), strict=True)
+        for chunk in chunks(decoded, batch_size):
+            good = [pixels for _, pixels in chunk if not isinstance(pixels, ImageError)]
+            answers = self._answers(good)
+            for image, pixels in chunk:
+                path = str(image) if isinstance(image, str | os.PathLike | ArrayRow) else None
+                if isinstance(pixels, ImageError):
+                    yield {"path": path, "error": str(pixels)}
+                else:
+                    yield {"path": path, **next(answers)}
+
+    def _answers(self, pixels: list[np.ndarray]) -> Iterator[Prediction]:
+        scores = self.scores(np.stack(pixels))
+        if not np.isfinite(scores.probabilities).all():
+            raise BicrclError("the model gives NaN: its weights are damaged, or overflow in fp16")
+        for logits, probabilities, disagreement in zip(*scores, strict=True):
+            yield {
+                "label": self.classes[probabilities.argmax()],
+                "confidence": float(probabilities.max()),
+                "probabilities": dict(zip(self.classes, probabilities.tolist(), strict=True)),
+                "disagreement": float(disagreement) if len(logits) > 1 else None,
+            }

@@ -1,0 +1,88 @@
+"""Folders that appear whole or not at all, and the JSON files that describe them."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from bicrcl.errors import BicrclError
+
+PathLike = str | os.PathLike[str]
+
+RUN_MANIFEST, RUN_FORMAT = "run.json", 1
+BUNDLE_MANIFEST, BUNDLE_FORMAT = "bundle.json", 1
+
+
+def check_output(folder: Path) -> None:
+    """Refuse a destination that holds something or cannot be written, before the work starts."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BicrclError(f"{folder}: already exists; choose another output folder, or remove it")
+    parent = next(p for p in folder.resolve().parents if p.exists())
+    if not parent.is_dir() or not os.access(parent, os.W_OK):
+        raise BicrclError(f"{folder}: cannot be written, since {parent} is not a writable folder")
+    if folder.resolve() == Path.cwd() or os.path.ismount(folder):
+        raise BicrclError(f"{folder}: cannot be replaced in one step; name a folder inside it")
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield a draft folder, which takes the name `folder` once the block has finished."""
+    check_output(folder)
+    target = folder.resolve()
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            _flush(path)
+        draft.rename(target)
+        _flush(target.parent)
+    except OSError as error:
+        raise BicrclError(f"{folder}: cannot be written: {error.strerror or error}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, content: Any) -> None:
+    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except OSError as error:
+        raise BicrclError(f"{path}: {error.strerror}") from error
+    except ValueError as error:
+        raise BicrclError(f"{path}: not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise BicrclError(f"{path}: expected a JSON object")
+    return content
+
+
+@contextmanager
+def manifest(path: Path, format_version: int) -> Iterator[dict[str, Any]]:
+    """Yield a run's or bundle's description. A field that the block misses counts as damage."""
+    content = read_json(path)
+    if content.get("format") != format_version:
+        raise BicrclError(
+            f"{path}: has format {content.get('format')!r}, but this release reads format "
+            f"{format_version}; if a newer release wrote it, upgrade bicrcl"
+        )
+    try:
+        yield content
+    except (KeyError, TypeError) as error:
+        raise BicrclError(
+            f"{path.parent}: damaged; a field is missing or wrong: {error}"
+        ) from error

@@ -1,0 +1,64 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import bicrcl
+import bicrcl_export
+from support import CLASSES, QUICK, write_classes, write_timm_backbone
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def backbone(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("backbone")
+    write_timm_backbone(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("data")
+    write_classes(folder / "train", CLASSES, 12)
+    write_classes(folder / "test", CLASSES, 4, "test")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def files(data):
+    return sorted(str(path) for path in (data / "test").rglob("*.png"))
+
+
+@pytest.fixture(scope="session")
+def train(backbone):
+    def train(data, out=None, **options):
+        return bicrcl.train(
+            data, out, **{"backbone": backbone, "device": "cpu", **QUICK, **options}
+        )
+
+    return train
+
+
+@pytest.fixture(scope="session")
+def run(train, data, tmp_path_factory):
+    """Three tasks with the paper's preset."""
+    folder = tmp_path_factory.mktemp("run") / "run"
+    train(data, folder, preset="paper", tasks=3, class_order=CLASSES, learning_rate=0.05)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def bundle(run, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("bundle") / "bundle"
+    bicrcl_export.export(run, folder, precision="fp32", device="cpu")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("BICRCL_TEST_DATA"):
+        pytest.skip("BICRCL_TEST_DATA does not name a folder of real images")
+    return Path(os.environ["BICRCL_TEST_DATA"])

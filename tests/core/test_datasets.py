@@ -1,0 +1,141 @@
+import csv
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bicrcl import BicrclError
+from bicrcl.datasets import read_dataset
+from bicrcl.loading import decode_ahead, pixel_batches
+from bicrcl.tasks import plan_tasks
+from support import CLASSES, some_pixels, write_classes
+
+
+def test_folders_with_and_without_parts(data):
+    dataset = read_dataset(data)
+    assert {name: len(part) for name, part in dataset.parts.items()} == {"train": 72, "test": 24}
+    assert read_dataset(data / "test").part("train") == dataset.part("test")
+    with pytest.raises(BicrclError, match="has no val part"):
+        dataset.part("val")
+
+
+def test_hidden_entries_and_link_loops_are_passed_over(tmp_path):
+    write_classes(tmp_path, ["ant", ".ipynb_checkpoints", "__MACOSX"], 2)
+    write_classes(tmp_path / "ant", ["nested"], 1)
+    (tmp_path / "ant" / ".DS_1.jpg").touch()
+    (tmp_path / "ant" / "loop").symlink_to(tmp_path / "ant")
+    assert read_dataset(tmp_path).part("train").labels == ["ant"] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("l.txt", "a b.png  NA\n\nsub/c.png\tbig cell\n"),
+        ("l.csv", "image,label\na b.png,NA\nsub/c.png,big cell"),
+        ("l.csv", '\ufeffLabel;age;Image\r\nNA;3;a b.png\r\n;;\r\n"big cell";4;sub\\c.png\r\n'),
+        ("l.tsv", "image\tlabel\na b.png\tNA\nsub/c.png\tbig cell\n"),
+    ],
+)
+def test_lists_and_tables(tmp_path, name, text):
+    root = tmp_path / "images"
+    (root / "sub").mkdir(parents=True)
+    paths = [root / "a b.png", root / "sub" / "c.png"]
+    for path in paths:
+        path.touch()
+    (tmp_path / name).write_text(text)
+    images = read_dataset(tmp_path / name, root).part("train")
+    assert (images.sources, images.labels) == ([str(p) for p in paths], ["NA", "big cell"])
+    with pytest.raises(BicrclError, match="--images"):
+        read_dataset(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("file,dx\na.png,x", "one column 'image'"),
+        ("image,label\na.png,", "line 2: expected an image and a label"),
+        ("image,label\na.png,x,y", "line 2 has more cells"),
+        ('image,label\na.png,"x\na.png,y', "not a valid table"),
+        ("image,label\n", "lists no images"),
+    ],
+)
+def test_bad_tables(tmp_path, text, cause):
+    (tmp_path / "a.png").touch()
+    (tmp_path / "l.csv").write_text(text)
+    with pytest.raises(BicrclError, match=rf"(?s)l\.csv.*{cause}"):
+        read_dataset(tmp_path / "l.csv")
+
+
+@given(labels=st.lists(st.text("a0é ,;\"'", min_size=1).map(str.strip).filter(bool), min_size=1))
+def test_labels_stay_as_written(tmp_path_factory, labels):
+    folder = tmp_path_factory.mktemp("table")
+    (folder / "a.png").touch()
+    with (folder / "l.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([("image", "label"), *(("a.png", label) for label in labels)])
+    assert read_dataset(folder / "l.csv").part("train").labels == labels
+
+
+@given(content=st.binary() | st.text().map(lambda text: f"image,label\n{text}".encode()))
+@pytest.mark.parametrize("name", ["l.csv", "l.txt", "l.npz"])
+def test_junk_is_refused_by_name(tmp_path_factory, name, content):
+    path = tmp_path_factory.mktemp("junk") / name
+    path.write_bytes(content)
+    with pytest.raises(BicrclError, match=name):
+        read_dataset(path)
+
+
+@pytest.mark.parametrize("grey", [False, True])
+def test_npz(tmp_path, grey):
+    pixels = some_pixels(12, 8)
+    stored = pixels[..., 0] if grey else pixels
+    np.savez_compressed(
+        tmp_path / "m.npz", train_images=stored, train_labels=np.arange(12)[:, None]
+    )
+    images = read_dataset(tmp_path / "m.npz").part("train")
+    assert images.classes == images.labels == [str(i) for i in range(12)]
+    (found,) = pixel_batches([images.sources[::-1]], 8)
+    np.testing.assert_array_equal(found[::-1], pixels[..., [0, 0, 0]] if grey else pixels)
+
+
+@pytest.mark.parametrize(
+    ("shape", "labels", "cause"),
+    [
+        ((2, 8, 8, 8), np.zeros((2, 1), int), "3-D"),
+        ((2, 8, 8), np.zeros((2, 14), int), "multi-label"),
+        ((2, 8, 8), np.zeros((3, 1), int), "expected 2"),
+        ((2, 8, 8), np.array([{}, {}]), "allow_pickle"),
+    ],
+)
+def test_bad_npz(tmp_path, shape, labels, cause):
+    np.savez(tmp_path / "m.npz", train_images=np.zeros(shape, np.uint8), train_labels=labels)
+    with pytest.raises(BicrclError, match=cause):
+        read_dataset(tmp_path / "m.npz")
+
+
+def test_decoding_runs_only_a_little_ahead():
+    supply = iter(some_pixels(100, 4))
+    next(decode_ahead(supply, 4, 5))
+    assert len(list(supply)) == 94
+
+
+def test_tasks_are_as_equal_as_possible_in_the_seeds_order():
+    plan = plan_tasks(list("abcdefgh"), 1993, 3)
+    assert ["".join(task) for task in plan] == ["cda", "efg", "hb"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tasks": 7}, "from 1 to the 6"),
+        ({"tasks": 0}, "from 1 to the 6"),
+        ({"task_sizes": [2, 2]}, "add up to the 6"),
+        ({"tasks": 3, "task_sizes": [3, 3]}, "names 2 tasks"),
+        ({"class_order": ["cats"]}, "did you mean 'cat'"),
+        ({"class_order": CLASSES[1:]}, "leaves out ant"),
+        ({"class_order": [*CLASSES, "ant"]}, "more than once"),
+    ],
+)
+def test_bad_plans(options, cause):
+    with pytest.raises(BicrclError, match=cause):
+        plan_tasks(CLASSES, 0, **options)

@@ -1,0 +1,102 @@
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import bicrcl
+from bicrcl import BicrclError
+from support import contents, probabilities, write_classes, write_timm_backbone
+
+
+def test_a_saved_run_predicts_as_before_and_saves_the_same(train, data, files, tmp_path):
+    model = train(data, tmp_path / "a", tasks=2)
+    loaded = bicrcl.load(tmp_path / "a", device="cpu")
+    assert loaded.predict(files) == model.predict(files)
+    loaded.save(tmp_path / "b")
+    assert contents(tmp_path / "a") == contents(tmp_path / "b")
+
+
+def test_paths_images_and_arrays_give_one_answer_in_any_batch(run, files):
+    model = bicrcl.load(run, device="cpu")
+    image = Image.open(files[0])
+    mixed = model.predict([Path(files[0]), b"junk", image, np.array(image), *files[1:]], 5)
+    assert [r["path"] for r in mixed[:4]] == [files[0], None, None, None]
+    assert "not an image" in mixed.pop(1)["error"]
+    alone = [model.predict(file)[0] for file in [files[0]] * 2 + files]
+    np.testing.assert_allclose(probabilities(mixed), probabilities(alone), atol=1e-4)
+    assert model.predict([]) == []
+
+
+def test_a_run_holds_no_file_name_or_backbone_weight(run, data, backbone):
+    stored = b"".join(contents(run).values())
+    assert b"train000" not in stored
+    assert str(data).encode() not in stored
+    qkv = bicrcl.load(run, device="cpu").learners.encoder.vit.blocks[0].attn.qkv.weight
+    assert qkv[0].numpy().tobytes() in (backbone / "model.safetensors").read_bytes()
+    assert qkv[0].numpy().tobytes() not in stored
+
+
+def test_a_failed_save_leaves_nothing(run, tmp_path, monkeypatch):
+    def full_disk(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr("bicrcl.runs.save_file", full_disk)
+    with pytest.raises(BicrclError, match="No space left"):
+        bicrcl.load(run).save(tmp_path / "copy")
+    assert not list(tmp_path.iterdir())
+
+
+def test_nothing_is_overwritten(run, data):
+    with pytest.raises(BicrclError, match="already exists"):
+        bicrcl.train(data, run)
+    with pytest.raises(BicrclError, match="must not change"):
+        bicrcl.train(data, run / "next", from_run=run)
+
+
+def test_a_moved_backbone_is_accepted_and_another_refused(run, backbone, tmp_path):
+    shutil.copytree(backbone, tmp_path / "moved")
+    assert bicrcl.load(run, backbone=tmp_path / "moved").classes == bicrcl.load(run).classes
+    write_timm_backbone(tmp_path / "other", seed=1)
+    with pytest.raises(BicrclError, match="other weights"):
+        bicrcl.load(run, backbone=tmp_path / "other")
+
+
+@pytest.mark.parametrize("name", ["run.json", "weights.safetensors", "statistics.safetensors"])
+def test_a_truncated_file_is_named(run, tmp_path, name):
+    file = shutil.copytree(run, tmp_path / "run") / name
+    file.write_bytes(file.read_bytes()[:-10])
+    with pytest.raises(BicrclError, match=name):
+        bicrcl.load(tmp_path / "run")
+
+
+def test_a_newer_format_is_refused(run, tmp_path):
+    file = shutil.copytree(run, tmp_path / "run") / "run.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
+    with pytest.raises(BicrclError, match="upgrade bicrcl"):
+        bicrcl.load(tmp_path / "run")
+
+
+def test_unreadable_images_are_all_named_before_anything_is_learnt(run, tmp_path):
+    write_classes(tmp_path, ["gnu", "hen"], 3)
+    (tmp_path / "gnu" / "empty.png").touch()
+    (tmp_path / "hen" / "text.jpg").write_text("hello")
+    model = bicrcl.load(run)
+    with pytest.raises(BicrclError, match=r"(?s)empty\.png: empty file.*text\.jpg: not an image"):
+        model.learn(tmp_path, tasks=2)
+    assert len(model.learners.tasks) == 3
+
+
+def test_an_interrupted_task_cannot_be_saved_or_used(run, files, tmp_path, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    model = bicrcl.load(run)
+    monkeypatch.setattr("bicrcl.learners.fit_heads", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        model.learn(write_classes(tmp_path / "data", ["gnu"], 3))
+    for use in (lambda: model.save(tmp_path / "run"), lambda: model.predict(files)):
+        with pytest.raises(BicrclError, match="part of the way"):
+            use()
