@@ -1,0 +1,75 @@
+"""Fold both learners' adapters into the MLP beside them."""
+
+import copy
+import itertools
+
+import torch
+from timm.layers import Mlp
+from torch import Tensor, nn
+
+from bicrcl.adapters import AdaptedMlp, pick
+from bicrcl.encoder import Encoder
+
+# ReLU(x) = GELU(kx) / k, to within 0.17 / k. A power of two scales the weights exactly.
+SHARPNESS = 4096.0
+
+
+class FoldedMlp(nn.Module):
+    """An MLP whose hidden layer also holds both adapters' columns.
+
+    A gate after the activation divides the row's own adapter by k and zeroes the other's.
+    """
+
+    gate: Tensor
+
+    def __init__(self, adapted: AdaptedMlp) -> None:
+        super().__init__()
+        mlp = adapted.mlp
+        assert isinstance(mlp, Mlp)
+        down, up = torch.cat([*adapted.down], 1), torch.cat([*adapted.up])
+        rank = len(up) // 2
+        bias = torch.zeros(mlp.fc1.out_features) if mlp.fc1.bias is None else mlp.fc1.bias
+        self.fc1 = _linear(
+            torch.cat([mlp.fc1.weight, SHARPNESS * down.T]),
+            torch.cat([bias, torch.zeros(2 * rank)]),
+        )
+        self.act = mlp.act
+        self.fc2 = _linear(torch.cat([mlp.fc2.weight, up.T], 1), mlp.fc2.bias)
+        own = torch.eye(2).repeat_interleave(rank, 1) / SHARPNESS
+        self.register_buffer("gate", torch.cat([torch.ones(2, len(bias)), own], 1)[:, None])
+
+    def forward(self, x: Tensor, learner: Tensor) -> Tensor:
+        """x [N, K, tokens, width] and learner [N, K] → [N, K, tokens, width]."""
+        return self.fc2(self.act(self.fc1(x)) * pick(self.gate, learner))
+
+
+def can_fold(mlp: nn.Module) -> bool:
+    """Whether this is fc1, an activation that tends to ReLU, and fc2. SwiGLU is not."""
+    if type(mlp) is not Mlp or not isinstance(mlp.norm, nn.Identity):
+        return False
+    far = torch.tensor([-100.0, 100.0])
+    return torch.allclose(mlp.act(far.clone()), far.relu(), atol=1e-6)
+
+
+def fold(encoder: Encoder) -> Encoder:
+    """A copy with folded MLPs, sharing the other weights.
+
+    The first adapter stays a side branch: both learners give that MLP the same input, so it runs
+    once for the two, and folding would make it run twice.
+    """
+    shared = {
+        id(tensor): tensor for tensor in itertools.chain(encoder.parameters(), encoder.buffers())
+    }
+    folded = copy.deepcopy(encoder, shared)
+    for index, adapted in enumerate(encoder.mlps):
+        if index > 0 and can_fold(adapted.mlp):
+            folded.mlps[index] = FoldedMlp(adapted)
+    return folded.eval()
+
+
+def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], bias is not None, device="meta")
+    layer.weight = nn.Parameter(weight, requires_grad=False)
+    if bias is not None:
+        layer.bias = nn.Parameter(bias, requires_grad=False)
+    return layer

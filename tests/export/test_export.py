@@ -1,0 +1,124 @@
+import json
+import shutil
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+import bicrcl
+from bicrcl.bundle import GRAPHS, Version
+from bicrcl.errors import CheckFailed
+from bicrcl_bench.paper_model import PaperModel
+from bicrcl_export import export
+from support import (
+    ROOT,
+    command,
+    contents,
+    probabilities,
+    some_pixels,
+    write_classes,
+    write_timm_backbone,
+)
+
+
+@pytest.mark.parametrize("count", [1, 2, 13])
+def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count):
+    pixels = some_pixels(13)
+    expected = PaperModel(bicrcl.load(run, device="cpu").learners)(torch.tensor(pixels))
+    assert (expected[0][:, 0] - expected[0][:, 1]).abs().max() > 0.01
+    found = bicrcl.load(bundle, device="cpu").scores(pixels[:count])
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs[:count], atol=1e-3)
+
+
+def test_each_row_can_choose_its_learner(bundle):
+    model, pixels = bicrcl.load(bundle, device="cpu"), some_pixels(3)
+    learner = np.array([[1], [0], [1]], np.int32)
+    (features,) = model.run("encoder", pixels=pixels, learner=learner)
+    (logits,) = model.run("heads", features=features, learner=learner)
+    np.testing.assert_allclose(
+        logits[:, 0], model.scores(pixels).logits[[0, 1, 2], [1, 0, 1]], atol=1e-4
+    )
+
+
+def test_the_backbone_is_stored_once_with_wider_mlps(bundle, backbone):
+    graph = onnx.load(Version.live(bundle).graph("encoder"))
+    assert graph.ir_version <= 10
+    assert {o.domain: o.version for o in graph.opset_import} == {"": 20}
+    shapes = [tuple(tensor.dims) for tensor in graph.graph.initializer]
+    assert shapes.count((32, 128 + 2 * 4)) == 2
+    assert sum(map(np.prod, shapes)) * 4 < 1.05 * (backbone / "model.safetensors").stat().st_size
+
+
+def test_a_bundle_names_no_file_of_this_machine(bundle, data):
+    stored = b"".join(contents(bundle).values())
+    for path in (ROOT, data, torch.__path__[0]):
+        assert f"{path}/".encode() not in stored
+
+
+def test_configs_fit_tritons_schema_and_their_graphs(bundle):
+    version = Version.live(bundle)
+    types = {"TYPE_UINT8": 2, "TYPE_INT32": 6, "TYPE_FP32": 1}
+    for step in GRAPHS:
+        text = (version.files(step).parent / "config.pbtxt").read_text()
+        config = text_format.Parse(text, model_config_pb2.ModelConfig())
+        assert config.HasField("dynamic_batching")
+        graph = onnx.load(version.graph(step)).graph
+        stated = {
+            t.name: (types[model_config_pb2.DataType.Name(t.data_type)], [-1, *t.dims])
+            for t in (*config.input, *config.output)
+        }
+        assert stated == {
+            t.name: (kind.elem_type, [dim.dim_value or -1 for dim in kind.shape.dim])
+            for t in (*graph.input, *graph.output)
+            for kind in [t.type.tensor_type]
+        }
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ({"depth": 8}, {"tasks": 2}),
+        ({}, {"depth": 1, "preset": "paper"}),
+        ({"architecture": "vit_giant_patch14_dinov2"}, {"tasks": 2, "read_mean_token": [0]}),
+    ],
+    ids=["default", "one block, one learner", "swiglu"],
+)
+def test_other_models_export_and_stand_alone(train, data, files, tmp_path, arguments, options):
+    write_timm_backbone(tmp_path / "backbone", **arguments)
+    model = train(data, backbone=tmp_path / "backbone", **options)
+    export(model, tmp_path / "bundle")
+    shutil.rmtree(tmp_path / "backbone")
+    found = bicrcl.load((tmp_path / "bundle").rename(tmp_path / "moved")).predict(files)
+    np.testing.assert_allclose(probabilities(found), probabilities(model.predict(files)), atol=1e-3)
+    assert (found[0]["disagreement"] is None) == ("tasks" not in options)
+
+
+def test_a_wrong_fold_is_not_published(run, tmp_path, monkeypatch):
+    monkeypatch.setattr("bicrcl_export.fold.SHARPNESS", 0.1)
+    with pytest.raises(CheckFailed, match="logits differ"):
+        export(run, tmp_path / "bundle")
+    assert not list(tmp_path.iterdir())
+
+
+def test_nan_is_not_published(run, tmp_path):
+    model = bicrcl.load(run, device="cpu")
+    model.learners.heads.weights[1, 0, 0] = torch.nan
+    with pytest.raises(CheckFailed, match="NaN"):
+        export(model, tmp_path / "bundle")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_prints_what_it_checked(run, tmp_path):
+    check = write_classes(tmp_path / "check", ["ant", "bee", "cat", "dog"], 3, "val")
+    done = command(
+        "bicrcl-export", run, "--out", tmp_path / "b", "--check", check, "--name", "cells"
+    )
+    assert "batch sizes 1, 3, 8" in done.stdout
+    assert "Same label on 12 of 12" in done.stdout
+    assert "no image to check for eel, fox" in done.stderr
+    assert json.loads((tmp_path / "b" / "bundle.json").read_text())["name"] == "cells"
+    assert (tmp_path / "b" / "triton" / "cells" / "config.pbtxt").exists()
