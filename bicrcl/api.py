@@ -22,7 +22,6 @@ def train(
     class_order: Sequence[str] | None = None,
     images: PathLike | None = None,
     test: PathLike | None = None,
-    preset: str | None = None,
     config: PathLike | None = None,
     device: str = "auto",
     **settings: Any,
@@ -30,7 +29,7 @@ def train(
     """Learn `data`, from scratch or on top of `from_run`, and save to `out` if given.
 
     The options are those of `bicrcl-train`. Any setting of `Config` may be a keyword, such as
-    `backbone`, `depth`, `image_size`, `epochs` or `seed`; keywords beat the `config` file.
+    `preset`, `backbone`, `depth`, `epochs` or `seed`; keywords beat the `config` file.
     """
     from bicrcl.config import continued_config, new_config
     from bicrcl.tasks import read_lesson
@@ -38,11 +37,11 @@ def train(
     if out is not None:
         check_output(Path(out))
     if from_run is None:
-        chosen = new_config(preset, config, settings)
+        chosen = new_config(config, settings)
     else:
         if out is not None and Path(out).resolve().is_relative_to(Path(from_run).resolve()):
             raise BicrclError(f"{out}: lies inside {from_run}, which must not change")
-        chosen = continued_config(Path(from_run), preset, config, settings)
+        chosen = continued_config(Path(from_run), config, settings)
     lesson = read_lesson(data, chosen.seed, tasks, task_sizes, class_order, images, test)
 
     from bicrcl.model import Model

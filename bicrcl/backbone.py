@@ -129,7 +129,8 @@ def _build(layout: Layout) -> VisionTransformer:
             raise ValueError("gated attention is not supported")
     if vit.patch_embed.proj.in_channels != 3:
         raise ValueError("it does not take three colour channels")
-    vit.head, vit.attn_pool = nn.Identity(), None
+    for unused in ("attn_pool", "fc_norm", "head"):
+        setattr(vit, unused, nn.Identity())
     return vit
 
 
@@ -141,11 +142,11 @@ def _keep_blocks(vit: VisionTransformer, depth: int | str) -> None:
     vit.blocks = vit.blocks[:keep]
 
 
-def _set_image_size(vit: VisionTransformer, size: int | str, antialias: bool) -> int:
+def _set_image_size(vit: VisionTransformer, wanted: int | str, antialias: bool) -> int:
     embed = vit.patch_embed
     patch = embed.patch_size[0]
-    if not isinstance(size, int):
-        size = min(embed.img_size[0], PAPER_IMAGE_SIZE) // patch * patch
+    own = min(embed.img_size[0], PAPER_IMAGE_SIZE) // patch * patch
+    size = wanted if isinstance(wanted, int) else own
     if size % patch:
         lower = max(size // patch, 1) * patch
         raise ValueError(

@@ -24,6 +24,7 @@ def _setting(default: Any, low: float = 0, high: float = math.inf, fixed: bool =
 class Config:
     """The defaults are the paper's preset. docs/settings.md explains each setting."""
 
+    preset: Literal["default", "paper"] = _setting("paper", fixed=True)
     backbone: str = "google/vit-base-patch16-224"
     depth: int | Literal["all", "two-thirds"] = _setting("all", 1, fixed=True)
     image_size: int | Literal["auto"] = _setting("auto", 1, 2048, fixed=True)
@@ -53,12 +54,13 @@ class Config:
     temperature: float = _setting(0.1, 1e-3)
     gate_deviations: float = _setting(0.5)
 
-    seed: int = _setting(1993, 0, 2**32 - 1, fixed=True)
+    seed: int = _setting(1993, 0, 2**32 - 1)
     precision: Precision = "auto"
 
 
 PRESETS = {
     "default": Config(
+        preset="default",
         depth="two-thirds",
         read_class_token=(0, 2, 4),
         read_mean_token=(2, 4),
@@ -78,14 +80,10 @@ PRESETS = {
 _FIELDS = {setting.name: setting for setting in fields(Config)}
 
 
-def new_config(preset: str | None, file: PathLike | None, flags: Mapping[str, Any]) -> Config:
+def new_config(file: PathLike | None, flags: Mapping[str, Any]) -> Config:
     values = _read_toml(file)
-    in_file = values.pop("preset", "default")
-    name = in_file if preset is None else preset
-    if not isinstance(name, str) or name not in PRESETS:
-        where = f"{file}: " if preset is None else ""
-        raise BicrclError(f"{where}unknown preset {name!r}; {suggestion(str(name), PRESETS)}")
-    return override(override(PRESETS[name], values, file), flags)
+    preset = override(override(PRESETS["default"], values, file), flags).preset
+    return override(override(PRESETS[preset], values, file), flags)
 
 
 def stored_config(run: Path) -> Config:
@@ -98,15 +96,10 @@ def stored_config(run: Path) -> Config:
         return override(Config(), content["config"], path)
 
 
-def continued_config(
-    run: Path, preset: str | None, file: PathLike | None, flags: Mapping[str, Any]
-) -> Config:
+def continued_config(run: Path, file: PathLike | None, flags: Mapping[str, Any]) -> Config:
     """The run's settings, with changes to those that its statistics do not depend on."""
-    before, values = stored_config(run), _read_toml(file)
-    in_file = values.pop("preset", None)
-    if preset is not None or in_file is not None:
-        raise BicrclError(f"--from takes its settings from {run}; leave out the preset")
-    config = override(override(before, values, file), flags)
+    before = stored_config(run)
+    config = override(override(before, _read_toml(file), file), flags)
     changes = [
         f"{name} is {old!r}, not {getattr(config, name)!r}"
         for name, old in asdict(before).items()
@@ -119,7 +112,8 @@ def continued_config(
 
 def override(config: Config, values: Mapping[str, Any], source: object = None) -> Config:
     """Apply values, passing over None, and report all that is wrong with them at once."""
-    changes, problems = {}, []
+    changes: dict[str, Any] = {}
+    problems = []
     # `epochs` is short for both kinds of epochs. It goes first, so that either can refine it.
     for key, value in sorted(values.items(), key=lambda item: item[0] != "epochs"):
         names = ["first_epochs", "later_epochs"] if key == "epochs" else [key]

@@ -104,7 +104,8 @@ def read_dataset(data: PathLike, images: PathLike | None = None) -> Dataset:
 
 def find_images(folder: Path) -> list[str]:
     """Image files at any depth, sorted by path. Other visible files get a warning."""
-    found, others = [], []
+    found: list[str] = []
+    others: list[str] = []
     for file in _files(folder, frozenset()):
         (found if file.suffix.lower() in SUFFIXES else others).append(str(file))
     if others:

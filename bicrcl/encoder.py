@@ -36,9 +36,10 @@ class Encoder(nn.Module):
         self.width = self.vit.embed_dim * len(self.reads)
         adapted = self.depth if config.adapted_blocks == "all" else config.adapted_blocks
         self.first_adapted = max(self.depth - adapted, 0)
+        blocks: Any = self.vit.blocks[self.first_adapted :]
         self.mlps: Any = nn.ModuleList(
             AdaptedMlp(block.mlp, self.vit.embed_dim, config.adapter_width, generator)
-            for block in self.vit.blocks[self.first_adapted :]
+            for block in blocks
         )
         self.register_buffer("mean", 255 * torch.tensor(backbone.mean))
         self.register_buffer("std", 255 * torch.tensor(backbone.std))

@@ -44,10 +44,14 @@ class Extractor:
         for sources, needed in zip(passes, missing, strict=True):
             fresh = {}
             if needed:
-                fresh = dict(zip(needed, _rows(self._trunk(next(pixels))), strict=True))
-            for source, row in fresh.items():
-                self.offer(source, row, keep)
-            yield _stack([self.get(s) if self.has(s) else fresh[s] for s in sources])
+                trunk = self._trunk(next(pixels))
+                fresh = dict(zip(needed, _rows(trunk), strict=True))
+                for source, row in fresh.items():
+                    self.offer(source, row, keep)
+            if needed == sources and not any(map(self.has, sources)):
+                yield trunk
+            else:
+                yield _stack([self.get(s) if self.has(s) else fresh[s] for s in sources])
 
     def augmented_trunks(
         self, passes: list[list[Source]], random: np.random.RandomState

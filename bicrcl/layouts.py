@@ -65,7 +65,7 @@ def _open_clip(config: dict[str, Any]) -> Layout:
         raise ValueError(
             "only open_clip models with a timm trunk, such as BiomedCLIP, are supported"
         )
-    pool = {"global_pool": "avg"} if vision.get("timm_pool") == "avg" else {}
+    pool: dict[str, Any] = {"global_pool": "avg"} if vision.get("timm_pool") == "avg" else {}
     build = partial(timm.create_model, vision["timm_model_name"], **pool)
 
     def rename(weights: Weights) -> Weights:

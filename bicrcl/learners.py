@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -25,14 +26,14 @@ from bicrcl.metrics import Task
 
 # Features wait in memory until there are this many. A task's first lot, being a random sample,
 # also sets the standardiser and the gate.
-LOT = 2048
+LOT = 1024
 
 
 class Learners(nn.Module):
     def __init__(self, backbone: Backbone, config: Config, compute: Compute) -> None:
         super().__init__()
         generator = torch.Generator().manual_seed(config.seed)
-        self.config, self.device = config, compute.device
+        self.device = compute.device
         self.encoder = Encoder(backbone, config, generator)
         self.heads = AnalyticHeads(self.encoder.width, backbone.vit.embed_dim, config, generator)
         self.fusion = Fusion(config.temperature)
@@ -40,6 +41,14 @@ class Learners(nn.Module):
         self.radical_head = CosineHead(self.encoder.width)
         self.to(compute.device).eval()
         self.extractor = Extractor(self.encoder, backbone.image_size, compute)
+        # A run stores what its open-ended settings came to.
+        self.config = replace(
+            config,
+            backbone=backbone.name,
+            depth=self.encoder.depth,
+            image_size=backbone.image_size,
+            projection=self.heads.projection.shape[1],
+        )
         self.tasks: list[Task] = []
         # The conservative learner's sums, then the radical's if it keeps its own.
         self.statistics: list[Statistics] = []

@@ -1,7 +1,6 @@
 """A run in memory: it learns, predicts and saves."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -30,13 +29,11 @@ class Model(Predictor):
     def __init__(self, config: Config, device: str = "auto", precision: str = "auto") -> None:
         self.compute = Compute.choose(device, precision, training=False)
         backbone = load_backbone(config.backbone, config.depth, config.image_size)
-        # A run stores what its depth and image size came to.
-        depth, size = len(backbone.vit.blocks), backbone.image_size
-        self.config = replace(config, backbone=backbone.name, depth=depth, image_size=size)
         self.backbone_sha256 = backbone.sha256
         self.image_size, self.batch_size = backbone.image_size, self.compute.batch_size
         training = Compute.choose(device, config.precision, training=True)
-        self.learners = Learners(backbone, self.config, training)
+        self.learners = Learners(backbone, config, training)
+        self.config = self.learners.config
         self._packed_statistics: runs.Tensors = {}
         self._refresh()
 
@@ -50,7 +47,7 @@ class Model(Predictor):
         config: Config | None = None,
         backbone: PathLike | None = None,
     ) -> "Model":
-        config = config or continued_config(Path(run), None, None, {"backbone": backbone})
+        config = config or continued_config(Path(run), None, {"backbone": backbone})
         model = cls(config, device, precision)
         model._packed_statistics = runs.read_run(Path(run), model.learners, model.backbone_sha256)
         model._refresh()

@@ -1,6 +1,7 @@
 """What every command shares: options, logging, errors and tables."""
 
 import functools
+import io
 import logging
 import os
 import sys
@@ -70,6 +71,8 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**options: Any) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         reuse_freed_memory()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
+            sys.stdout.reconfigure(errors="backslashreplace")
         log, handler = logging.getLogger("bicrcl"), _Messages()
         log.setLevel(logging.INFO)
         log.addHandler(handler)

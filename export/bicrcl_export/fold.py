@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from typing import Any
 
 import torch
 from timm.layers import Mlp
@@ -24,8 +25,7 @@ class FoldedMlp(nn.Module):
 
     def __init__(self, adapted: AdaptedMlp) -> None:
         super().__init__()
-        mlp = adapted.mlp
-        assert isinstance(mlp, Mlp)
+        mlp: Any = adapted.mlp
         down, up = torch.cat([*adapted.down], 1), torch.cat([*adapted.up])
         rank = len(up) // 2
         bias = torch.zeros(mlp.fc1.out_features) if mlp.fc1.bias is None else mlp.fc1.bias

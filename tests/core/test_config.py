@@ -18,17 +18,15 @@ def toml(tmp_path, text, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_flag_beats_the_file_which_beats_the_preset(tmp_path, encoding):
     file = toml(tmp_path, 'preset = "paper"\nfirst_epochs = 7\nepochs = 3\nseed = 1', encoding)
-    config = new_config(None, file, {"seed": 2, "depth": None})
+    config = new_config(file, {"seed": 2, "depth": None})
     assert config == Config(first_epochs=7, later_epochs=3, seed=2)
-    assert new_config(None, file, {"epochs": 0}).first_epochs == 0
-    assert new_config("default", file, {}).standardise
+    assert new_config(file, {"epochs": 0}).first_epochs == 0
+    assert new_config(file, {"preset": "default"}).standardise
 
 
 def test_all_mistakes_are_reported_with_the_file(tmp_path):
     with pytest.raises(BicrclError) as error:
-        new_config(
-            None, toml(tmp_path, 'lerning_rate = 1\ndepth = 0\naugment = "no"\nridge = nan'), {}
-        )
+        new_config(toml(tmp_path, 'lerning_rate = 1\ndepth = 0\naugment = "no"\nridge = nan'), {})
     for part in (
         "c.toml",
         "did you mean 'learning_rate'",
@@ -41,18 +39,18 @@ def test_all_mistakes_are_reported_with_the_file(tmp_path):
 
 def test_bad_files_and_presets(tmp_path):
     with pytest.raises(BicrclError, match=r"c\.toml: not valid TOML"):
-        new_config(None, toml(tmp_path, "seed ="), {})
+        new_config(toml(tmp_path, "seed ="), {})
     with pytest.raises(BicrclError, match="No such file"):
-        new_config(None, tmp_path / "absent.toml", {})
-    with pytest.raises(BicrclError, match="did you mean 'paper'"):
-        new_config("papr", None, {})
+        new_config(tmp_path / "absent.toml", {})
+    with pytest.raises(BicrclError, match="'default' or 'paper'"):
+        new_config(None, {"preset": "papr"})
 
 
 def test_from_keeps_what_the_statistics_depend_on(run):
-    config = continued_config(run, None, None, {"epochs": 9, "depth": 3})
+    config = continued_config(run, None, {"epochs": 9, "depth": 3, "preset": "paper"})
     assert (config.later_epochs, config.learning_rate) == (9, 0.05)
     with pytest.raises(BicrclError, match="depth is 3, not 2"):
-        continued_config(run, None, None, {"depth": 2})
+        continued_config(run, None, {"depth": 2})
 
 
 scalars = st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(["all", "auto"])

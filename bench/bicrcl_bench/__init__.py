@@ -1,0 +1,1 @@
+"""Benchmarks for bicrcl: the `bicrcl-bench` command."""

@@ -1,0 +1,176 @@
+"""bicrcl-bench"""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bicrcl.cli import common
+from bicrcl.cli.common import number
+
+app = common.new_app()
+
+
+@app.callback()
+def main(version: common.VersionOption = False) -> None:
+    """Measure speed and accuracy."""
+
+
+@app.command(epilog="Example: bicrcl-bench latency bundle --images blood/test")
+@common.reporting
+def latency(
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle from bicrcl-export.")],
+    images: Annotated[
+        Path | None, Option(help="A folder to time on; else generated JPEGs.")
+    ] = None,
+    batch_sizes: Annotated[str, Option(metavar="1,8")] = "1,8",
+    rounds: Annotated[int, Option(min=1, help="Timed batches per engine and batch size.")] = 10,
+    device: common.DeviceOption = "auto",
+    backbone: common.BackboneOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Time a bundle beside the paper's model in eager PyTorch and as a stock ONNX export."""
+    sizes = common.split_numbers(batch_sizes, "--batch-sizes")
+    from bicrcl_bench.latency import measure_latency
+
+    report = measure_latency(bundle, images, sizes, rounds, device, backbone)
+    if as_json:
+        print(json.dumps(report))
+        return
+    rows = [
+        [
+            r["engine"],
+            r["batch_size"],
+            *(number(r[key]) for key in ("p50_ms", "images_per_second", "speedup")),
+        ]
+        for r in report["results"]
+    ]
+    print(common.table([["engine", "batch", "p50 ms", "images/s", "× eager"], *rows]))
+    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
+    print(f"File to label, median of {rounds} rounds. {report['hardware']}; {versions}")
+
+
+PresetOption = Annotated[str | None, Option(metavar="default|paper", help="Base settings.")]
+ConfigOption = Annotated[Path | None, Option(metavar="FILE.toml", help="Beats the preset.")]
+ImageSizeOption = Annotated[int | None, Option(metavar="PX", help="Side of the input.")]
+
+
+@app.command(
+    epilog="Example: bicrcl-bench accuracy blood/ --protocol blood --study methods --out study"
+)
+@common.reporting
+def accuracy(
+    data: Annotated[
+        list[Path], Argument(metavar="DATA...", help="Several are learnt in turn, one task each.")
+    ],
+    out: Annotated[Path, Option(help="For the results. Run again to go on after an interruption.")],
+    study: Annotated[
+        str,
+        Option(
+            metavar="NAME,...",
+            help="methods, ablations, order, tasks, memory, gate, authors, all; or single rows.",
+        ),
+    ] = "bi-crcl",
+    protocol: Annotated[
+        str | None, Option(help="The paper's tasks: colon, blood, skin8, medmnist-sub or covid.")
+    ] = None,
+    tasks: Annotated[int | None, Option(help="Without a protocol, 4 unless set.")] = None,
+    task_sizes: Annotated[str | None, Option(metavar="10,10,6", help="Classes per task.")] = None,
+    seeds: Annotated[
+        str | None, Option(metavar="1,2,3", help="Each has its own class order.")
+    ] = None,
+    preset: PresetOption = None,
+    config: ConfigOption = None,
+    backbone: Annotated[
+        list[str] | None, Option(metavar="NAME_OR_FOLDER", help="Repeat it to compare several.")
+    ] = None,
+    depth: Annotated[int | None, Option(help="Keep the backbone's first N blocks.")] = None,
+    image_size: ImageSizeOption = None,
+    epochs: Annotated[int | None, Option(help="For every task.")] = None,
+    per_class: Annotated[int | None, Option(min=1, help="Draw so many training images.")] = None,
+    test_per_class: Annotated[int | None, Option(min=1, help="Score on so many at most.")] = None,
+    validation: Annotated[
+        bool, Option("--validation", help="Score on validation images, to choose settings.")
+    ] = False,
+    last_only: Annotated[bool, Option("--last-only", help="Score only the last task.")] = False,
+    images: common.ImagesOption = None,
+    test: Annotated[Path | None, Option(metavar="DATA", help="Score on these images.")] = None,
+    cache: Annotated[Path | None, Option(help="For features; OUT/cache unless set.")] = None,
+    cache_gb: Annotated[float, Option(min=0, help="The cache stops growing at this size.")] = 20,
+    device: common.DeviceOption = "auto",
+    as_json: common.JsonOption = False,
+) -> None:
+    """Run a study, and write its JSON, Markdown table and plot."""
+    from bicrcl.config import new_config
+    from bicrcl_bench.protocols import PROTOCOLS, read_study_data
+
+    chosen = new_config(
+        config, {"preset": preset, "depth": depth, "image_size": image_size, "epochs": epochs}
+    )
+    seed_list = [chosen.seed] if seeds is None else common.split_numbers(seeds, "--seeds", least=0)
+    sizes = None if task_sizes is None else common.split_numbers(task_sizes, "--task-sizes")
+    whole, plan = read_study_data(data, protocol, images, test, tasks, sizes)
+    whole = whole.for_validation() if validation else whole
+    splits = {seed: whole.drawn(seed, per_class, test_per_class) for seed in seed_list}
+    plans = {seed: plan(seed) for seed in seed_list}
+
+    from bicrcl.compute import Compute
+    from bicrcl_bench.accuracy import Study
+    from bicrcl_bench.cache import Cache
+    from bicrcl_bench.methods import choose_methods
+    from bicrcl_bench.report import write_report
+
+    methods = choose_methods(common.split_names(study) or [])
+    compute = Compute.choose(device, chosen.precision, training=True)
+    replay = PROTOCOLS[protocol or "blood"].replay_images
+    features = Cache(cache or out / "cache", cache_gb)
+    runner = Study(out, splits, plans, chosen, compute, features, last_only, replay)
+    report = {
+        "protocol": protocol,
+        "scored_on": "validation" if validation else "test",
+        **runner.run(methods, backbone or [chosen.backbone]),
+    }
+    text = write_report(out, report)
+    print(json.dumps(report) if as_json else text)
+
+
+@app.command(epilog="Example: bicrcl-bench depth blood/")
+@common.reporting
+def depth(
+    data: common.DataArgument,
+    preset: PresetOption = None,
+    config: ConfigOption = None,
+    backbone: Annotated[str | None, Option(metavar="NAME_OR_FOLDER")] = None,
+    image_size: ImageSizeOption = None,
+    per_class: Annotated[int, Option(min=1, help="Images to fit, and to score, at most.")] = 200,
+    images: common.ImagesOption = None,
+    device: common.DeviceOption = "auto",
+    as_json: common.JsonOption = False,
+) -> None:
+    """Score every depth from one frozen pass, and recommend one. No test image is used."""
+    from bicrcl.config import new_config
+    from bicrcl.datasets import read_dataset
+    from bicrcl_bench.protocols import validation_split
+
+    chosen = new_config(config, {"preset": preset, "backbone": backbone, "image_size": image_size})
+    dataset = read_dataset(data, images)
+    split = validation_split(dataset.part("train"), dataset.parts.get("val"))
+
+    from bicrcl.compute import Compute
+    from bicrcl_bench.depth import TIE, score_depths
+
+    compute = Compute.choose(device, chosen.precision, training=True)
+    report = score_depths(split.drawn(chosen.seed, per_class, per_class), chosen, compute)
+    if as_json:
+        print(json.dumps(report))
+        return
+    rows = [
+        [r["depth"], number(r["accuracy"]), number(r["balanced_accuracy"])]
+        for r in report["depths"]
+    ]
+    print(common.table([["depth", "accuracy", "balanced"], *rows]))
+    print(
+        f"Recommended: --depth {report['recommended']}, the shallowest within {TIE} points of the "
+        f"best balanced accuracy on {report['validation_images']} validation images"
+    )

@@ -1,0 +1,97 @@
+"""`make demo`: train, export, predict and time, with the real commands and a small backbone."""
+
+import csv
+import shlex
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+from PIL import Image
+
+from bicrcl.cli import common
+from bicrcl.datasets import ImageSet, read_dataset
+from bicrcl.errors import BicrclError
+from bicrcl.images import decode
+from bicrcl.npz import ArrayRow
+from bicrcl_bench.protocols import hold_out
+
+BACKBONE = ["--backbone", "facebook/dinov2-small"]
+DIGITS = ["--depth", "4", "--image-size", "56"]
+OWN_IMAGES = ["--image-size", "112"]
+
+app = common.new_app()
+
+
+@app.command()
+@common.reporting
+def main(data: Annotated[Path | None, typer.Argument(help="Else digits.")] = None) -> None:
+    Path("build").mkdir(exist_ok=True)
+    folder = (
+        Path(tempfile.mkdtemp(prefix="demo-", dir="build")).resolve().relative_to(Path().resolve())
+    )
+    run, bundle = folder / "run", folder / "bundle"
+    dataset = read_dataset(data or _write_digits(folder / "digits"))
+    train, test = dataset.part("train"), dataset.parts.get("test")
+    if test is None:
+        print(f"{dataset.path} has no test part, so 30% of each class is held out.")
+        train, test = hold_out(train, 0.3)
+        lists = [_write_list(folder / "train.csv", train), _write_list(folder / "test.csv", test)]
+        source: list[object] = [lists[0], "--test", lists[1]]
+    else:
+        source = [dataset.path]
+    tasks = min(max(len(train.classes) // 2, 2), len(train.classes), 5)
+    size = OWN_IMAGES if data else DIGITS
+    _run("bicrcl-train", *source, "--out", run, "--tasks", tasks, *BACKBONE, *size)
+    _run("bicrcl-export", run, "--out", bundle)
+    _run("bicrcl-predict", bundle, *_sample_files(folder, test))
+    _run("bicrcl-eval", bundle, source[-1])
+    _run("bicrcl-bench", "latency", bundle, "--rounds", 5)
+    print(f"\nTo serve it: {Path(sys.executable).with_name('bicrcl-serve')} {bundle}")
+
+
+def _run(command: str, *arguments: object) -> None:
+    words = [str(argument) for argument in arguments]
+    print(f"\n$ {shlex.join([command, *words])}", flush=True)
+    if status := subprocess.call([Path(sys.executable).with_name(command), *words]):
+        raise typer.Exit(status)
+
+
+def _write_digits(folder: Path) -> Path:
+    try:
+        from sklearn.datasets import load_digits
+    except ImportError as error:
+        raise BicrclError("the digits come with scikit-learn; install it, or give DATA") from error
+    digits = load_digits()
+    for index, (image, label) in enumerate(zip(digits.images, digits.target, strict=True)):
+        path = folder / ("train" if index % 4 else "test") / str(label) / f"{index}.png"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray((image * 255 / 16).astype(np.uint8)).save(path)
+    return folder
+
+
+def _write_list(path: Path, images: ImageSet) -> Path:
+    with path.open("w", newline="") as file:
+        files = (Path(str(source)).absolute() for source in images.sources)
+        csv.writer(file).writerows([("image", "label"), *zip(files, images.labels, strict=True)])
+    return path
+
+
+def _sample_files(folder: Path, test: ImageSet) -> list[object]:
+    """One image from each of a few classes. The rows of an `.npz` file become files first."""
+    files: list[object] = []
+    for source in test.per_class(1).sources[:4]:
+        if isinstance(source, ArrayRow):
+            files.append(path := folder / f"row{source.row}.png")
+            pixels = source.array.read(source.row)
+            Image.fromarray(decode(pixels, len(pixels))).save(path)
+        else:
+            files.append(source)
+    return files
+
+
+if __name__ == "__main__":
+    app()
