@@ -20,6 +20,7 @@ class AnalyticHeads(nn.Module):
 
     centre: Tensor
     spread: Tensor
+    drift: Tensor  # how far the radical learner's mean φ lies from the conservative's
     projection: Tensor
     weights: Tensor  # [2 learners, width, classes]
 
@@ -32,6 +33,7 @@ class AnalyticHeads(nn.Module):
         self.width = projection + features * self.direct
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("spread", torch.ones(features))
+        self.register_buffer("drift", torch.zeros(features))
         self.register_buffer("projection", torch.randn(features, projection, generator=generator))
         self.register_buffer("weights", torch.zeros(2, self.width, 0))
 
@@ -54,9 +56,13 @@ class AnalyticHeads(nn.Module):
         # energy that u would have, and project for the other half.
         return torch.cat([features * projected.shape[-1] ** 0.5, projected.abs()], -1) / 2
 
+    def hidden(self, features: Tensor, learner: Tensor) -> Tensor:
+        """φ [N, K, features] and learner [1 or N, K] → h [N, K, width], corrected for drift."""
+        return self.project(features - learner[..., None].to(features.dtype) * self.drift)
+
     def forward(self, features: Tensor, learner: Tensor) -> Tensor:
         """φ [N, K, features] and learner [1 or N, K] → logits [N, K, classes]."""
-        hidden = self.project(features)
+        hidden = self.hidden(features, learner)
         conservative, radical = hidden @ self.weights[0], hidden @ self.weights[1]
         return torch.where(learner[..., None] == 0, conservative, radical)
 
@@ -133,8 +139,10 @@ class Statistics:
         return scale * 4.0**step, head(step)
 
     def trial_head(self, ridge: float) -> Tensor:
-        """The head without the held-out fold."""
-        return _solve(self.gram[FIT].clone(), self.cross[FIT], ridge)
+        """The head without the held-out fold. It is only scored, so float32 will often do."""
+        gram = self.gram[FIT]
+        dtype = torch.float32 if gram.trace() < 1e6 * ridge else torch.float64
+        return _solve(gram.to(dtype, copy=True), self.cross[FIT].to(dtype), ridge).double()
 
     def pack(self) -> dict[str, Tensor]:
         """For storage: a symmetric matrix needs only one triangle."""

@@ -40,9 +40,13 @@ def fit_heads(
         torch.from_numpy(a).to(device) for a in _weights_and_folds(images, counts, config)
     )
     shared = config.radical_statistics == "shared"
+    transferred = config.radical_statistics == "transferred"
     unseen = None
     for features, targets, rows in lots:
-        hidden = heads.project(features)
+        if unseen is None and transferred:
+            # The radical head inherits the conservative sums, so its features must fit them.
+            heads.drift = (features[:, -1] - features[:, 0]).mean(0)
+        hidden = heads.hidden(features, torch.arange(features.shape[1], device=device)[None])
         if unseen is None:
             unseen = hidden[folds[rows] == HELD_OUT]
             if hidden.shape[1] > len(statistics) and not shared:
@@ -56,10 +60,12 @@ def fit_heads(
     trial, solved = [], []
     for sums in statistics:
         sums.mirror()
-        if config.ridge == "auto":
-            ridge, head = sums.cross_validate(near=ridges[0] if ridges else None)
-        else:
+        if config.ridge != "auto":
             ridge, head = config.ridge, sums.trial_head(config.ridge)
+        elif ridges and transferred:  # nearly the same sums as the conservative learner's
+            ridge, head = ridges[0], sums.trial_head(ridges[0])
+        else:
+            ridge, head = sums.cross_validate(near=ridges[0] if ridges else None)
         ridges.append(ridge)
         trial.append(head)
         solved.append(sums.solve(ridge))
@@ -69,8 +75,7 @@ def fit_heads(
     logits = [unseen[:, learner] @ trial[learner].float() for learner in (0, -1)]
     disagreement = symmetric_kl(logits[0], logits[1], config.temperature)
     threshold = float(gate_threshold(disagreement, config.gate_deviations)) if len(unseen) else 0.0
-    kept = statistics[:1] if config.radical_statistics == "transferred" else statistics
-    return kept, ridges, threshold
+    return statistics[:1] if transferred else statistics, ridges, threshold
 
 
 def _weights_and_folds(

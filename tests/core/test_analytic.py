@@ -58,7 +58,7 @@ def test_beta_from_the_sums_is_as_good_as_a_search_on_the_images(noise, offset):
 
     beta, head = summed(h, targets, np.ones(150), folds).cross_validate()
     assert error(beta) < 1.1 * min(map(error, np.logspace(-3, 8, 45)))
-    np.testing.assert_allclose(head, ridge(h[fit], y[fit], np.ones(120), beta), atol=1e-6)
+    np.testing.assert_allclose(head, ridge(h[fit], y[fit], np.ones(120), beta), atol=1e-3)
 
 
 def test_eq_6():

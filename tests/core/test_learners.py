@@ -59,7 +59,10 @@ def test_which_features_each_head_is_solved_from(train, tmp_path, mode):
         model = model.learn(folder) if t else train(folder, **options)  # noqa: F821
         images = read_dataset(folder).part("train")
         y = torch.eye(6)[images.targets(model.classes)]
-        seen.append([(model.learners.heads.project(features(model, images, i)), y) for i in (0, 1)])
+        conservative, radical = (features(model, images, learner) for learner in (0, 1))
+        if mode == "transferred":
+            radical = radical - (radical - conservative).mean(0)
+        seen.append([(model.learners.heads.project(phi), y) for phi in (conservative, radical)])
     (c1, _), (c2, r2), (c3, r3) = seen
     rows = {
         "own": ([c1, c2, c3], [c1, r2, r3]),
@@ -70,6 +73,15 @@ def test_which_features_each_head_is_solved_from(train, tmp_path, mode):
         h, y = (torch.cat(column).double() for column in zip(*parts, strict=True))
         expected = torch.linalg.solve(h.T @ h + 50 * torch.eye(96), h.T @ y)
         torch.testing.assert_close(head.double(), expected, atol=1e-5, rtol=0)
+
+
+def test_a_constant_drift_of_the_radical_learner_is_undone(train, data):
+    heads = train(data, tasks=2).learners.heads
+    assert heads.drift.any()
+    heads.weights[RADICAL] = heads.weights[CONSERVATIVE]
+    phi = heads.centre + heads.spread * torch.randn(4, len(heads.drift))
+    logits = heads(torch.stack([phi, phi + heads.drift], 1), torch.tensor([[0, 1]]))
+    torch.testing.assert_close(logits[:, 0], logits[:, 1], atol=1e-4, rtol=0)
 
 
 def test_the_backbone_never_changes(train, data, backbone):
