@@ -1,5 +1,7 @@
 """A bundle's layout, and its runtime on ONNX Runtime. Nothing here imports PyTorch."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,29 +60,52 @@ class Bundle(Predictor):
             self.image_size = content["image_size"]
             self.backbone = content["backbone"]
             self._learners = np.array(content["learners"], np.int32)
-        self._sessions = {step: open_session(version.graph(step), device) for step in GRAPHS}
-        self.device = "cuda" if CUDA in self._sessions["encoder"].get_providers() else "cpu"
-        self.batch_size = 64 if self.device == "cuda" else 8
+        for path in map(version.graph, GRAPHS):
+            if not path.is_file():
+                raise BicrclError(f"{path}: is missing from the bundle")
+        self._version, self._asked = version, device
+        self._sessions: dict[tuple[str, int], onnxruntime.InferenceSession] = {}
+        self._lock = threading.Lock()
+        self.device = "cuda" if CUDA in self._session("heads", cores()).get_providers() else "cpu"
+        self.batch_size = 64 if self.device == "cuda" else 4 * cores()
 
-    def scores(self, pixels: np.ndarray) -> Scores:
+    def scores(self, pixels: np.ndarray, split: bool = True) -> Scores:
+        """With `split`, a CPU gives each core its own images, if there are enough to go round.
+
+        That is faster than one pass on all cores, which wait for each other at every layer.
+        """
         learner = np.tile(self._learners, (len(pixels), 1))
-        (features,) = self.run("encoder", pixels=pixels, learner=learner)
+        if split and self.device == "cpu" and len(pixels) >= cores():
+            session = self._session("encoder", 1)
+            rows = [{"pixels": image[None], "learner": learner[:1]} for image in pixels]
+            with ThreadPoolExecutor(cores()) as pool:
+                features = np.concatenate(list(pool.map(lambda r: session.run(None, r)[0], rows)))
+        else:
+            (features,) = self.run("encoder", pixels=pixels, learner=learner)
         (logits,) = self.run("heads", features=features, learner=learner)
         probabilities, disagreement = self.run("fusion", logits=logits)
         return Scores(logits, probabilities, disagreement[:, 0])
 
     def run(self, graph: str, **inputs: np.ndarray) -> list[Any]:
-        return self._sessions[graph].run(None, inputs)
+        return self._session(graph, cores()).run(None, inputs)
+
+    def _session(self, graph: str, threads: int) -> onnxruntime.InferenceSession:
+        """Opened on first use, since each holds a copy of its graph's weights."""
+        with self._lock:
+            if (graph, threads) not in self._sessions:
+                path = self._version.graph(graph)
+                self._sessions[graph, threads] = open_session(path, self._asked, threads)
+            return self._sessions[graph, threads]
 
 
-def open_session(path: Path, device: str) -> onnxruntime.InferenceSession:
+def open_session(path: Path, device: str, threads: int) -> onnxruntime.InferenceSession:
     check_device(device)
     gpu = device != "cpu" and CUDA in onnxruntime.get_available_providers()
     if device == "cuda" and not gpu:
         raise BicrclError("--device cuda needs onnxruntime-gpu, installed in place of onnxruntime")
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = cores()
+    options.intra_op_num_threads = threads
     # Each graph has its own threads: one that has finished must not spin against the next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     providers: list[Any] = [CPU]

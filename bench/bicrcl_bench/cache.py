@@ -34,8 +34,11 @@ class Cache:
 
     def __init__(self, folder: Path, gigabytes: float) -> None:
         self.path, self.limit = folder / "features.sqlite", gigabytes * 1e9
-        folder.mkdir(parents=True, exist_ok=True)
-        self._db = sqlite3.connect(self.path, timeout=600, isolation_level=None)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(self.path, timeout=600, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            raise BicrclError(f"{folder}: cannot hold the cache: {error}") from error
         for statement in (
             "PRAGMA page_size = 16384",
             "PRAGMA journal_mode = WAL",

@@ -51,11 +51,6 @@ def latency(
     print(f"File to label, median of {rounds} rounds. {report['hardware']}; {versions}")
 
 
-PresetOption = Annotated[str | None, Option(metavar="default|paper", help="Base settings.")]
-ConfigOption = Annotated[Path | None, Option(metavar="FILE.toml", help="Beats the preset.")]
-ImageSizeOption = Annotated[int | None, Option(metavar="PX", help="Side of the input.")]
-
-
 @app.command(
     epilog="Example: bicrcl-bench accuracy blood/ --protocol blood --study methods --out study"
 )
@@ -76,18 +71,18 @@ def accuracy(
         str | None, Option(help="The paper's tasks: colon, blood, skin8, medmnist-sub or covid.")
     ] = None,
     tasks: Annotated[int | None, Option(help="Without a protocol, 4 unless set.")] = None,
-    task_sizes: Annotated[str | None, Option(metavar="10,10,6", help="Classes per task.")] = None,
+    task_sizes: common.TaskSizesOption = None,
     seeds: Annotated[
         str | None, Option(metavar="1,2,3", help="Each has its own class order.")
     ] = None,
-    preset: PresetOption = None,
-    config: ConfigOption = None,
+    preset: common.PresetOption = None,
+    config: common.ConfigOption = None,
     backbone: Annotated[
         list[str] | None, Option(metavar="NAME_OR_FOLDER", help="Repeat it to compare several.")
     ] = None,
-    depth: Annotated[int | None, Option(help="Keep the backbone's first N blocks.")] = None,
-    image_size: ImageSizeOption = None,
-    epochs: Annotated[int | None, Option(help="For every task.")] = None,
+    depth: common.DepthOption = None,
+    image_size: common.ImageSizeOption = None,
+    epochs: common.EpochsOption = None,
     per_class: Annotated[int | None, Option(min=1, help="Draw so many training images.")] = None,
     test_per_class: Annotated[int | None, Option(min=1, help="Score on so many at most.")] = None,
     validation: Annotated[
@@ -95,7 +90,7 @@ def accuracy(
     ] = False,
     last_only: Annotated[bool, Option("--last-only", help="Score only the last task.")] = False,
     images: common.ImagesOption = None,
-    test: Annotated[Path | None, Option(metavar="DATA", help="Score on these images.")] = None,
+    test: common.TestOption = None,
     cache: Annotated[Path | None, Option(help="For features; OUT/cache unless set.")] = None,
     cache_gb: Annotated[float, Option(min=0, help="The cache stops growing at this size.")] = 20,
     device: common.DeviceOption = "auto",
@@ -139,10 +134,10 @@ def accuracy(
 @common.reporting
 def depth(
     data: common.DataArgument,
-    preset: PresetOption = None,
-    config: ConfigOption = None,
+    preset: common.PresetOption = None,
+    config: common.ConfigOption = None,
     backbone: Annotated[str | None, Option(metavar="NAME_OR_FOLDER")] = None,
-    image_size: ImageSizeOption = None,
+    image_size: common.ImageSizeOption = None,
     per_class: Annotated[int, Option(min=1, help="Images to fit, and to score, at most.")] = 200,
     images: common.ImagesOption = None,
     device: common.DeviceOption = "auto",

@@ -34,6 +34,13 @@ ImagesOption = Annotated[
     Path | None, typer.Option(help="Where a table's images lie, if not beside it.")
 ]
 BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
+TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
+TaskSizesOption = Annotated[str | None, typer.Option(metavar="10,10,6", help="Classes per task.")]
+PresetOption = Annotated[str | None, typer.Option(metavar="default|paper", help="Base settings.")]
+ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Beats the preset.")]
+DepthOption = Annotated[int | None, typer.Option(help="Keep the backbone's first N blocks.")]
+ImageSizeOption = Annotated[int | None, typer.Option(metavar="PX", help="Side of the input.")]
+EpochsOption = Annotated[int | None, typer.Option(help="For every task; 0 fits the heads only.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -21,21 +21,21 @@ def main(
         Path | None, Option("--from", metavar="RUN", help="Go on from this run, with its settings.")
     ] = None,
     tasks: Annotated[int | None, Option(help="Split the classes into this many tasks.")] = None,
-    task_sizes: Annotated[str | None, Option(metavar="10,10,6", help="Classes per task.")] = None,
+    task_sizes: common.TaskSizesOption = None,
     class_order: Annotated[
         str | None, Option(metavar="A,B,...", help="By default the order comes from the seed.")
     ] = None,
-    preset: Annotated[str | None, Option(metavar="default|paper", help="Base settings.")] = None,
-    config: Annotated[Path | None, Option(metavar="FILE.toml", help="Beats the preset.")] = None,
+    preset: common.PresetOption = None,
+    config: common.ConfigOption = None,
     backbone: Annotated[
         str | None, Option(metavar="NAME_OR_FOLDER", help="A Hugging Face hub name or a folder.")
     ] = None,
-    depth: Annotated[int | None, Option(help="Keep the backbone's first N blocks.")] = None,
-    image_size: Annotated[int | None, Option(metavar="PX", help="Side of the input.")] = None,
-    epochs: Annotated[int | None, Option(help="For every task; 0 fits the heads only.")] = None,
+    depth: common.DepthOption = None,
+    image_size: common.ImageSizeOption = None,
+    epochs: common.EpochsOption = None,
     seed: Annotated[int | None, Option(help="1993 unless set.")] = None,
     images: common.ImagesOption = None,
-    test: Annotated[Path | None, Option(metavar="DATA", help="Score on these images.")] = None,
+    test: common.TestOption = None,
     device: common.DeviceOption = "auto",
     version: common.VersionOption = False,
 ) -> None:

@@ -38,7 +38,8 @@ def check_bundle(model: Model, bundle: Bundle, real: ImageSet | None) -> dict[st
     log.info("Checking the bundle against PyTorch")
     pixels = generated_images(max(BATCH_SIZES), model.image_size)
     expected = model.scores(pixels)
-    gaps = [_compare(expected, bundle.scores(pixels[:count])) for count in BATCH_SIZES]
+    # Triton runs a batch in one pass, so the graph must be right for that too.
+    gaps = [_compare(expected, bundle.scores(pixels[:count], split=False)) for count in BATCH_SIZES]
     # The gate is a step, so fusion is compared on the very same logits.
     probabilities, _ = bundle.run("fusion", logits=expected.logits)
     _within_tolerance("probabilities", expected.probabilities, probabilities)

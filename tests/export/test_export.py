@@ -25,11 +25,12 @@ from support import (
 
 
 @pytest.mark.parametrize("count", [1, 2, 13])
-def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count):
+@pytest.mark.parametrize("split", [False, True])
+def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count, split):
     pixels = some_pixels(13)
     expected = PaperModel(bicrcl.load(run, device="cpu").learners)(torch.tensor(pixels))
     assert (expected[0][:, 0] - expected[0][:, 1]).abs().max() > 0.01
-    found = bicrcl.load(bundle, device="cpu").scores(pixels[:count])
+    found = bicrcl.load(bundle, device="cpu").scores(pixels[:count], split)
     for ours, theirs in zip(found, expected, strict=True):
         np.testing.assert_allclose(ours, theirs[:count], atol=1e-3)
 
