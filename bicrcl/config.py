@@ -69,7 +69,6 @@ PRESETS = {
         later_epochs=3,
         adapter_images=256,
         augment=False,
-        learning_rate=0.1,
         standardise=True,
         projection="auto",
         direct_features=True,
