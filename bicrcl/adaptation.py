@@ -1,7 +1,9 @@
 """Gradient descent on an adapter, through a cosine head that serves only for training."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal
 
 import numpy as np
 import torch
@@ -32,6 +34,27 @@ class CosineHead(nn.Module):
     def forward(self, features: Tensor) -> Tensor:
         """[N, features] → logits [N, classes]."""
         return self.scale * functional.normalize(features) @ functional.normalize(self.weight).T
+
+
+@contextmanager
+def drift_limit(
+    adapter: list[nn.Parameter], features: Callable[[], Tensor], limit: float | Literal["none"]
+) -> Iterator[None]:
+    """Halve the block's change to the adapter until `features` has moved by at most `limit` (RMS).
+
+    No learning rate suits every backbone: one that leaves ViT-B's features as they were moves
+    DINOv2's by several standard deviations, and the stored sums no longer describe them.
+    """
+    if limit == "none":
+        yield
+        return
+    start, before = [matrix.clone() for matrix in adapter], features()
+    yield
+    for _ in range(40):
+        if (features() - before).square().mean().sqrt() <= limit:
+            return
+        for matrix, original in zip(adapter, start, strict=True):
+            matrix.lerp_(original, 0.5)
 
 
 def descend(

@@ -29,7 +29,7 @@ class AnalyticHeads(nn.Module):
     ) -> None:
         super().__init__()
         projection = 5 * token_width if config.projection == "auto" else config.projection
-        self.direct = config.direct_features
+        self.token_width, self.direct = token_width, config.direct_features
         self.width = projection + features * self.direct
         self.register_buffer("centre", torch.zeros(features))
         self.register_buffer("spread", torch.ones(features))
@@ -40,7 +40,9 @@ class AnalyticHeads(nn.Module):
     def fit_standardiser(self, features: Tensor) -> None:
         """From φ [N, features]. A dimension that hardly varies here is not blown up."""
         variance = features.var(0, correction=0)
-        floor = 0.1 * variance.mean() + 1e-6 * features.square().mean() + 1e-12
+        # Each token has its own floor: one may vary far less than another, yet say as much.
+        typical = variance.view(-1, self.token_width).mean(1).repeat_interleave(self.token_width)
+        floor = 0.1 * typical + 1e-8 * features.square().mean() + 1e-12
         self.centre, self.spread = features.mean(0), (variance + floor).sqrt()
 
     def standardise(self, features: Tensor) -> Tensor:

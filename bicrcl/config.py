@@ -41,6 +41,7 @@ class Config:
     learning_rate: float = _setting(0.01, 1e-9)
     momentum: float = _setting(0.9, 0, 0.9999)
     weight_decay: float = _setting(5e-4)
+    max_drift: float | Literal["none"] = _setting("none", 1e-6)
     ema_decay: float = _setting(0.99, 0, 1)
     forward_transfer: bool = True
     cross_loss: Literal["paper", "authors"] = "paper"
@@ -69,6 +70,7 @@ PRESETS = {
         later_epochs=3,
         adapter_images=256,
         augment=False,
+        max_drift=0.1,
         standardise=True,
         projection="auto",
         direct_features=True,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from bicrcl.adaptation import CosineHead, Loss, descend
+from bicrcl.adaptation import CosineHead, Loss, descend, drift_limit
 from bicrcl.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.analytic import AnalyticHeads, Statistics
 from bicrcl.backbone import Backbone
@@ -27,6 +27,7 @@ from bicrcl.metrics import Task
 # Features wait in memory until there are this many. A task's first lot, being a random sample,
 # also sets the standardiser and the gate.
 LOT = 1024
+PROBE = 32  # images on which an adapter's drift is measured
 
 
 class Learners(nn.Module):
@@ -126,10 +127,17 @@ class Learners(nn.Module):
             return []
         self.imprint(images, learner)
         head = self.conservative_head if learner == CONSERVATIVE else self.radical_head
-        parameters = [*self.encoder.adapter(learner), *head.parameters()]
-        return descend(
-            loss, parameters, images, self.classes, epochs, self.extractor, config, random
-        )
+        adapter = self.encoder.adapter(learner)
+        parameters = [*adapter, *head.parameters()]
+
+        def probe() -> Tensor:
+            batches = self.extractor.features(images.sources[:PROBE], [learner], "measuring drift")
+            return self.heads.standardise(torch.cat(list(batches)))
+
+        with drift_limit(adapter, probe, config.max_drift):
+            return descend(
+                loss, parameters, images, self.classes, epochs, self.extractor, config, random
+            )
 
     def imprint(self, images: ImageSet, learner: int) -> None:
         new = images.of(self.tasks[-1].new_classes)

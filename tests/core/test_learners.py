@@ -84,6 +84,26 @@ def test_a_constant_drift_of_the_radical_learner_is_undone(train, data):
     torch.testing.assert_close(logits[:, 0], logits[:, 1], atol=1e-4, rtol=0)
 
 
+def test_a_task_moves_the_features_no_further_than_the_limit(train, tmp_path):
+    first = write_classes(tmp_path / "1", CLASSES[:2], 6)
+    images = read_dataset(write_classes(tmp_path / "2", CLASSES[2:4], 6)).part("train")
+    moved = {}
+    for limit in ("none", 0.01):
+        model = train(first, first_epochs=0, learning_rate=0.3, max_drift=limit)
+        before = features(model, images, RADICAL)
+        after = features(model.learn(tmp_path / "2"), images, RADICAL)
+        moved[limit] = ((after - before) / model.learners.heads.spread).square().mean().sqrt()
+    assert 0.002 < moved[0.01] <= 0.01 < moved["none"] / 4
+
+
+def test_a_token_that_varies_little_is_standardised_like_the_rest(train, data):
+    heads = train(data, epochs=0, depth=3).learners.heads
+    phi = torch.randn(50, 32).repeat(1, len(heads.centre) // 32)
+    phi[:, :32] /= 100
+    heads.fit_standardiser(phi)
+    torch.testing.assert_close(*heads.standardise(phi)[:, :64].split(32, 1), atol=1e-3, rtol=0)
+
+
 def test_the_backbone_never_changes(train, data, backbone):
     model = train(data, tasks=2, preset="paper")
     original = load_file(backbone / "model.safetensors")

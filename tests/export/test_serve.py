@@ -124,9 +124,9 @@ def test_the_server_stops_with_the_command(bundle, stop):
 
 
 def test_real_blood_cells_from_training_to_triton(real_data, tmp_path):
-    options = {"backbone": "facebook/dinov2-small", "depth": 4, "image_size": 84, "epochs": 1}
+    options = {"depth": 3, "image_size": 96, "epochs": 1, "projection": 512}
     model = bicrcl.train(real_data / "blood", tmp_path / "run", tasks=4, device="cpu", **options)
-    assert model.metrics["acc_last"] > 60
+    assert model.metrics["acc_last"] > 75
     export(tmp_path / "run", tmp_path / "bundle", precision="fp32", device="cpu")
     files = sorted((real_data / "blood" / "test").rglob("*.jpg"))[::8]
     expected = bicrcl.load(tmp_path / "bundle", device="cpu").predict(files)
