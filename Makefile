@@ -14,7 +14,7 @@ demo: install
 	$(BIN)/python -m bicrcl_bench.demo $(if $(DATA),"$(DATA)")
 
 test: install
-	$(BIN)/python -m pytest
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

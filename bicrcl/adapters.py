@@ -25,7 +25,7 @@ class AdaptedMlp(nn.Module):
 
     def side_branch(self, x: Tensor, learner: Tensor) -> Tensor:
         down, up = (pick(torch.stack([*matrices]), learner) for matrices in (self.down, self.up))
-        return torch.relu(x @ down) @ up
+        return torch.relu(x.to(down.dtype) @ down) @ up
 
 
 def pick(table: Tensor, learner: Tensor) -> Tensor:

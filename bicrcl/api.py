@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING, Any
 
 from bicrcl.errors import BicrclError
 from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike, check_output
+from bicrcl.versions import Version, split_version
 
 if TYPE_CHECKING:
     from bicrcl.bundle import Bundle
     from bicrcl.model import Model
+    from bicrcl.remote import Remote
 
 
 def train(
@@ -61,17 +63,22 @@ def load(
     device: str = "auto",
     precision: str = "auto",
     backbone: PathLike | None = None,
-) -> "Model | Bundle":
-    """Open a run or a bundle. For a run, `backbone` says where its backbone has moved to."""
-    folder = Path(path)
-    if (folder / BUNDLE_MANIFEST).is_file():
-        from bicrcl.bundle import Bundle, Version
+) -> "Model | Bundle | Remote":
+    """Open a run, a bundle (`BUNDLE@3` names a version) or a server's URL.
 
+    For a run, `backbone` says where its backbone has moved to.
+    """
+    folder, served = Path(path), isinstance(path, str) and "://" in path
+    if served or (split_version(path)[0] / BUNDLE_MANIFEST).is_file():
         if precision != "auto" or backbone is not None:
-            raise BicrclError(
-                f"{folder}: a bundle's precision and backbone are fixed by its export"
-            )
-        return Bundle(Version.live(folder), device)
+            raise BicrclError(f"{path}: a bundle's precision and backbone are fixed by its export")
+        if served:
+            from bicrcl.remote import Remote
+
+            return Remote(str(path))
+        from bicrcl.bundle import Bundle
+
+        return Bundle(Version.find(path), device)
     if (folder / RUN_MANIFEST).is_file():
         from bicrcl.model import Model
 

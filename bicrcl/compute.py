@@ -42,6 +42,11 @@ class Compute:
         """Images per pass. A CPU is fastest while the activations fit its cache."""
         return 128 if self.device.type == "cuda" else 8
 
+    @property
+    def accelerate(self) -> bool:
+        """Whether passes with no gradient go through `Accelerated`. A CPU gains nothing by it."""
+        return self.device.type == "cuda"
+
     def autocast(self) -> torch.autocast:
         mixed = self.dtype != torch.float32
         return torch.autocast(self.device.type, self.dtype if mixed else None, enabled=mixed)

@@ -4,6 +4,7 @@ Tokens are [N, 1, tokens, width] until the first adapter and [N, K, tokens, widt
 for K learners. Broadcasting makes that change, so what the learners share is computed once.
 """
 
+import copy
 from typing import Any, NamedTuple
 
 import torch
@@ -41,20 +42,28 @@ class Encoder(nn.Module):
             AdaptedMlp(block.mlp, self.vit.embed_dim, config.adapter_width, generator)
             for block in blocks
         )
-        self.register_buffer("mean", 255 * torch.tensor(backbone.mean))
-        self.register_buffer("std", 255 * torch.tensor(backbone.std))
+        self.register_buffer("mean", 255 * torch.tensor(backbone.mean)[:, None, None])
+        self.register_buffer("std", 255 * torch.tensor(backbone.std)[:, None, None])
         self.requires_grad_(False)
 
     def adapter(self, learner: int) -> list[nn.Parameter]:
         """W_down and W_up of each adapted block in turn."""
         return [matrix[learner] for mlp in self.mlps for matrix in (mlp.down, mlp.up)]
 
+    def sharing_copy(self) -> "Encoder":
+        """New modules around the same weights, so that layers can be swapped in the copy."""
+        return copy.deepcopy(self, {id(t): t for t in (*self.parameters(), *self.buffers())})
+
+    def keeps_all_tokens(self, index: int) -> bool:
+        """The last block keeps only the class token, unless its mean token is read."""
+        return index < self.depth - 1 or (index, MEAN_TOKEN) in self.reads
+
     def forward(self, pixels: Tensor, learner: Tensor) -> Tensor:
         """uint8 [N, size, size, 3] and the learners to run [1 or N, K] → φ [N, K, width]."""
         return self.branch(self.trunk(pixels), learner)
 
     def trunk(self, pixels: Tensor) -> Trunk:
-        images = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
+        images = (pixels.float().permute(0, 3, 1, 2) - self.mean) / self.std
         x = self.vit.norm_pre(self.vit._pos_embed(self.vit.patch_embed(images)))[:, None]
         summaries = []
         for index, block in enumerate(self.vit.blocks[: self.first_adapted + 1]):
@@ -89,10 +98,10 @@ class Encoder(nn.Module):
         return torch.cat(tokens, -1).float()
 
     def _attend(self, index: int, x: Tensor) -> Tensor:
-        """The first half of a block. The last block keeps only the tokens that will be read."""
+        """The first half of a block."""
         block = self.vit.blocks[index]
         normed = block.norm1(x).flatten(0, 1)
-        if index < self.depth - 1 or (index, MEAN_TOKEN) in self.reads:
+        if self.keeps_all_tokens(index):
             update = block.attn(normed)
         else:
             x, update = x[:, :, :1], attend_from_class_token(block.attn, normed)

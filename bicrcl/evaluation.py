@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from bicrcl.datasets import ImageSet
-from bicrcl.errors import BicrclError
+from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.metrics import accuracy, balanced_accuracy
 from bicrcl.predictor import Predictor
 from bicrcl.progress import log, progress_bar
@@ -34,6 +34,7 @@ def evaluate(
     index = {label: i for i, label in enumerate(model.classes)}
     confusion = np.zeros((len(index), len(index)), np.int64)
     failed = []
+    versions = set()
     with progress_bar("scoring", len(known)) as bar:
         for truth, result in zip(
             known.labels, model.stream(known.sources, batch_size), strict=True
@@ -41,6 +42,9 @@ def evaluate(
             if "error" in result:
                 failed.append({"path": result["path"], "error": result["error"]})
             else:
+                versions.add(result.get("version"))
+                if len(versions) > 1 or result["label"] not in index:
+                    raise CheckFailed("the server changed its model meanwhile; score it again")
                 confusion[index[truth], index[result["label"]]] += 1
             bar.update()
     return {

@@ -1,11 +1,13 @@
 """Run the encoder over images on disk, a batch at a time."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from bicrcl.accelerated import Accelerated
 from bicrcl.compute import Compute
 from bicrcl.datasets import Source
 from bicrcl.encoder import Encoder, Trunk
@@ -13,6 +15,7 @@ from bicrcl.loading import chunks, pixel_batches
 from bicrcl.progress import progress_bar
 
 KEPT_BYTES = 2**30
+LONG_PASS = 1024  # images: a shorter pass is over before it has earned back a CUDA graph
 
 
 class Extractor:
@@ -28,8 +31,13 @@ class Extractor:
         """φ [batch, learners, width] of the unaugmented images, in order."""
         with progress_bar(description, len(sources)) as bar:
             passes = list(chunks(sources, self.compute.batch_size))
-            for trunk in self.trunks(passes, keep):
-                features = self.branch(trunk, learners)
+            if self.compute.accelerate and not keep and len(sources) >= LONG_PASS:
+                encoder = Accelerated(self.encoder, learners, self.compute)
+                pixels = map(torch.from_numpy, pixel_batches(passes, self.image_size))
+                batches = map(encoder, pixels)
+            else:
+                batches = map(partial(self.branch, learners=learners), self.trunks(passes, keep))
+            for features in batches:
                 bar.update(len(features))
                 yield features
 
@@ -48,10 +56,12 @@ class Extractor:
                 fresh = dict(zip(needed, _rows(trunk), strict=True))
                 for source, row in fresh.items():
                     self.offer(source, row, keep)
-            if needed == sources and not any(map(self.has, sources)):
+            # A cache may round what it keeps, and a later pass must see the same values.
+            kept = {source: self.get(source) for source in sources if self.has(source)}
+            if needed == sources and not kept:
                 yield trunk
             else:
-                yield _stack([self.get(s) if self.has(s) else fresh[s] for s in sources])
+                yield _stack([(fresh | kept)[source] for source in sources])
 
     def augmented_trunks(
         self, passes: list[list[Source]], random: np.random.RandomState

@@ -16,6 +16,7 @@ SUFFIXES = frozenset(
     | {".dcm"}  # listed so that these are refused by name, not passed over in silence
 )
 MAX_PIXELS = 80_000_000
+MAX_BYTES = 256 * 2**20
 
 ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
@@ -26,13 +27,31 @@ class ImageError(ValueError):
 
 def decode(image: ImageLike, size: int) -> np.ndarray:
     """The whole image, resized with no crop, as uint8 RGB [size, size, 3]."""
+    return np.asarray(picture_of(image).resize((size, size), Image.Resampling.BICUBIC))
+
+
+def picture_of(image: ImageLike) -> Image.Image:
+    """What a viewer would show, in RGB."""
     try:
-        picture = _to_rgb(_open(image))
+        return _to_rgb(_open(image))
     except ImageError:
         raise
     except Exception as error:  # Pillow's plugins raise many types for a damaged file
         raise ImageError(getattr(error, "strerror", None) or f"damaged image: {error}") from error
-    return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def read_file(image: str | os.PathLike[str] | bytes) -> bytes:
+    """Its content, if that is of a size that an image can have."""
+    try:
+        length = len(image) if isinstance(image, bytes) else Path(image).stat().st_size
+        if length > MAX_BYTES:
+            raise ImageError(f"{length:,} bytes is over the limit of {MAX_BYTES:,}")
+        data = image if isinstance(image, bytes) else Path(image).read_bytes()
+    except OSError as error:
+        raise ImageError(error.strerror or str(error)) from error
+    if not data:
+        raise ImageError("empty file")
+    return data
 
 
 def _open(image: ImageLike) -> Image.Image:
@@ -42,15 +61,15 @@ def _open(image: ImageLike) -> Image.Image:
         return _from_array(image)
     if not isinstance(image, str | os.PathLike | bytes):
         raise ImageError(f"expected a path, bytes, PIL image or array, not {type(image).__name__}")
-    data = image if isinstance(image, bytes) else Path(image).read_bytes()
-    if not data:
-        raise ImageError("empty file")
+    data = read_file(image)
     if data[128:132] == b"DICM":
         raise ImageError("DICOM is not supported; convert it to PNG")
     try:
         picture = Image.open(io.BytesIO(data), formats=FORMATS)
     except UnidentifiedImageError:
         raise ImageError(f"not an image in a supported format ({', '.join(FORMATS)})") from None
+    except Image.DecompressionBombError:
+        raise ImageError(f"the image is far over {MAX_PIXELS:,} pixels") from None
     if picture.width * picture.height > MAX_PIXELS:
         raise ImageError(f"{picture.width} x {picture.height} is over {MAX_PIXELS:,} pixels")
     # A camera's MPO file is a JPEG with previews attached, not a stack.

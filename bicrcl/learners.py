@@ -21,13 +21,15 @@ from bicrcl.errors import BicrclError
 from bicrcl.features import Extractor
 from bicrcl.fitting import Lot, fit_heads
 from bicrcl.fusion import Fusion
-from bicrcl.loading import chunks
+from bicrcl.loading import chunks, pixel_batches
 from bicrcl.metrics import Task
+from bicrcl.ranges import Ranges, observe, pool
 
 # Features wait in memory until there are this many. A task's first lot, being a random sample,
 # also sets the standardiser and the gate.
 LOT = 1024
 PROBE = 32  # images on which an adapter's drift is measured
+OBSERVED = 8  # images of each class from which int8 takes its ranges
 
 
 class Learners(nn.Module):
@@ -53,6 +55,7 @@ class Learners(nn.Module):
         self.tasks: list[Task] = []
         # The conservative learner's sums, then the radical's if it keeps its own.
         self.statistics: list[Statistics] = []
+        self.ranges: Ranges = {}
 
     @property
     def classes(self) -> list[str]:
@@ -100,6 +103,18 @@ class Learners(nn.Module):
         """The images that the adapter trains on. The analytic heads see them all."""
         limit = self.config.adapter_images
         return images if limit == "all" else images.evenly(limit)
+
+    def record_ranges(self, images: ImageSet) -> None:
+        """After a task, while its images are at hand. Only export reads the ranges."""
+        sample = images.take(np.argsort(images.labels, kind="stable"))
+        sample = sample.shuffled(np.random.RandomState(self.config.seed)).per_class(OBSERVED)
+        extractor = self.extractor
+        passes = list(chunks(sample.sources, extractor.compute.batch_size))
+        pixels = map(torch.from_numpy, pixel_batches(passes, extractor.image_size))
+        with extractor.compute.autocast():
+            seen = observe(self.encoder, pixels)
+        share = len(self.tasks[-1].images) / sum(len(task.images) for task in self.tasks)
+        self.ranges = pool(self.ranges, seen, share)
 
     def alignment_loss(self, trunk: Trunk, targets: Tensor) -> Tensor:
         """Eq. 1."""

@@ -68,10 +68,12 @@ def check_readable(sources: Sequence[Source]) -> None:
         raise BicrclError(f"mend or remove the images that cannot be read:{listing(problems)}")
 
 
+def image_of(source: ImageLike | ArrayRow) -> ImageLike:
+    return source.array.read(source.row) if isinstance(source, ArrayRow) else source
+
+
 def _try_decode(source: ImageLike | ArrayRow, size: int) -> Decoded:
     try:
-        return decode(
-            source.array.read(source.row) if isinstance(source, ArrayRow) else source, size
-        )
+        return decode(image_of(source), size)
     except ImageError as error:
         return error

@@ -22,6 +22,10 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bicrcl"
+
+
 def reuse_freed_memory() -> None:
     """Make glibc keep freed activations, which it would hand back and fault in for every layer.
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from bicrcl import runs
+from bicrcl.accelerated import Accelerated
 from bicrcl.backbone import load_backbone
 from bicrcl.compute import Compute
 from bicrcl.config import Config, continued_config
@@ -17,14 +18,16 @@ from bicrcl.evaluation import evaluate, known_images
 from bicrcl.learners import Learners
 from bicrcl.loading import check_readable
 from bicrcl.metrics import record_scores, summarise
-from bicrcl.predictor import Predictor, Scores
+from bicrcl.predictor import Scorer, Scores
 from bicrcl.progress import log
 from bicrcl.storage import PathLike
 from bicrcl.tasks import Lesson, read_lesson
 
 
-class Model(Predictor):
+class Model(Scorer):
     """Made by `bicrcl.train` or `bicrcl.load`."""
+
+    accelerated: Accelerated | None  # made on first use, and again after every task
 
     def __init__(self, config: Config, device: str = "auto", precision: str = "auto") -> None:
         self.compute = Compute.choose(device, precision, training=False)
@@ -90,6 +93,7 @@ class Model(Predictor):
             number = len(self.learners.tasks) + 1
             log.info("Learning task %d on %s", number, self.learners.extractor.compute)
             self.learners.learn(lesson.train.of(classes), classes)
+            self.learners.record_ranges(lesson.train.of(classes))
             self._refresh()
             if seen := test.of(self.classes):
                 result = evaluate(self, seen, lesson.test_name)
@@ -107,11 +111,18 @@ class Model(Predictor):
         self._check_whole()
         learners, device = self.learners, self.compute.device
         learner = torch.tensor([self._running], device=device)
-        with self.compute.autocast():
-            features = learners.encoder(torch.tensor(pixels, device=device), learner)
+        if self.compute.accelerate and self.accelerated is None:
+            self.accelerated = Accelerated(learners.encoder, self._running, self.compute)
+        if self.accelerated is not None:
+            features = self.accelerated(torch.tensor(pixels))
+        else:
+            with self.compute.autocast():
+                features = learners.encoder(torch.tensor(pixels, device=device), learner)
         logits = learners.heads(features, learner)
         probabilities, disagreement = learners.fusion(logits)
-        return Scores(*(t.cpu().numpy() for t in (logits, probabilities, disagreement[:, 0])))
+        radical_ran = torch.full((len(pixels),), len(self._running) > 1)
+        results = logits, probabilities, disagreement[:, 0], radical_ran
+        return Scores(*(result.cpu().numpy() for result in results))
 
     def on_cpu(self) -> "Model":
         """A model that predicts as this one does, on the CPU in fp32."""
@@ -125,6 +136,7 @@ class Model(Predictor):
     def _refresh(self) -> None:
         self.classes, self._running = self.learners.classes, self.learners.distinct()
         self._finished_tasks = len(self.learners.tasks)
+        self.accelerated = None
 
     def _check_whole(self) -> None:
         if len(self.learners.tasks) != self._finished_tasks:

@@ -1,4 +1,4 @@
-"""What runs and bundles have in common: from images to labels."""
+"""What runs, bundles and servers have in common: from images to labels."""
 
 import os
 from abc import ABC, abstractmethod
@@ -18,6 +18,7 @@ class Scores(NamedTuple):
     logits: np.ndarray  # [N, learners, classes], the conservative learner first
     probabilities: np.ndarray  # [N, classes]
     disagreement: np.ndarray  # [N]
+    radical_ran: np.ndarray  # [N]
 
 
 class Prediction(TypedDict, total=False):
@@ -28,17 +29,14 @@ class Prediction(TypedDict, total=False):
     confidence: float
     probabilities: dict[str, float]
     disagreement: float | None
+    radical_ran: bool
+    version: int  # only from a server, whose model can change between two images
     error: str
 
 
 class Predictor(ABC):
     classes: list[str]
-    image_size: int
     batch_size: int
-
-    @abstractmethod
-    def scores(self, pixels: np.ndarray) -> Scores:
-        """Score uint8 [N, size, size, 3]."""
 
     def predict(
         self, images: ImageLike | Iterable[ImageLike], batch_size: int | None = None
@@ -60,13 +58,33 @@ class Predictor(ABC):
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size < 1:
             raise BicrclError(f"the batch size must be at least 1, not {batch_size}")
+        return self._stream(images, batch_size)
+
+    @abstractmethod
+    def _stream(
+        self, images: Iterable[ImageLike | ArrayRow], batch_size: int
+    ) -> Iterator[Prediction]: ...
+
+
+class Scorer(Predictor):
+    """A predictor that computes in this process."""
+
+    image_size: int
+
+    @abstractmethod
+    def scores(self, pixels: np.ndarray) -> Scores:
+        """Score uint8 [N, size, size, 3]."""
+
+    def _stream(
+        self, images: Iterable[ImageLike | ArrayRow], batch_size: int
+    ) -> Iterator[Prediction]:
         named, sources = tee(images)
         decoded = zip(named, decode_ahead(sources, self.image_size, 2 * batch_size), strict=True)
         for chunk in chunks(decoded, batch_size):
             good = [pixels for _, pixels in chunk if not isinstance(pixels, ImageError)]
             answers = self._answers(good)
             for image, pixels in chunk:
-                path = str(image) if isinstance(image, str | os.PathLike | ArrayRow) else None
+                path = path_of(image)
                 if isinstance(pixels, ImageError):
                     yield {"path": path, "error": str(pixels)}
                 else:
@@ -76,10 +94,21 @@ class Predictor(ABC):
         scores = self.scores(np.stack(pixels))
         if not np.isfinite(scores.probabilities).all():
             raise BicrclError("the model gives NaN: its weights are damaged, or overflow in fp16")
-        for logits, probabilities, disagreement in zip(*scores, strict=True):
-            yield {
-                "label": self.classes[probabilities.argmax()],
-                "confidence": float(probabilities.max()),
-                "probabilities": dict(zip(self.classes, probabilities.tolist(), strict=True)),
-                "disagreement": float(disagreement) if len(logits) > 1 else None,
-            }
+        for _, *row in zip(*scores, strict=True):
+            yield answer(self.classes, *row)
+
+
+def path_of(image: ImageLike | ArrayRow) -> str | None:
+    return str(image) if isinstance(image, str | os.PathLike | ArrayRow) else None
+
+
+def answer(
+    classes: list[str], probabilities: np.ndarray, disagreement: float, radical_ran: bool
+) -> Prediction:
+    return {
+        "label": classes[probabilities.argmax()],
+        "confidence": float(probabilities.max()),
+        "probabilities": dict(zip(classes, probabilities.tolist(), strict=True)),
+        "disagreement": float(disagreement) if radical_ran else None,
+        "radical_ran": bool(radical_ran),
+    }

@@ -16,6 +16,7 @@ from bicrcl.metrics import Task, summarise
 from bicrcl.storage import RUN_FORMAT, RUN_MANIFEST, atomic_folder, manifest, write_json
 
 WEIGHTS, STATISTICS = "weights.safetensors", "statistics.safetensors"
+RANGES = "ranges."
 Tensors = dict[str, Tensor]
 
 
@@ -27,12 +28,17 @@ def learnt_tensors(learners: Learners) -> Tensors:
         for block, mlp in enumerate(learners.encoder.mlps, learners.encoder.first_adapted):
             tensors[f"{name}_adapter.{block}.down"] = mlp.down[learner]
             tensors[f"{name}_adapter.{block}.up"] = mlp.up[learner]
-    return tensors
+    return tensors | {RANGES + name: seen for name, seen in learners.ranges.items()}
 
 
 def restore(learners: Learners, tasks: list[Task], tensors: Tensors) -> None:
     """Give new learners this history and these weights."""
     learners.tasks = tasks
+    learners.ranges = {
+        name.removeprefix(RANGES): torch.empty_like(tensor)
+        for name, tensor in tensors.items()
+        if name.startswith(RANGES)
+    }
     classes, heads = len(learners.classes), learners.heads
     heads.weights = heads.weights.new_zeros(2, heads.width, classes)
     for head in (learners.conservative_head, learners.radical_head):

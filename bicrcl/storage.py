@@ -37,14 +37,30 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     try:
         draft.mkdir(parents=True)
         yield draft
-        for path in [*draft.rglob("*"), draft]:
-            _flush(path)
+        flush_tree(draft)
         draft.rename(target)
         _flush(target.parent)
     except OSError as error:
         raise BicrclError(f"{folder}: cannot be written: {error.strerror or error}") from error
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def replace_file(path: Path, content: bytes, scratch: Path) -> None:
+    """A reader finds the old content or the new. The draft is made in the folder `scratch`."""
+    draft = scratch / f".{uuid.uuid4().hex[:8]}.partial"
+    try:
+        draft.write_bytes(content)
+        _flush(draft)
+        draft.replace(path)
+        _flush(path.parent)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def flush_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        _flush(path)
 
 
 def _flush(path: Path) -> None:

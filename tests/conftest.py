@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -55,6 +56,24 @@ def bundle(run, tmp_path_factory):
     folder = tmp_path_factory.mktemp("bundle") / "bundle"
     bicrcl_export.export(run, folder, precision="fp32", device="cpu")
     return folder
+
+
+@pytest.fixture(scope="session")
+def versions(train, data, bundle, tmp_path_factory):
+    """A bundle whose version 1 is live. Version 2, staged, is an int8 cascade with a new class."""
+    folder = tmp_path_factory.mktemp("versions")
+    shutil.copytree(bundle, folder / "bundle")
+    model = train(data, preset="paper", tasks=2, seed=5, learning_rate=0.05)
+    model.learn(write_classes(folder / "new", ["gnu"], 12))
+    options = {"precision": "int8", "learners": "cascade", "update": True, "stage": True}
+    bicrcl_export.export(model, folder / "bundle", **options)
+    return folder / "bundle"
+
+
+@pytest.fixture
+def staged(versions, tmp_path):
+    """A copy of `versions` that a test may change."""
+    return shutil.copytree(versions, tmp_path / "staged")
 
 
 @pytest.fixture(scope="session")

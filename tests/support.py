@@ -13,6 +13,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 
+from bicrcl.images import decode
+
 ROOT = Path(__file__).parents[1]
 SIZE = 32
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
@@ -62,6 +64,13 @@ def some_pixels(count, size=SIZE, seed=0):
     return np.random.default_rng(seed).integers(0, 256, (count, size, size, 3), np.uint8)
 
 
+def mixed_pixels(count):
+    """Halfway between two classes, so that a learner is unsure of some."""
+    pairs = [(CLASSES[i % 6], CLASSES[(i + 1 + i // 6) % 6]) for i in range(count)]
+    blends = [picture(a, i) // 2 + picture(b, i) // 2 for i, (a, b) in enumerate(pairs)]
+    return np.stack([decode(blend, SIZE) for blend in blends])
+
+
 def executable(name):
     return str(Path(sys.executable).with_name(name))
 
@@ -85,6 +94,63 @@ def contents(folder):
 
 def probabilities(results):
     return np.array([[p for _, p in sorted(r["probabilities"].items())] for r in results])
+
+
+def logit_error(model, bundle, files):
+    """Root mean square, for the conservative learner."""
+    pixels = np.stack([decode(file, SIZE) for file in files])
+    return np.sqrt(np.mean((model.scores(pixels).logits - bundle.scores(pixels).logits)[:, 0] ** 2))
+
+
+def assert_configs_fit(version):
+    """Each config against Triton's schema, its graph, and the steps on either side of it."""
+    import onnx
+    from google.protobuf import text_format
+    from tritonclient.grpc import model_config_pb2 as schema
+
+    from bicrcl_export.repository import entries, entry_config, steps
+
+    def read(path):
+        return text_format.Parse(path.read_text(), schema.ModelConfig())
+
+    def tensors(listed):
+        return {t.name: (schema.DataType.Name(t.data_type), list(t.dims)) for t in listed}
+
+    def fits(given, taken):
+        sizes = zip(given[1], taken[1], strict=True)
+        return given[0] == taken[0] and all(b in (a, -1) for a, b in sizes)
+
+    types = {1: "TYPE_FP32", 2: "TYPE_UINT8", 6: "TYPE_INT32", 9: "TYPE_BOOL"}
+    configs = {}
+    for step in steps(version.describe()):
+        config = configs[step] = read(version.folder(step) / "config.pbtxt")
+        assert config.name == version.step(step) and config.HasField("dynamic_batching")
+        for warmup in config.model_warmup:
+            assert 1 <= warmup.batch_size <= config.max_batch_size
+            given = {k: (v.data_type, list(v.dims)) for k, v in warmup.inputs.items()}
+            assert given == {t.name: (t.data_type, list(t.dims)) for t in config.input}
+        if config.backend != "python":
+            graph = onnx.load(version.graph(step)).graph
+            for stated, real in ((config.input, graph.input), (config.output, graph.output)):
+                assert [t.name for t in stated] == [t.name for t in real]
+                for tensor in real:
+                    kind = tensor.type.tensor_type
+                    batch, *dims = [dim.dim_value or -1 for dim in kind.shape.dim]
+                    assert batch == -1
+                    assert fits(tensors(stated)[tensor.name], (types[kind.elem_type], dims))
+    by_name = {config.name: config for config in configs.values()}
+    for entry, name in entries(version.name).items():
+        ensemble = read(entry_config(version, entry))
+        known = tensors(ensemble.input)
+        assert (ensemble.name, list(known)) == (name, [entry])
+        for step in ensemble.ensemble_scheduling.step:
+            config = by_name[step.model_name]
+            assert config.max_batch_size == ensemble.max_batch_size
+            for key, taken in tensors(config.input).items():
+                assert fits(known[step.input_map[key]], taken)
+            known |= {step.output_map[key]: made for key, made in tensors(config.output).items()}
+        assert all(known[key] == made for key, made in tensors(ensemble.output).items())
+    return configs
 
 
 def free_ports(count):

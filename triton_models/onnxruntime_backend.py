@@ -3,25 +3,25 @@
 `bicrcl-serve` installs it, so that one repository loads there and in NVIDIA's container.
 """
 
+import json
 import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import triton_python_backend_utils as pb_utils
+from sessions import Session  # bicrcl/sessions.py, copied beside this file
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = len(os.sched_getaffinity(0))
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        config = json.loads(args["model_config"])
         path = Path(pb_utils.get_model_dir()) / "model.onnx"
-        self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self.inputs = [tensor.name for tensor in self.session.get_inputs()]
-        self.outputs = [tensor.name for tensor in self.session.get_outputs()]
+        self.inputs = [tensor["name"] for tensor in config["input"]]
+        self.outputs = [tensor["name"] for tensor in config["output"]]  # in the graph's order
+        # Only the encoder gains from more cores; the other steps would just get in its way.
+        encoder = self.outputs == ["features"]
+        self.session = Session(path, len(os.sched_getaffinity(0)) if encoder else 1, split=encoder)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Run the dynamic batch as one, then give each request its own rows."""
@@ -31,7 +31,7 @@ class TritonPythonModel:
             ]
             for name in self.inputs
         }
-        results = self.session.run(None, {name: np.concatenate(p) for name, p in parts.items()})
+        results = self.session.run({name: np.concatenate(p) for name, p in parts.items()})
         cuts = np.cumsum([len(part) for part in parts[self.inputs[0]]])[:-1]
         return [
             pb_utils.InferenceResponse(list(map(pb_utils.Tensor, self.outputs, rows)))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bicrcl.backbone import Backbone
 from bicrcl.datasets import Source
-from bicrcl.encoder import MEAN_TOKEN, Trunk
+from bicrcl.encoder import Trunk
 from bicrcl.errors import BicrclError
 from bicrcl.features import Extractor
 from bicrcl.loading import chunks
@@ -77,7 +77,7 @@ class CachingExtractor(Extractor):
     def __init__(self, plain: Extractor, backbone: Backbone, cache: Cache) -> None:
         super().__init__(plain.encoder, plain.image_size, plain.compute)
         encoder, self.cache = self.encoder, cache
-        whole_last_block = (encoder.depth - 1, MEAN_TOKEN) in encoder.reads
+        whole_last_block = encoder.keeps_all_tokens(encoder.depth - 1)
         self._trunk_key = digest(
             backbone.sha256,
             self.image_size,

@@ -49,7 +49,7 @@ def main(data: Annotated[Path | None, typer.Argument(help="Else digits.")] = Non
     _run("bicrcl-export", run, "--out", bundle)
     _run("bicrcl-predict", bundle, *_sample_files(folder, test))
     _run("bicrcl-eval", bundle, source[-1])
-    _run("bicrcl-bench", "latency", bundle, "--rounds", 5)
+    _run("bicrcl-bench", "latency", bundle, "--rounds", 5, "--skip", "compiled")
     print(f"\nTo serve it: {Path(sys.executable).with_name('bicrcl-serve')} {bundle}")
 
 

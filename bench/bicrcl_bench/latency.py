@@ -1,128 +1,158 @@
-"""Time a bundle beside the paper's model, from file to label, in one run."""
+"""Time every engine beside the paper's model, in one run."""
 
-import io
+import contextlib
 import itertools
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
-from importlib.metadata import version
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import torch
-from PIL import Image
 
-from bicrcl.backbone import load_backbone
-from bicrcl.bundle import Bundle, Version
-from bicrcl.compute import Compute
-from bicrcl.config import PRESETS
-from bicrcl.datasets import find_images
-from bicrcl.errors import BicrclError
-from bicrcl.images import ImageLike
-from bicrcl.learners import Learners
-from bicrcl.loading import check_readable
-from bicrcl.machine import cores, cpu_flags, cpu_name
-from bicrcl.predictor import Predictor
+from bicrcl.datasets import ImageSet
+from bicrcl.errors import BicrclError, CheckFailed
+from bicrcl.evaluation import evaluate
 from bicrcl.progress import log, progress_bar
-from bicrcl_bench.paper_model import PaperModel, eager, stock_export
-from bicrcl_export.check import generated_images
+from bicrcl_bench import hardware
+from bicrcl_bench.engines import Engine
+from bicrcl_bench.lineup import EAGER, Lineup
+from bicrcl_bench.workers import Worker, peak_memory, timed, timed_from_pixels
 
-EAGER, STOCK, BUNDLE = "eager PyTorch fp32", "stock ONNX export", "bundle"
 SETTLE_SECONDS = 0.1  # idle threads spin for a while, and would slow the next engine
+BATCH_SIZES = {"cpu": (1, 8), "cuda": (1, 8, 32, 64)}
 
 
 def measure_latency(
-    path: Path,
-    images: Path | None,
-    batch_sizes: Sequence[int],
+    models: Sequence[str],
+    files: Sequence[Any],
+    scored: ImageSet | None,
+    batch_sizes: Sequence[int] | None,
     rounds: int,
     device: str = "auto",
     backbone: str | None = None,
+    skip: Collection[str] = (),
+    decoded: bool = False,
 ) -> dict[str, Any]:
-    bundle = Bundle(Version.live(path), device)
-    files = _files(images, bundle.image_size, max(batch_sizes) * (rounds + 1))
-    log.info("Building the baselines")
-    paper = _paper_model(bundle, backbone or bundle.backbone)
-    with tempfile.TemporaryDirectory() as folder:
-        engines = {
-            EAGER: eager(paper, bundle.classes, bundle.image_size),
-            STOCK: stock_export(paper, bundle.classes, bundle.image_size, Path(folder)),
-            BUNDLE: bundle,
+    """Time on `files`, and give each trained engine's accuracy on `scored`."""
+    with (
+        tempfile.TemporaryDirectory(prefix="bicrcl-bench-") as folder,
+        contextlib.ExitStack() as stack,
+    ):
+        lineup = Lineup(Path(folder), device, backbone, skip)
+        baseline = lineup.fill(models)
+        sizes = batch_sizes or BATCH_SIZES[lineup.device]
+        racers = []
+        for engine in lineup.engines:
+            log.info("Starting %s", engine.name)
+            try:
+                racers.append(Racer(engine, stack, files, sizes))
+            except CheckFailed as error:
+                if engine.name == EAGER:
+                    raise BicrclError(f"the baseline cannot run: {error}") from error
+                lineup.skipped[engine.name] = str(error)
+        job = timed_from_pixels if decoded else timed
+        clocks = {r.engine.name: lambda batch, r=r: r.worker.ask(job, batch) for r in racers}
+        results = [row for n in sizes for row in take_turns(clocks, files, n, rounds)]  # type: ignore[arg-type]
+        kinds = sorted({(r.engine.device, r.engine.precision) for r in racers})
+        peaks = {kind: hardware.matrix_peak(*kind) for kind in kinds}
+        by_name = {racer.engine.name: racer.engine for racer in racers}
+        for row in results:
+            engine = by_name[row["engine"]]
+            operations = float(np.interp(row["radical_share"], (0, 1), engine.operations))
+            peak = peaks[engine.device, engine.precision]
+            row["share_of_peak"] = operations * row["images_per_second"] / peak
+        return {
+            "hardware": hardware.describe(lineup.device),
+            "versions": hardware.versions(),
+            "peak_operations_per_second": {" ".join(kind): peak for kind, peak in peaks.items()},
+            "timed": "pixels to probabilities" if decoded else "file to label",
+            "image_size": baseline.image_size,
+            "rounds": rounds,
+            "engines": [racer.summary(scored) for racer in racers],
+            "results": results,
+            "skipped": lineup.skipped,
         }
-        results = [
-            row for size in batch_sizes for row in time_engines(engines, files, size, rounds)
-        ]
-    return {
-        "hardware": hardware(bundle.device),
-        "versions": {"torch": version("torch"), "onnxruntime": onnxruntime.__version__},
-        "images": "generated" if images is None else str(images),
-        "image_size": bundle.image_size,
-        "rounds": rounds,
-        "results": results,
-    }
 
 
-def time_engines(
-    engines: Mapping[str, Predictor], files: Sequence[ImageLike], batch_size: int, rounds: int
+class Racer:
+    """An engine that has started, and has been warmed up at every batch size."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        stack: contextlib.ExitStack,
+        files: Sequence[Any],
+        sizes: Sequence[int],
+    ) -> None:
+        self.engine, free = engine, _free_gpu_memory(engine.device)
+        start = time.perf_counter()
+        self.worker = stack.enter_context(contextlib.closing(Worker(engine.open)))
+        self.worker.ask(timed, files[:1])
+        self.start_seconds = time.perf_counter() - start
+        for size in sizes:
+            self.worker.ask(timed, next(_batches(files, size)))
+        self.gpu_bytes = free - _free_gpu_memory(engine.device) if free else None
+
+    def summary(self, scored: ImageSet | None) -> dict[str, Any]:
+        engine = self.engine
+        row = {
+            "engine": engine.name,
+            "device": engine.device,
+            "start_seconds": self.start_seconds,
+            "peak_memory_bytes": self.worker.ask(peak_memory),
+            "gpu_memory_bytes": self.gpu_bytes,
+            **engine.details,
+        }
+        scores: dict[str, Any] = {}
+        if scored and engine.trained:
+            log.info("Scoring %s on %d images", engine.name, len(scored))
+            scores = self.worker.ask(evaluate, scored, "DATA")
+        return row | {key: scores.get(key) for key in ("images", "accuracy", "balanced_accuracy")}
+
+
+def take_turns(
+    clocks: dict[str, Callable[[list[Any]], tuple[float, int]]],
+    files: Sequence[Any],
+    batch_size: int,
+    rounds: int,
 ) -> list[dict[str, Any]]:
-    """The engines take turns on the same batches. An extra first round warms them up."""
-    seconds: dict[str, list[float]] = {name: [] for name in engines}
-    supply = itertools.cycle(files)
-    with progress_bar(f"batch {batch_size}", rounds + 1, "round") as bar:
-        for _ in range(rounds + 1):
-            batch = list(itertools.islice(supply, batch_size))
-            for name, engine in engines.items():
+    """Every engine runs each batch in turn, so a slow spell of the machine falls on all alike.
+
+    Small batches are quick and their tails matter most, so they get up to four times the rounds.
+    """
+    rounds *= max(4 // batch_size, 1)
+    found: dict[str, list[tuple[float, int]]] = {name: [] for name in clocks}
+    with progress_bar(f"batch {batch_size}", rounds, "round") as bar:
+        for batch in itertools.islice(_batches(files, batch_size), rounds):
+            for name, clock in clocks.items():
                 time.sleep(SETTLE_SECONDS)
-                start = time.perf_counter()
-                engine.predict(batch, batch_size)
-                seconds[name].append(time.perf_counter() - start)
+                found[name].append(clock(batch))
             bar.update()
-    timed = {name: np.array(times[1:]) for name, times in seconds.items()}
-    return [
-        {
-            "engine": name,
-            "batch_size": batch_size,
-            "p50_ms": 1000 * float(np.median(times)),
-            "images_per_second": batch_size / float(np.median(times)),
-            # Round by round, so that a slow spell of the machine cancels out.
-            "speedup": float(np.median(timed[EAGER] / times)),
-        }
-        for name, times in timed.items()
-    ]
+    rows = []
+    for name, turns in found.items():
+        seconds, radical = np.array(turns).T
+        rows.append(
+            {
+                "engine": name,
+                "batch_size": batch_size,
+                "rounds": rounds,
+                **{f"p{p}_ms": 1000 * float(np.percentile(seconds, p)) for p in (50, 95, 99)},
+                # From the total time: a median would hide the images that a cascade runs twice.
+                "images_per_second": batch_size / float(seconds.mean()),
+                "speedup": sum(turn[0] for turn in found[EAGER]) / float(seconds.sum()),
+                "radical_share": float(radical.mean()) / batch_size,
+            }
+        )
+    return rows
 
 
-def hardware(device: str) -> str:
-    features = sorted(cpu_flags() & {"avx2", "avx512f", "avx512_vnni", "avx_vnni", "avx512_bf16"})
-    cpu = ", ".join([cpu_name(), f"{cores()} cores", *features])
-    return f"{torch.cuda.get_device_name()}; {cpu}" if device == "cuda" else cpu
+def _batches(files: Sequence[Any], size: int) -> Iterator[list[Any]]:
+    supply = itertools.cycle(files)
+    while True:
+        yield list(itertools.islice(supply, size))
 
 
-def _paper_model(bundle: Bundle, backbone: str) -> PaperModel:
-    """Every block of the bundle's backbone. Adapters and heads are random: only time counts."""
-    config = PRESETS["paper"]
-    compute = Compute.choose(bundle.device, "fp32", training=False)
-    learners = Learners(load_backbone(backbone, "all", bundle.image_size), config, compute)
-    weights = torch.randn(2, learners.heads.width, len(bundle.classes), device=compute.device)
-    learners.heads.weights = 1e-4 * weights
-    for mlp in learners.encoder.mlps:
-        for up in mlp.up:
-            up.normal_(std=0.01)  # an exporter could drop zeros, or merge equal learners
-    return PaperModel(learners)
-
-
-def _files(images: Path | None, size: int, count: int) -> Sequence[ImageLike]:
-    if images is None:
-        return [_jpeg(pixels) for pixels in generated_images(8, size)]
-    files = find_images(images)[:count] if images.is_dir() else [str(images)]
-    if not files:
-        raise BicrclError(f"{images}: holds no images")
-    check_readable(files)
-    return files
-
-
-def _jpeg(pixels: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(pixels).save(file, "JPEG")
-    return file.getvalue()
+def _free_gpu_memory(device: str) -> int:
+    return torch.cuda.mem_get_info()[0] if device == "cuda" else 0

@@ -1,18 +1,19 @@
 """The baseline for speed: the paper's model as one would write it, with two full passes."""
 
 import copy
-from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnxruntime
 import torch
 from torch import Tensor, nn
 
 from bicrcl.adapters import CONSERVATIVE, RADICAL
+from bicrcl.backbone import load_backbone
+from bicrcl.compute import Compute
+from bicrcl.config import PRESETS
+from bicrcl.encoder import CLASS_TOKEN
 from bicrcl.learners import Learners
-from bicrcl.predictor import Predictor, Scores
 from bicrcl_export.graphs import quiet_exporter
 
 
@@ -28,8 +29,9 @@ class _MlpWithAdapter(nn.Module):
 class PaperModel(nn.Module):
     """Learners of the paper preset, run as two unchanged timm models with nothing folded."""
 
-    def __init__(self, learners: Learners) -> None:
+    def __init__(self, learners: Learners, mixed: bool = False) -> None:
         super().__init__()
+        self.mixed = mixed
         encoder = learners.encoder
         self.mean, self.std = nn.Buffer(encoder.mean), nn.Buffer(encoder.std)
         self.heads, self.fusion = learners.heads, learners.fusion
@@ -42,42 +44,51 @@ class PaperModel(nn.Module):
         self.eval()
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """uint8 [N, size, size, 3] → the fields of `Scores`."""
-        images = ((pixels.float() - self.mean) / self.std).permute(0, 3, 1, 2)
-        hidden = [self.heads.project(vit.forward_features(images)[:, 0]) for vit in self.vits]
+        """uint8 [N, size, size, 3] → logits, probabilities and disagreement."""
+        images = (pixels.float().permute(0, 3, 1, 2) - self.mean) / self.std
+        with torch.autocast(pixels.device.type, torch.float16) if self.mixed else nullcontext():
+            features = [vit.forward_features(images)[:, 0] for vit in self.vits]
+        hidden = [self.heads.project(feature.float()) for feature in features]
         logits = torch.stack([h @ self.heads.weights[i] for i, h in enumerate(hidden)], 1)
         probabilities, disagreement = self.fusion(logits)
         return logits, probabilities, disagreement[:, 0]
 
 
-class Engine(Predictor):
-    """Any function from pixels to scores, behind the decoder that a bundle uses."""
-
-    def __init__(
-        self, run: Callable[[np.ndarray], Sequence[np.ndarray]], classes: list[str], size: int
-    ) -> None:
-        self.run, self.classes, self.image_size, self.batch_size = run, classes, size, 8
-
-    def scores(self, pixels: np.ndarray) -> Scores:
-        return Scores(*self.run(pixels))
+def is_paper_model(learners: Learners) -> bool:
+    """Whether `PaperModel` computes what these learners do."""
+    encoder = learners.encoder
+    plain = encoder.first_adapted == 0 and encoder.reads == [(encoder.depth - 1, CLASS_TOKEN)]
+    whole = (
+        encoder.depth == len(load_backbone(learners.config.backbone).vit.blocks) if plain else False
+    )
+    return whole and not learners.heads.drift.any()
 
 
-def eager(model: PaperModel, classes: list[str], size: int) -> Engine:
-    @torch.inference_mode()
-    def run(pixels: np.ndarray) -> list[np.ndarray]:
-        # Copying the result back also waits for a GPU.
-        return [out.cpu().numpy() for out in model(torch.from_numpy(pixels).to(model.mean.device))]
+def random_learners(backbone: str, size: int, classes: int, device: str) -> Learners:
+    """The paper's preset on every block of a backbone. Random weights take as long as trained."""
+    compute = Compute.choose(device, "fp32", training=False)
+    learners = Learners(load_backbone(backbone, "all", size), PRESETS["paper"], compute)
+    weights = torch.randn(2, learners.heads.width, classes, device=compute.device)
+    learners.heads.weights = 1e-4 * weights
+    for mlp in learners.encoder.mlps:
+        for up in mlp.up:
+            up.normal_(std=0.01)  # an exporter could drop zeros, or merge equal learners
+    return learners
 
-    return Engine(run, classes, size)
 
-
-def stock_export(model: PaperModel, classes: list[str], size: int, folder: Path) -> Engine:
-    """`torch.onnx.export` and ONNX Runtime, each with its default settings."""
-    device, path = model.mean.device, folder / "paper.onnx"
-    example = torch.zeros(2, size, size, 3, dtype=torch.uint8, device=device)
+def stock_export(model: PaperModel, size: int, path: Path) -> None:
+    """`torch.onnx.export` with its default settings."""
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8, device=model.mean.device)
     with quiet_exporter():
         torch.onnx.export(model, (example,), path, dynamic_shapes=[{0: "batch"}], verbose=False)
-    session = onnxruntime.InferenceSession(
-        path, providers=[f"{device.type.upper()}ExecutionProvider"]
-    )
-    return Engine(lambda pixels: session.run(None, {"pixels": pixels}), classes, size)
+
+
+def stock_int8(source: Path, path: Path) -> None:
+    """ONNX Runtime's dynamic quantisation, after the preparation that its manual asks for."""
+    from onnxruntime.quantization import quant_pre_process, quantize_dynamic
+
+    prepared = path.with_name("prepared.onnx")
+    quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    # Its integer convolution is slower than the float one, so a careful user leaves that out.
+    quantize_dynamic(prepared, path, op_types_to_quantize=["MatMul"])
+    prepared.unlink()

@@ -15,7 +15,9 @@ from bicrcl import __version__
 from bicrcl.errors import BicrclError
 from bicrcl.machine import Device, Precision, reuse_freed_memory
 
-ModelArgument = Annotated[Path, typer.Argument(metavar="MODEL", help="A run or a bundle.")]
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A run, a bundle, BUNDLE@VERSION or a server's URL.")
+]
 DataArgument = Annotated[
     Path,
     typer.Argument(

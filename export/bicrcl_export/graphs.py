@@ -5,37 +5,64 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
+import numpy as np
+import onnx_ir as ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript import optimizer
 from torch import Tensor, nn
 
-from bicrcl.bundle import Version
-from bicrcl.model import Model
+from bicrcl.encoder import Encoder
+from bicrcl.fold import fold
+from bicrcl.halving import halve
+from bicrcl.learners import Learners
 from bicrcl.progress import log
-from bicrcl_export.fold import fold
+from bicrcl.versions import Version
+from bicrcl_export.attention import with_traced_attention
+from bicrcl_export.quantise import quantise
 
 OPSET = 20  # the newest that every ONNX Runtime and TensorRT we support can read
+LARGE = 100_000  # weights in a matrix that is worth storing small
 
 
-def write_graphs(model: Model, version: Version) -> None:
-    log.info("Folding the adapters and tracing the graphs")
-    learners, size = model.learners, model.image_size
+def write_graphs(learners: Learners, version: Version, precision: str, target: str) -> None:
+    log.info("Tracing the graphs in %s", precision)
+    size = learners.extractor.image_size
     pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
     learner = torch.zeros(3, 2, dtype=torch.int32)
     features = torch.zeros(3, 2, learners.encoder.width)
-    logits = torch.zeros(3, 2, len(model.classes))
-    encoder = fold(learners.encoder)
-    _trace(encoder, version.graph("encoder"), ["features"], pixels=pixels, learner=learner)
-    _trace(learners.heads, version.graph("heads"), ["logits"], features=features, learner=learner)
-    _trace(
-        learners.fusion, version.graph("fusion"), ["probabilities", "disagreement"], logits=logits
-    )
+    logits = torch.zeros(3, 2, len(learners.classes))
+    encoder = _encoder(learners, precision, target)
+    graphs = {
+        "encoder": _trace(encoder, ["features"], pixels=pixels, learner=learner),
+        "heads": _trace(learners.heads, ["logits"], features=features, learner=learner),
+        "fusion": _trace(learners.fusion, ["probabilities", "disagreement"], logits=logits),
+    }
+    if precision != "fp32":
+        for value in list(graphs["encoder"].graph.initializers.values()):
+            if value.dtype == ir.DataType.FLOAT and value.const_value.size >= LARGE:  # type: ignore[union-attr]
+                _store_small(value, "fp16")
+        # TensorRT takes an int8 constant only as a quantised weight.
+        stored = "fp16" if target == "tensorrt" else precision
+        _store_small(graphs["heads"].graph.initializers["projection"], stored)
+    for step, graph in graphs.items():
+        version.files(step).mkdir(parents=True)
+        ir.save(graph, version.graph(step))
 
 
-def _trace(module: nn.Module, path: Path, outputs: list[str], **inputs: Tensor) -> None:
+def _encoder(learners: Learners, precision: str, target: str) -> Encoder:
+    tensorrt = target == "tensorrt"
+    encoder = with_traced_attention(learners.encoder, own_operator=not tensorrt)
+    if precision == "int8":
+        encoder = quantise(encoder, learners.ranges, symmetric=tensorrt)
+        return halve(encoder, torch.float16) if tensorrt else encoder
+    if precision == "fp16":
+        return halve(fold(encoder, torch.float16), torch.float16)
+    return fold(encoder)
+
+
+def _trace(module: nn.Module, outputs: list[str], **inputs: Tensor) -> ir.Model:
     """Axis 0 is the batch. Axis 1 is the learners, in every input but the pixels."""
     shapes = {name: {0: "batch"} | ({} if name == "pixels" else {1: "learners"}) for name in inputs}
     with quiet_exporter():
@@ -55,11 +82,32 @@ def _trace(module: nn.Module, path: Path, outputs: list[str], **inputs: Tensor) 
         optimizer.optimize(
             program.model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize
         )
-    ClearMetadataAndDocStringPass()(
-        program.model
-    )  # stack traces name the exporting machine's files
-    path.parent.mkdir(parents=True)
-    program.save(path)
+    # Stack traces name the exporting machine's files.
+    ClearMetadataAndDocStringPass()(program.model)
+    return program.model
+
+
+def _store_small(value: ir.Value, precision: str) -> None:
+    """Round a constant on disk. The runtime widens it again while loading, and computes in fp32."""
+    graph, name = value.graph, value.name
+    assert graph is not None and value.const_value is not None
+    exact = value.const_value.numpy()
+
+    def constant(suffix: str, array: np.ndarray) -> ir.Value:
+        made = ir.Value(name=f"{name}.{suffix}", const_value=ir.tensor(array))
+        graph.register_initializer(made)
+        return made
+
+    step = np.asarray(np.abs(exact).max() / 127)
+    small = (exact / step).round().astype(np.int8) if precision == "int8" else exact.astype("f2")
+    nodes = [ir.node("Cast", [constant("small", small)], {"to": ir.DataType.FLOAT})]
+    if precision == "int8":
+        nodes.append(ir.node("Mul", [nodes[0].outputs[0], constant("step", step)]))
+    for node in nodes:
+        node.name = node.outputs[0].name = f"{name}.{node.op_type}"
+    graph.insert_before(graph[0], nodes)
+    ir.convenience.replace_all_uses_with(value, nodes[-1].outputs[0])
+    del graph.initializers[str(name)]
 
 
 @contextmanager

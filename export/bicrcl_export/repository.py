@@ -1,4 +1,4 @@
-"""Fill in the Triton model repository around a version's graphs, from `triton_models/`."""
+"""Fill in a version's Triton steps and configs around its graphs, from `triton_models/`."""
 
 import shutil
 from pathlib import Path
@@ -6,11 +6,14 @@ from typing import Any
 
 import jinja2
 
-from bicrcl import images
-from bicrcl.bundle import GRAPHS, Version
-from bicrcl.storage import write_json
+from bicrcl import cascade, images
+from bicrcl.storage import replace_file, write_json
+from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version, checksum
 
-MAX_BATCH_SIZE = 64
+# Requests that may wait at a step before the next is refused: some seconds of a CPU's work, and a
+# burst's worth for a GPU.
+QUEUE = {"cpu": 64, "cuda": 1024}
+DECODERS = {"cpu": 1, "cuda": 8}
 
 
 def triton_models() -> Path:
@@ -21,38 +24,104 @@ def triton_models() -> Path:
     return checkout if in_checkout else package.parent / "bicrcl_triton_models"
 
 
-def write_repository(version: Version, description: dict[str, Any], feature_width: int) -> None:
-    source = triton_models()
-    for step in ("decode", "labels"):
-        version.files(step).mkdir(parents=True)
-        shutil.copyfile(source / f"{step}.py", version.files(step) / "model.py")
-    shutil.copyfile(images.__file__, version.files("decode") / "images.py")
-    settings = {"image_size": description["image_size"], "learners": description["learners"]}
-    write_json(version.files("decode") / "settings.json", settings)
+def steps(description: dict[str, Any]) -> list[str]:
+    chooser = "cascade" if description["learners"] == "cascade" else "learner"
+    return ["decode", chooser, *GRAPHS, "labels"]
+
+
+def entries(name: str) -> dict[str, str]:
+    """The ensembles that clients call, by what they take."""
+    return {"image": name, "pixels": f"{name}_pixels"}
+
+
+def entry_config(version: Version, entry: str) -> Path:
+    """Promotion copies it into the repository."""
+    return version.shelf / f"{entry}.pbtxt"
+
+
+def write_version(version: Version, description: dict[str, Any]) -> None:
+    """All but the graphs, which must be there: Python steps, configs and the manifest."""
+    for step in ("decode", "cascade", "learner", "labels"):
+        shutil.rmtree(version.folder(step), ignore_errors=True)
+    _python_step(version, "decode", {"image_size": description["image_size"]}, images.__file__)
     # Class names are the user's text, so they go in JSON and never in a config.
     settings = {"classes": description["classes"], "version": version.number}
-    write_json(version.files("labels") / "settings.json", settings)
+    _python_step(version, "labels", settings)
+    if description["learners"] == "cascade":
+        settings = {step: version.step(step) for step in ("encoder", "heads")}
+        settings["margin"] = description["margin"]
+        _python_step(version, "cascade", settings, cascade.__file__)
+    else:
+        _learner_step(version, description)
+    write_configs(version, description)
+    sha256 = {
+        step: {f.name: checksum(f) for f in version.files(step).iterdir() if f.suffix != ".plan"}
+        for step in steps(description)
+    }
+    write_json(version.manifest, description | {"sha256": sha256})
 
-    ensemble = version.repository / version.name
-    (ensemble / "1").mkdir(parents=True)
-    (ensemble / "1" / "keep.txt").write_text(
-        "Triton needs this folder; archivers drop empty ones.\n"
-    )
 
+def write_configs(version: Version, description: dict[str, Any]) -> None:
+    for step in steps(description):
+        text = render(step, version, description)
+        replace_file(version.folder(step) / "config.pbtxt", text.encode(), version.shelf)
+    for entry in entries(version.name):
+        text = render(entry, version, description)
+        replace_file(entry_config(version, entry), text.encode(), version.shelf)
+
+
+def render(model: str, version: Version, description: dict[str, Any]) -> str:
+    """The config of one step, or of one entry."""
     templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(source),
+        loader=jinja2.FileSystemLoader(triton_models()),
         undefined=jinja2.StrictUndefined,
         keep_trailing_newline=True,
+        trim_blocks=True,
     )
-    folders = {step: version.files(step).parent for step in ("decode", *GRAPHS, "labels")}
-    for step, folder in {**folders, "ensemble": ensemble}.items():
-        config = templates.get_template(f"{step}.pbtxt.j2").render(
-            name=folder.name,
-            step=version.step,
-            max_batch_size=MAX_BATCH_SIZE,
-            size=description["image_size"],
-            classes=len(description["classes"]),
-            feature_width=feature_width,
-            kind="KIND_CPU" if description["device"] == "cpu" else "KIND_AUTO",
-        )
-        (folder / "config.pbtxt").write_text(config)
+    device, engines = description["device"], description["engines"]
+    return templates.get_template(f"{model}.pbtxt.j2").render(
+        name=entries(version.name).get(model) or version.step(model),
+        step=version.step,
+        max_batch_size=MAX_BATCH_SIZE,
+        size=description["image_size"],
+        classes=len(description["classes"]),
+        feature_width=description["feature_width"],
+        cascade=description["learners"] == "cascade",
+        always_run=len(ALWAYS_RUN[description["learners"]]),
+        gpu=device == "cuda",
+        plan=bool(engines) and engines["builder"] == "tensorrt",
+        queue=QUEUE[device],
+        decoders=description["options"]["decoders"] or DECODERS[device],
+    )
+
+
+def _python_step(version: Version, step: str, settings: dict[str, Any], *modules: str) -> None:
+    folder = version.files(step)
+    folder.mkdir(parents=True)
+    shutil.copyfile(triton_models() / f"{step}_step.py", folder / "model.py")
+    for module in modules:
+        shutil.copyfile(module, folder / Path(module).name)
+    write_json(folder / "settings.json", settings)
+
+
+def _learner_step(version: Version, description: dict[str, Any]) -> None:
+    """A graph that gives every image the same learners. It reads only the batch's size."""
+    import onnx
+    import onnx.parser
+
+    learners, size = ALWAYS_RUN[description["learners"]], description["image_size"]
+    graph = onnx.parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["" : 20]>
+        learners (uint8[batch, {size}, {size}, 3] pixels)
+            => (int32[batch, {len(learners)}] learner, bool[batch, 1] radical_ran)
+        <int32[{len(learners)}] row = {{{str(learners)[1:-1]}}},
+         bool[1] ran = {{{len(learners) - 1}}}, int64[1] one = {{1}}>
+        {{
+            count = Shape<end = 1>(pixels)
+            column = Concat<axis = 0>(count, one)
+            learner = Expand(row, column)
+            radical_ran = Expand(ran, column)
+        }}
+    """)
+    version.files("learner").mkdir(parents=True)
+    onnx.save(graph, version.graph("learner"))

@@ -1,26 +1,29 @@
-"""Run Triton on a bundle, from start-up to a clean stop."""
+"""Run Triton on a bundle, from start-up, through new versions, to a clean stop."""
 
 import contextlib
 import ctypes
-import json
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
-from bicrcl.bundle import Version
+from bicrcl.client import Client, Refused
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.progress import log
-from bicrcl_export.triton_install import Triton, ensure_triton
+from bicrcl.remote import GREY_PIXEL
+from bicrcl.storage import BUNDLE_MANIFEST, PathLike
+from bicrcl.versions import Version, read_index, split_version
+from bicrcl_export.mirror import LOAD_SECONDS, Mirror
+from bicrcl_export.triton_install import Triton, ensure_triton, installed_triton
 
-START_SECONDS = 300
 STOP_SECONDS = 10
+WATCH_SECONDS = 0.25
 PR_SET_PDEATHSIG = 1
 
 
@@ -29,51 +32,132 @@ class Address:
     host: str
     ports: dict[str, int]  # for "http", "grpc" and "metrics"
 
+    @classmethod
+    def free(cls) -> "Address":
+        """Three unused ports on loopback."""
+        with contextlib.ExitStack() as stack:
+            held = {
+                service: stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+                for service in ("http", "grpc", "metrics")
+            }
+            return cls("127.0.0.1", {service: s.getsockname()[1] for service, s in held.items()})
+
     def of(self, service: str) -> str:
         """Where a client on this machine finds the service."""
         return f"{'127.0.0.1' if self.host == '0.0.0.0' else self.host}:{self.ports[service]}"
 
 
-@contextlib.contextmanager
-def serving(version: Version, address: Address) -> Iterator[subprocess.Popen[bytes]]:
-    """Yield the server's process once it has answered a real request."""
-    _check_ports(address)
-    triton = ensure_triton()
-    log.info("Starting Triton on the CPU; its messages about a missing CUDA driver do no harm")
-    server = subprocess.Popen(
-        _command(triton, version, address),
-        env=triton.environment(),
-        stdin=subprocess.DEVNULL,
-        stdout=sys.__stderr__,
-        start_new_session=True,
-        # Stop with this process, even if it is killed outright.
-        preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
-    )
+@dataclass(frozen=True)
+class Server:
+    process: subprocess.Popen[bytes]
+    mirror: Mirror
+
+    @property
+    def live(self) -> Version:
+        assert self.mirror.live is not None
+        return self.mirror.live
+
+    def follow(self, path: PathLike) -> Iterator[Version]:
+        """Serve whichever version `path` names, until Triton stops. Yields each new one."""
+        index, seen = split_version(path)[0] / BUNDLE_MANIFEST, None
+        while self.process.poll() is None:
+            with contextlib.suppress(OSError, BicrclError):  # the next round tries again
+                self.mirror.retire_idle()
+            # A version that failed is tried again only when it is promoted again.
+            if (stamp := _stamp(index)) != seen:
+                seen = stamp
+                try:
+                    if (wanted := Version.find(path)) != self.live:
+                        self.mirror.swap(wanted)
+                        yield wanted
+                except (OSError, BicrclError) as error:
+                    log.warning("still serving version %d. %s", self.live.number, error)
+            time.sleep(WATCH_SECONDS)
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
     try:
-        _wait_for_answer(server, version, address)
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns
+
+
+@contextlib.contextmanager
+def serving(
+    path: PathLike, address: Address, home: Path | None = None, decoders: int | None = None
+) -> Iterator[Server]:
+    """Yield a server that has answered a real request. `home` names an installed Triton.
+
+    If the live version cannot be served, the one before it is: a restart must not end a service.
+    """
+    wanted, (bundle, pinned) = Version.find(path), split_version(path)
+    earlier = [] if pinned else read_index(bundle)["history"][-1:]
+    _check_ports(address)
+    triton = ensure_triton() if home is None else installed_triton(home)
+    with contextlib.ExitStack() as stack:
+        try:
+            server = stack.enter_context(_started(triton, wanted, address, decoders))
+        except BicrclError as error:
+            if not earlier:
+                raise
+            log.warning("going back to version %d. %s", earlier[0], error)
+            fallback = Version(bundle, wanted.name, earlier[0])
+            server = stack.enter_context(_started(triton, fallback, address, decoders))
         yield server
-    finally:
-        server.terminate()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            server.wait(STOP_SECONDS + 5)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
-        server.wait()
 
 
-def _command(triton: Triton, version: Version, address: Address) -> list[str]:
+@contextlib.contextmanager
+def _started(
+    triton: Triton, version: Version, address: Address, decoders: int | None
+) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory(prefix="bicrcl-serve-") as root:
+        client = Client(f"http://{address.of('http')}/v2/models/{version.name}")
+        mirror = Mirror(Path(root), client, triton.gpu, decoders)
+        mirror.place(version)
+        if not triton.gpu:
+            log.info(
+                "Starting Triton on the CPU; its messages about a missing CUDA driver do no harm"
+            )
+        process = subprocess.Popen(
+            _command(triton, mirror.repository, address),
+            env=triton.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.__stderr__,
+            start_new_session=True,
+            # Stop with this process, even if it is killed outright.
+            preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+        try:
+            _wait_for_answer(process, client, version)
+            yield Server(process, mirror)
+        finally:
+            try:
+                process.terminate()
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    process.wait(STOP_SECONDS + 5)
+            finally:  # a second Ctrl-C cuts the wait short
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                process.wait()
+
+
+def _command(triton: Triton, repository: Path, address: Address) -> list[str]:
     command = [
-        str(triton.binary),
-        f"--model-repository={version.repository.resolve()}",
-        f"--backend-directory={triton.backends}",
+        str(triton.home / "bin" / "tritonserver"),
+        f"--model-repository={repository}",
+        f"--backend-directory={triton.home / 'backends'}",
+        # In this mode Triton refuses every request to load or unload a model.
+        "--model-control-mode=poll",
+        "--repository-poll-secs=1",
+        "--strict-readiness=false",  # a version that is still loading must not mark us unready
         f"--exit-timeout-secs={STOP_SECONDS}",
         "--backend-config=python,shm-default-byte-size=4194304",
         "--disable-auto-complete-config",
-        "--allow-gpu-metrics=false",
-        "--allow-vertex-ai=false",
         "--log-info=false",
-        "--log-warning=false",  # it warns at length that there is no GPU
     ]
+    if not triton.gpu:  # it would warn at length that there is none
+        command += ["--allow-gpu-metrics=false", "--allow-vertex-ai=false", "--log-warning=false"]
     for service, port in address.ports.items():
         command += [f"--{service}-address={address.host}", f"--{service}-port={port}"]
     return command
@@ -92,24 +176,18 @@ def _check_ports(address: Address) -> None:
             ) from error
 
 
-def _wait_for_answer(server: subprocess.Popen[bytes], version: Version, address: Address) -> None:
+def _wait_for_answer(process: subprocess.Popen[bytes], client: Client, version: Version) -> None:
     """Triton can call itself ready with a Python step that dies on its first request."""
-    pixel = "P3 1 1 255 128 128 128\n"  # a whole PPM image, in text that JSON can carry
-    body = {"inputs": [{"name": "image", "datatype": "BYTES", "shape": [1, 1], "data": [pixel]}]}
-    url = f"http://{address.of('http')}/v2/models/{version.name}/infer"
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    deadline = time.monotonic() + START_SECONDS
-    while server.poll() is None:
+    deadline = time.monotonic() + LOAD_SECONDS
+    while process.poll() is None:
         try:
-            direct.open(url, json.dumps(body).encode(), timeout=START_SECONDS).close()
+            client.infer([GREY_PIXEL])
             return
-        except urllib.error.HTTPError as error:
-            cause = error.read().decode(errors="replace")
-            raise CheckFailed(
-                f"{version.bundle}: Triton cannot answer a request: {cause}"
-            ) from error
-        except OSError as error:
+        except Refused as error:
+            if not error.overloaded:
+                raise CheckFailed(f"{version}: Triton cannot answer: {error.cause}") from error
+        except BicrclError as error:
             if time.monotonic() > deadline:
-                raise CheckFailed(f"Triton did not answer within {START_SECONDS} s") from error
-            time.sleep(0.2)
-    raise CheckFailed(f"{version.bundle}: Triton stopped while loading it; its messages are above")
+                raise CheckFailed(f"Triton did not answer within {LOAD_SECONDS} s") from error
+        time.sleep(0.2)
+    raise CheckFailed(f"{version}: Triton stopped while loading it; its messages are above")

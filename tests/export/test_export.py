@@ -1,20 +1,20 @@
 import json
+import re
 import shutil
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from google.protobuf import text_format
-from tritonclient.grpc import model_config_pb2
 
 import bicrcl
-from bicrcl.bundle import GRAPHS, Version
 from bicrcl.errors import CheckFailed
+from bicrcl.versions import Version
 from bicrcl_bench.paper_model import PaperModel
 from bicrcl_export import export
 from support import (
     ROOT,
+    assert_configs_fit,
     command,
     contents,
     probabilities,
@@ -25,13 +25,12 @@ from support import (
 
 
 @pytest.mark.parametrize("count", [1, 2, 13])
-@pytest.mark.parametrize("split", [False, True])
-def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count, split):
+def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count):
     pixels = some_pixels(13)
     expected = PaperModel(bicrcl.load(run, device="cpu").learners)(torch.tensor(pixels))
     assert (expected[0][:, 0] - expected[0][:, 1]).abs().max() > 0.01
-    found = bicrcl.load(bundle, device="cpu").scores(pixels[:count], split)
-    for ours, theirs in zip(found, expected, strict=True):
+    found = bicrcl.load(bundle, device="cpu").scores(pixels[:count])
+    for ours, theirs in zip(found[:3], expected, strict=True):
         np.testing.assert_allclose(ours, theirs[:count], atol=1e-3)
 
 
@@ -46,9 +45,9 @@ def test_each_row_can_choose_its_learner(bundle):
 
 
 def test_the_backbone_is_stored_once_with_wider_mlps(bundle, backbone):
-    graph = onnx.load(Version.live(bundle).graph("encoder"))
+    graph = onnx.load(Version.find(bundle).graph("encoder"))
     assert graph.ir_version <= 10
-    assert {o.domain: o.version for o in graph.opset_import} == {"": 20}
+    assert {o.domain: o.version for o in graph.opset_import} == {"": 20, "com.microsoft": 1}
     shapes = [tuple(tensor.dims) for tensor in graph.graph.initializer]
     assert shapes.count((32, 128 + 2 * 4)) == 2
     assert sum(map(np.prod, shapes)) * 4 < 1.05 * (backbone / "model.safetensors").stat().st_size
@@ -60,23 +59,9 @@ def test_a_bundle_names_no_file_of_this_machine(bundle, data):
         assert f"{path}/".encode() not in stored
 
 
-def test_configs_fit_tritons_schema_and_their_graphs(bundle):
-    version = Version.live(bundle)
-    types = {"TYPE_UINT8": 2, "TYPE_INT32": 6, "TYPE_FP32": 1}
-    for step in GRAPHS:
-        text = (version.files(step).parent / "config.pbtxt").read_text()
-        config = text_format.Parse(text, model_config_pb2.ModelConfig())
-        assert config.HasField("dynamic_batching")
-        graph = onnx.load(version.graph(step)).graph
-        stated = {
-            t.name: (types[model_config_pb2.DataType.Name(t.data_type)], [-1, *t.dims])
-            for t in (*config.input, *config.output)
-        }
-        assert stated == {
-            t.name: (kind.elem_type, [dim.dim_value or -1 for dim in kind.shape.dim])
-            for t in (*graph.input, *graph.output)
-            for kind in [t.type.tensor_type]
-        }
+@pytest.mark.parametrize("number", [1, 2])
+def test_configs_fit_tritons_schema_and_their_graphs(versions, number):
+    assert ("cascade" in assert_configs_fit(Version.find(f"{versions}@{number}"))) == (number == 2)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +76,7 @@ def test_configs_fit_tritons_schema_and_their_graphs(bundle):
 def test_other_models_export_and_stand_alone(train, data, files, tmp_path, arguments, options):
     write_timm_backbone(tmp_path / "backbone", **arguments)
     model = train(data, backbone=tmp_path / "backbone", **options)
-    export(model, tmp_path / "bundle")
+    export(model, tmp_path / "bundle", precision="fp32")
     shutil.rmtree(tmp_path / "backbone")
     found = bicrcl.load((tmp_path / "bundle").rename(tmp_path / "moved")).predict(files)
     np.testing.assert_allclose(probabilities(found), probabilities(model.predict(files)), atol=1e-3)
@@ -99,9 +84,9 @@ def test_other_models_export_and_stand_alone(train, data, files, tmp_path, argum
 
 
 def test_a_wrong_fold_is_not_published(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("bicrcl_export.fold.SHARPNESS", 0.1)
+    monkeypatch.setattr("bicrcl.fold.SHARPNESS", 0.1)
     with pytest.raises(CheckFailed, match="logits differ"):
-        export(run, tmp_path / "bundle")
+        export(run, tmp_path / "bundle", precision="fp32")
     assert not list(tmp_path.iterdir())
 
 
@@ -109,7 +94,7 @@ def test_nan_is_not_published(run, tmp_path):
     model = bicrcl.load(run, device="cpu")
     model.learners.heads.weights[1, 0, 0] = torch.nan
     with pytest.raises(CheckFailed, match="NaN"):
-        export(model, tmp_path / "bundle")
+        export(model, tmp_path / "bundle", precision="int8")
     assert not list(tmp_path.iterdir())
 
 
@@ -120,6 +105,9 @@ def test_the_command_prints_what_it_checked(run, tmp_path):
     )
     assert "batch sizes 1, 3, 8" in done.stdout
     assert "Same label on 12 of 12" in done.stdout
+    assert re.search(r"\nant +3 +100.00 +100.00\n", done.stdout)
+    assert len(re.findall(r"\n(int8|fp32), (both|cascade) +\d", done.stdout)) == 4
+    assert "\nChose " in done.stdout
     assert "no image to check for eel, fox" in done.stderr
     assert json.loads((tmp_path / "b" / "bundle.json").read_text())["name"] == "cells"
     assert (tmp_path / "b" / "triton" / "cells" / "config.pbtxt").exists()

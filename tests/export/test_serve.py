@@ -1,72 +1,37 @@
 """A real Triton server, on loopback."""
 
 import contextlib
+import os
+import re
+import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
+import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient.grpc
-import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
 import bicrcl
+from bicrcl.client import Client, Refused
 from bicrcl_export import export
-from support import command, contents, executable, free_ports
+from serving import CLIENTS, assert_same_answers, infer, needs_triton, serve
+from support import ROOT, command, contents, json_lines, probabilities, some_pixels
 
-pytestmark = pytest.mark.skipif(
-    sys.platform != "linux" or sys.version_info >= (3, 13),
-    reason="Triton from PyPI needs Linux and Python 3.11 or 3.12",
-)
-CLIENTS = {"http": tritonclient.http, "grpc": tritonclient.grpc}
-
-
-@contextlib.contextmanager
-def serve(bundle):
-    ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    flags = [f"--{service}-port={port}" for service, port in ports.items()]
-    arguments = [executable("bicrcl-serve"), bundle, *flags]
-    with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            assert process.stdout.readline().startswith("Ready")
-            yield process, ports
-        finally:
-            process.terminate()
+pytestmark = needs_triton
 
 
 @pytest.fixture(scope="module")
 def ports(bundle):
     before = contents(bundle)
-    with serve(bundle) as (_, ports):
+    with serve(bundle, "--decoders", 2) as (_, ports):
         yield ports
     assert contents(bundle) == before
-
-
-def infer(ports, protocol, images):
-    module = CLIENTS[protocol]
-    tensor = module.InferInput("image", [len(images), 1], "BYTES")
-    data = [image if isinstance(image, bytes) else Path(image).read_bytes() for image in images]
-    tensor.set_data_from_numpy(np.array(data, object)[:, None])
-    with module.InferenceServerClient(f"127.0.0.1:{ports[protocol]}") as client:
-        return client.infer("bicrcl", [tensor])
-
-
-def assert_same_answers(response, expected):
-    def column(name):
-        return response.as_numpy(name).tolist()
-
-    assert column("label") == [[r["label"].encode()] for r in expected]
-    assert column("classes") == [[name.encode() for name in r["probabilities"]] for r in expected]
-    assert column("version") == [[1]] * len(expected)
-    rows = [list(r["probabilities"].values()) for r in expected]
-    np.testing.assert_allclose(column("probabilities"), rows, atol=1e-4)
-    for name in ("confidence", "disagreement"):
-        np.testing.assert_allclose(column(name), [[r[name]] for r in expected], atol=1e-3)
 
 
 @pytest.mark.parametrize("protocol", CLIENTS)
@@ -94,6 +59,125 @@ def test_requests_are_batched_and_a_bad_image_fails_alone(ports, bundle, files):
     assert encoder.execution_count < encoder.inference_stats.success.count
 
 
+def url(ports):
+    return f"http://127.0.0.1:{ports['http']}"
+
+
+def test_clients_may_decode_for_themselves(ports, bundle):
+    tensor = tritonclient.grpc.InferInput("pixels", (pixels := some_pixels(5)).shape, "UINT8")
+    tensor.set_data_from_numpy(pixels)
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}") as client:
+        assert_same_answers(
+            client.infer("bicrcl_pixels", [tensor]), bicrcl.load(bundle).predict(pixels)
+        )
+        assert client.get_model_config("bicrcl_decode_v1").config.instance_group[0].count == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty file"),
+        (b"P6 9000 9000 255 ", "over 80,000,000 pixels"),
+        (b"P6 99999 99999 255 ", "over 80,000,000 pixels"),
+    ],
+)
+def test_the_cause_is_named(ports, content, cause):
+    with pytest.raises(InferenceServerException, match=f"image 0: .*{cause}"):
+        infer(ports, "http", [content])
+
+
+def test_a_url_is_a_model(ports, bundle, data, files, tmp_path):
+    (tmp_path / "cut.png").write_bytes(Path(files[0]).read_bytes()[:200])
+    paths = [files[0], tmp_path / "cut.png", files[5], tmp_path / "none.png", tmp_path / "cut.png"]
+    served, local = (
+        json_lines(command("bicrcl-predict", model, *paths, "--json", status=1))
+        for model in (f"{url(ports)}/v2/models/bicrcl", bundle)
+    )
+    for key in ("path", "label", "error"):
+        assert [r.get(key) for r in served] == [r.get(key) for r in local]
+    scores = [
+        command("bicrcl-eval", model, data, "--json").stdout for model in (url(ports), bundle)
+    ]
+    assert scores[0] == scores[1]
+    served, local = (
+        bicrcl.load(model).predict(some_pixels(70, 50), 99) for model in (url(ports), bundle)
+    )
+    np.testing.assert_allclose(probabilities(served), probabilities(local), atol=1e-4)
+
+
+def test_a_wrong_url_is_explained(ports):
+    for address, cause in {
+        f"{url(ports)}/v2/models/cells": "name the model",
+        f"http://127.0.0.1:{ports['grpc']}": "HTTP port|cannot be reached",
+        f"grpc://127.0.0.1:{ports['grpc']}": "HTTP address",
+    }.items():
+        with pytest.raises(bicrcl.BicrclError, match=cause):
+            bicrcl.load(address)
+
+
+def test_the_calls_in_the_docs_work(ports, files, tmp_path):
+    shutil.copy(files[0], tmp_path / "cell.jpg")
+    section = (ROOT / "docs" / "serving.md").read_text().split("## Call it")[1].split("\n## ")[0]
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", section, re.S)
+    assert {language for language, _ in blocks} == {"python", "sh"}
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for language, code in blocks:
+        shell = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
+        done = subprocess.run(
+            [*shell, code.replace(":8000", f":{ports['http']}")],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path, "no_proxy": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+        )
+        assert re.search(r"\bant\b", done.stdout), done.stdout + done.stderr
+
+
+def test_models_cannot_be_loaded_or_unloaded_from_outside(ports):
+    for action in ("load", "unload"):
+        with pytest.raises(Refused, match="not allowed"):
+            Client(url(ports)).call(f"repository/models/bicrcl/{action}", b"{}")
+
+
+def test_the_routes_and_the_metric_of_the_manifests_exist(ports):
+    text = "".join(p.read_text() for p in (ROOT / "triton_models" / "kubernetes").iterdir())
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert [direct.open(url(ports) + r).status for r in re.findall(r"path: (/v2\S+),", text)] == [
+        200
+    ] * 3
+    metrics = direct.open(f"http://127.0.0.1:{ports['metrics']}/metrics").read().decode()
+    assert re.search(r"nv_\w+", text)[0] + '{model="bicrcl_encoder_v1"' in metrics
+
+
+def test_overload_is_refused_and_the_server_recovers(ports, files):
+    client, large = Client(url(ports)), [Path(files[0]).read_bytes()] * 64
+
+    def ask(_):
+        try:
+            return set(client.infer(large)["label"].flat)
+        except Refused as error:
+            assert error.overloaded, error
+            return {"refused"}
+
+    with ThreadPoolExecutor(300) as pool:
+        assert set().union(*pool.map(ask, range(300))) == {"ant", "refused"}
+    assert ask(0) == {"ant"}
+
+
+def test_the_bench_sweeps_concurrency(ports, data):
+    flags = ["--images", data / "test", "--concurrency", "1,4", "--requests", 30, "--batch-size", 2]
+    (report,) = json_lines(
+        command("bicrcl-bench", "serve", url(ports), *flags, "--seconds", 60, "--json")
+    )
+    assert [(r["concurrency"], r["requests"], r["errors"]) for r in report["results"]] == [
+        (1, 30, 0),
+        (4, 30, 0),
+    ]
+    steps = report["results"][0]["steps"]
+    assert set(steps) == {"decode", "learner", "encoder", "heads", "fusion", "labels"}
+    assert steps["encoder"]["mean_batch"] == 2 and steps["encoder"]["compute_ms"] > 0
+
+
 def test_it_listens_on_loopback_only(ports):
     tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
     rows = [
@@ -112,24 +196,35 @@ def test_a_port_in_use_is_explained(ports, bundle):
     assert "--http-port" in done.stderr
 
 
+def processes_naming(folder):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += [path] * (str(folder).encode() in path.read_bytes())
+    return found
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_the_server_stops_with_the_command(bundle, stop):
-    with serve(bundle) as (process, ports):
+def test_the_server_stops_with_the_command(bundle, stop, tmp_path):
+    with serve(bundle, env=os.environ | {"TMPDIR": str(tmp_path)}) as (process, _):
+        assert len(processes_naming(tmp_path)) > 3
         process.send_signal(stop)
         assert process.wait(60) == (0 if stop == signal.SIGINT else -stop)
-    with pytest.raises(ConnectionRefusedError):
-        for _ in range(300):
-            socket.create_connection(("127.0.0.1", ports["http"])).close()
-            time.sleep(0.1)
+    deadline = time.monotonic() + (0 if stop == signal.SIGINT else 60)
+    while processes_naming(tmp_path):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert stop == signal.SIGKILL or not list(tmp_path.glob("bicrcl*"))
 
 
 def test_real_blood_cells_from_training_to_triton(real_data, tmp_path):
     options = {"depth": 3, "image_size": 96, "epochs": 1, "projection": 512}
     model = bicrcl.train(real_data / "blood", tmp_path / "run", tasks=4, device="cpu", **options)
     assert model.metrics["acc_last"] > 75
-    export(tmp_path / "run", tmp_path / "bundle", precision="fp32", device="cpu")
+    assert export(tmp_path / "run", tmp_path / "bundle", device="cpu")["precision"] == "int8"
     files = sorted((real_data / "blood" / "test").rglob("*.jpg"))[::8]
     expected = bicrcl.load(tmp_path / "bundle", device="cpu").predict(files)
-    assert [r["label"] for r in expected] == [r["label"] for r in model.predict(files)]
+    same = [a["label"] == b["label"] for a, b in zip(expected, model.predict(files), strict=True)]
+    assert np.mean(same) >= 0.95
     with serve(tmp_path / "bundle") as (_, ports):
         assert_same_answers(infer(ports, "http", files), expected)

@@ -1,7 +1,5 @@
 """Fold both learners' adapters into the MLP beside them."""
 
-import copy
-import itertools
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from bicrcl.encoder import Encoder
 
 # ReLU(x) = GELU(kx) / k, to within 0.17 / k. A power of two scales the weights exactly.
 SHARPNESS = 4096.0
+FP16_SHARPNESS = 256.0  # kx must stay under 65,504
 
 
 class FoldedMlp(nn.Module):
@@ -23,20 +22,21 @@ class FoldedMlp(nn.Module):
 
     gate: Tensor
 
-    def __init__(self, adapted: AdaptedMlp) -> None:
+    def __init__(self, adapted: AdaptedMlp, sharpness: float = SHARPNESS) -> None:
         super().__init__()
         mlp: Any = adapted.mlp
         down, up = torch.cat([*adapted.down], 1), torch.cat([*adapted.up])
         rank = len(up) // 2
-        bias = torch.zeros(mlp.fc1.out_features) if mlp.fc1.bias is None else mlp.fc1.bias
+        bias = up.new_zeros(mlp.fc1.out_features) if mlp.fc1.bias is None else mlp.fc1.bias
         self.fc1 = _linear(
-            torch.cat([mlp.fc1.weight, SHARPNESS * down.T]),
-            torch.cat([bias, torch.zeros(2 * rank)]),
+            torch.cat([mlp.fc1.weight, sharpness * down.T]),
+            torch.cat([bias, up.new_zeros(2 * rank)]),
         )
         self.act = mlp.act
         self.fc2 = _linear(torch.cat([mlp.fc2.weight, up.T], 1), mlp.fc2.bias)
-        own = torch.eye(2).repeat_interleave(rank, 1) / SHARPNESS
-        self.register_buffer("gate", torch.cat([torch.ones(2, len(bias)), own], 1)[:, None])
+        own = torch.eye(2).repeat_interleave(rank, 1) / sharpness
+        gate = torch.cat([torch.ones(2, len(bias)), own], 1)
+        self.register_buffer("gate", gate[:, None].to(up.device))
 
     def forward(self, x: Tensor, learner: Tensor) -> Tensor:
         """x [N, K, tokens, width] and learner [N, K] → [N, K, tokens, width]."""
@@ -51,19 +51,17 @@ def can_fold(mlp: nn.Module) -> bool:
     return torch.allclose(mlp.act(far.clone()), far.relu(), atol=1e-6)
 
 
-def fold(encoder: Encoder) -> Encoder:
-    """A copy with folded MLPs, sharing the other weights.
+def fold(encoder: Encoder, dtype: torch.dtype = torch.float32) -> Encoder:
+    """A copy with folded MLPs that are safe to run in `dtype`, sharing the other weights.
 
     The first adapter stays a side branch: both learners give that MLP the same input, so it runs
     once for the two, and folding would make it run twice.
     """
-    shared = {
-        id(tensor): tensor for tensor in itertools.chain(encoder.parameters(), encoder.buffers())
-    }
-    folded = copy.deepcopy(encoder, shared)
+    folded = encoder.sharing_copy()
+    sharpness = FP16_SHARPNESS if dtype == torch.float16 else SHARPNESS
     for index, adapted in enumerate(encoder.mlps):
         if index > 0 and can_fold(adapted.mlp):
-            folded.mlps[index] = FoldedMlp(adapted)
+            folded.mlps[index] = FoldedMlp(adapted, sharpness)
     return folded.eval()
 
 

@@ -8,7 +8,7 @@ from bicrcl.adapters import AdaptedMlp
 from bicrcl.backbone import load_backbone
 from bicrcl.config import Config
 from bicrcl.encoder import Encoder
-from bicrcl_export.fold import FoldedMlp, can_fold, fold
+from bicrcl.fold import FoldedMlp, can_fold, fold
 from support import randomise, some_pixels, write_timm_backbone
 
 

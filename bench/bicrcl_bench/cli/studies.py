@@ -1,4 +1,4 @@
-"""bicrcl-bench"""
+"""bicrcl-bench accuracy and depth"""
 
 import json
 from pathlib import Path
@@ -10,45 +10,6 @@ from bicrcl.cli import common
 from bicrcl.cli.common import number
 
 app = common.new_app()
-
-
-@app.callback()
-def main(version: common.VersionOption = False) -> None:
-    """Measure speed and accuracy."""
-
-
-@app.command(epilog="Example: bicrcl-bench latency bundle --images blood/test")
-@common.reporting
-def latency(
-    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="A bundle from bicrcl-export.")],
-    images: Annotated[
-        Path | None, Option(help="A folder to time on; else generated JPEGs.")
-    ] = None,
-    batch_sizes: Annotated[str, Option(metavar="1,8")] = "1,8",
-    rounds: Annotated[int, Option(min=1, help="Timed batches per engine and batch size.")] = 10,
-    device: common.DeviceOption = "auto",
-    backbone: common.BackboneOption = None,
-    as_json: common.JsonOption = False,
-) -> None:
-    """Time a bundle beside the paper's model in eager PyTorch and as a stock ONNX export."""
-    sizes = common.split_numbers(batch_sizes, "--batch-sizes")
-    from bicrcl_bench.latency import measure_latency
-
-    report = measure_latency(bundle, images, sizes, rounds, device, backbone)
-    if as_json:
-        print(json.dumps(report))
-        return
-    rows = [
-        [
-            r["engine"],
-            r["batch_size"],
-            *(number(r[key]) for key in ("p50_ms", "images_per_second", "speedup")),
-        ]
-        for r in report["results"]
-    ]
-    print(common.table([["engine", "batch", "p50 ms", "images/s", "× eager"], *rows]))
-    versions = ", ".join(f"{name} {version}" for name, version in report["versions"].items())
-    print(f"File to label, median of {rounds} rounds. {report['hardware']}; {versions}")
 
 
 @app.command(

@@ -13,7 +13,6 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         settings = json.loads(Path(__file__).with_name("settings.json").read_text())
         self.size = settings["image_size"]
-        self.learners = np.array(settings["learners"], np.int32)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
@@ -30,7 +29,4 @@ class TritonPythonModel:
                 code = pb_utils.TritonError.INVALID_ARG
                 error = pb_utils.TritonError(f"image {index}: {cause}", code)
                 return pb_utils.InferenceResponse(error=error)
-        learner = np.tile(self.learners, (len(pixels), 1))
-        return pb_utils.InferenceResponse(
-            [pb_utils.Tensor("pixels", np.stack(pixels)), pb_utils.Tensor("learner", learner)]
-        )
+        return pb_utils.InferenceResponse([pb_utils.Tensor("pixels", np.stack(pixels))])

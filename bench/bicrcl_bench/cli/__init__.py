@@ -1,0 +1,13 @@
+"""bicrcl-bench"""
+
+from bicrcl.cli import common
+from bicrcl_bench.cli import speed, studies
+
+app = common.new_app()
+app.add_typer(speed.app)
+app.add_typer(studies.app)
+
+
+@app.callback()
+def main(version: common.VersionOption = False) -> None:
+    """Measure speed and accuracy."""

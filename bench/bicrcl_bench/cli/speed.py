@@ -1,0 +1,126 @@
+"""bicrcl-bench latency and serve"""
+
+import contextlib
+import json
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bicrcl.cli import common
+from bicrcl.cli.common import number
+from bicrcl.errors import BicrclError
+from bicrcl.storage import atomic_folder, check_output
+from bicrcl.versions import MAX_BATCH_SIZE
+
+app = common.new_app()
+SAMPLE = 1024  # files to draw for timing
+MAX_CLIENTS = 4096
+
+
+@app.command(epilog="Example: bicrcl-bench latency run --data blood/ --out report")
+@common.reporting
+def latency(
+    models: Annotated[
+        list[str],
+        Argument(metavar="MODEL...", help="Bundles, or runs to export for every engine here."),
+    ],
+    images: Annotated[
+        Path | None,
+        Option(help="A folder to time on; else generated JPEGs. With --data: a table's images."),
+    ] = None,
+    data: Annotated[
+        Path | None, Option(metavar="DATA", help="Time on its test part, and give accuracy too.")
+    ] = None,
+    scored: Annotated[int, Option(min=1, help="Images to draw from --data.")] = 1000,
+    batch_sizes: Annotated[
+        str | None, Option(metavar="1,8", help="1,8 on a CPU and 1,8,32,64 on a GPU, unless set.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="Timed batches; more for batches under 4.")] = 10,
+    skip: Annotated[
+        str | None, Option(metavar="NAME,...", help="compiled, stock, stock-int8 or run.")
+    ] = None,
+    decoded: Annotated[bool, Option("--decoded", help="Leave decoding out of the times.")] = False,
+    out: Annotated[Path | None, Option(help="A folder for the table, JSON and plot.")] = None,
+    device: common.DeviceOption = "auto",
+    backbone: common.BackboneOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Time our engines beside the paper's model in PyTorch and as a stock ONNX export."""
+    import numpy as np
+
+    from bicrcl.datasets import read_dataset
+    from bicrcl.loading import check_readable
+    from bicrcl_bench.latency_report import as_text, write_report
+    from bicrcl_bench.samples import sample_files
+
+    sizes = None if batch_sizes is None else common.split_numbers(batch_sizes, "--batch-sizes")
+    if out is not None:
+        check_output(out)
+    test = None
+    if data is not None:
+        test = read_dataset(data, images).part("test").shuffled(np.random.RandomState(0))
+        test = test.take(range(min(scored, len(test))))
+        check_readable(test.sources)
+    files = sample_files(images, SAMPLE) if test is None else test.sources
+
+    from bicrcl_bench.latency import measure_latency
+
+    skipped = common.split_names(skip) or []
+    report = measure_latency(models, files, test, sizes, rounds, device, backbone, skipped, decoded)
+    report["images"] = str(data or images or "generated")
+    print(json.dumps(report) if as_json else as_text(report))
+    if out is not None:
+        with atomic_folder(out) as draft:
+            write_report(draft, report)
+
+
+@app.command(epilog="Example: bicrcl-bench serve http://127.0.0.1:8000 --images blood/test")
+@common.reporting
+def serve(
+    model: Annotated[
+        str, Argument(metavar="URL_OR_BUNDLE", help="A server, or a bundle to serve for the test.")
+    ],
+    images: Annotated[Path | None, Option(help="A folder to send; else generated JPEGs.")] = None,
+    concurrency: Annotated[str, Option(metavar="1,4,16", help="Requests in flight.")] = "1,4,16",
+    batch_size: Annotated[int, Option(min=1, max=MAX_BATCH_SIZE, help="Images per request.")] = 1,
+    seconds: Annotated[float, Option(min=0.1, max=86400, help="Each run ends after this.")] = 10,
+    requests: Annotated[int, Option(min=1, help="Or after so many requests.")] = 100_000,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Sweep the load on a server: throughput, latency, errors and the time in each step."""
+    from bicrcl.images import read_file
+    from bicrcl_bench.load import sweep
+    from bicrcl_bench.samples import sample_files
+    from bicrcl_export.serve import Address, serving
+
+    clients = common.split_numbers(concurrency, "--concurrency")
+    if max(clients) > MAX_CLIENTS:
+        raise BicrclError(f"--concurrency is at most {MAX_CLIENTS}, not {max(clients)}")
+    files = [read_file(file) for file in sample_files(images, SAMPLE // 4)]
+    with contextlib.ExitStack() as stack:
+        if "://" not in model:
+            server = stack.enter_context(serving(model, address := Address.free()))
+            model = f"http://{address.of('http')}/v2/models/{server.live.name}"
+        report = sweep(model, files, clients, batch_size, seconds, requests)
+    if as_json:
+        print(json.dumps(report))
+        return
+    runs, figures = report["results"], ("images_per_second", "p50_ms", "p95_ms", "p99_ms")
+    rows = [
+        [r["concurrency"], r["requests"], r["errors"], *(number(r[k]) for k in figures)]
+        for r in runs
+    ]
+    titles = ["concurrency", "requests", "errors", "images/s", "p50 ms", "p95 ms", "p99 ms"]
+    print(common.table([titles, *rows]), end="\n\n")
+    rows = [
+        [step, run["concurrency"], *map(number, spent.values())]
+        for run in runs
+        for step, spent in run["steps"].items()
+    ]
+    print(common.table([["step", "concurrency", "queue ms", "compute ms", "mean batch"], *rows]))
+    for run in runs:
+        for cause, count in run["causes"].items():
+            print(f"At concurrency {run['concurrency']}, {count} times: {cause}")
+    rate = report["decoded_per_second_per_core"]
+    print(f"Triton {report['triton']}. One core here decodes {rate:.0f} of these images a second.")

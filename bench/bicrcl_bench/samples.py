@@ -1,0 +1,32 @@
+"""The images that a benchmark runs on."""
+
+import io
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from bicrcl.datasets import find_images
+from bicrcl.errors import BicrclError
+from bicrcl.loading import check_readable
+from bicrcl_export.probes import generated_images
+
+GENERATED_SIDE = 360
+
+
+def sample_files(images: Path | None, count: int) -> list[str] | list[bytes]:
+    """At most `count` files, drawn at random: a cascade's speed depends on the class."""
+    if images is None:
+        return [_jpeg(pixels) for pixels in generated_images(8, GENERATED_SIDE)]
+    files = find_images(images) if images.is_dir() else [str(images)]
+    if not files:
+        raise BicrclError(f"{images}: holds no images")
+    files = [files[i] for i in np.random.RandomState(0).permutation(len(files))[:count]]
+    check_readable(files)
+    return files
+
+
+def _jpeg(pixels: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    Image.fromarray(pixels).save(file, "JPEG")
+    return file.getvalue()

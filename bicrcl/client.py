@@ -1,0 +1,88 @@
+"""Triton's HTTP protocol, as far as our commands need it. It needs no extra."""
+
+import http.client
+import json
+import os
+import re
+import struct
+import urllib.error
+import urllib.request
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+
+from bicrcl.errors import BicrclError
+
+AUTHORIZATION = "BICRCL_AUTHORIZATION"
+TIMEOUT = 300
+
+
+class Refused(BicrclError):
+    """The server answered, but with an error."""
+
+    def __init__(self, url: str, status: int, cause: str) -> None:
+        super().__init__(f"{url}: the server answered {status}: {cause}")
+        self.cause = cause
+        self.overloaded = status in (429, 503) or "maximum queue size" in cause
+
+
+class Client:
+    """`url` is a server's, or one model's: http://host:8000[/v2/models/NAME[/infer]]."""
+
+    def __init__(self, url: str, timeout: float = TIMEOUT) -> None:
+        try:
+            parts = urlsplit(url)
+            usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        except ValueError:
+            usable = False
+        if not usable:
+            raise BicrclError(
+                f"{url}: expected Triton's HTTP address, such as http://127.0.0.1:8000"
+            )
+        if parts.username is not None:
+            raise BicrclError(f"a URL cannot hold credentials; put the header in {AUTHORIZATION}")
+        named = re.fullmatch(r"(.*)/v2/models/([\w-]+)(/infer)?", url := url.rstrip("/"))
+        self.url, self.model = (named[1], named[2]) if named else (url, "bicrcl")
+        self.timeout = timeout
+        local = parts.hostname in ("localhost", "127.0.0.1", "::1")
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler({} if local else None)
+        )
+
+    def call(self, route: str, body: bytes | None = None, json_length: int | None = None) -> Any:
+        request = urllib.request.Request(f"{self.url}/v2/{route}".rstrip("/"), body)
+        if json_length is not None:
+            request.add_header("Inference-Header-Content-Length", str(json_length))
+            request.add_header("Content-Type", "application/octet-stream")
+        if credentials := os.environ.get(AUTHORIZATION):
+            request.add_unredirected_header("Authorization", credentials)
+        try:
+            with self._opener.open(request, timeout=self.timeout) as response:
+                return json.load(response)
+        except urllib.error.HTTPError as error:
+            with error:
+                try:
+                    cause = str(json.load(error)["error"])
+                except (ValueError, KeyError, TypeError, OSError):
+                    cause = str(error.reason)
+            raise Refused(self.url, error.code, cause) from error
+        except OSError as error:
+            cause = str(getattr(error, "reason", error))
+            raise BicrclError(f"{self.url}: cannot be reached: {cause}") from error
+        except (ValueError, http.client.HTTPException) as error:
+            raise BicrclError(f"{self.url}: does not answer as Triton's HTTP port does") from error
+
+    def infer(self, files: Sequence[bytes], model: str | None = None) -> dict[str, np.ndarray]:
+        """The model's outputs by name, for images as they are on disk."""
+        data = b"".join(struct.pack("<I", len(file)) + file for file in files)
+        tensor = {"name": "image", "datatype": "BYTES", "shape": [len(files), 1]}
+        header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]})
+        answer = self.call(
+            f"models/{model or self.model}/infer", header.encode() + data, len(header)
+        )
+        try:
+            return {t["name"]: np.array(t["data"]).reshape(t["shape"]) for t in answer["outputs"]}
+        except (KeyError, TypeError, ValueError) as error:
+            raise BicrclError(f"{self.url}: does not answer as Triton's HTTP port does") from error

@@ -1,0 +1,74 @@
+"""One ONNX graph on ONNX Runtime.
+
+`bicrcl-serve` copies this file into its Triton backend, so it imports nothing from the package.
+"""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+
+
+class LoadError(ValueError):
+    """The graph cannot be loaded. The message is the cause; the caller knows the name."""
+
+
+def has_cuda() -> bool:
+    return CUDA in onnxruntime.get_available_providers()
+
+
+class Session:
+    """With `split`, a CPU gives each core its own rows whenever there are enough to go round.
+
+    For the encoder that is faster than one pass on all cores, which wait for each other at
+    every layer. Each of the two ways holds a copy of the weights, made on first use.
+    """
+
+    def __init__(self, path: Path, cores: int, gpu: bool = False, split: bool = False) -> None:
+        self._path, self._cores, self._gpu = path, cores, gpu
+        self._pool = ThreadPoolExecutor(cores) if split and not gpu else None
+        self._open: dict[int, onnxruntime.InferenceSession] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def on_gpu(self) -> bool:
+        """Where CUDA cannot start, ONNX Runtime falls back to the CPU with only a log line."""
+        return self._gpu and CUDA in self._session(self._cores).get_providers()
+
+    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
+        rows = len(next(iter(inputs.values())))
+        if self._pool is None or rows < self._cores:
+            return self._session(self._cores).run(None, inputs)
+        session = self._session(1)
+        singles = ({name: value[[row]] for name, value in inputs.items()} for row in range(rows))
+        results = self._pool.map(lambda single: session.run(None, single), singles)
+        return [np.concatenate(parts) for parts in zip(*results, strict=True)]
+
+    def _session(self, threads: int) -> onnxruntime.InferenceSession:
+        with self._lock:
+            if threads not in self._open:
+                self._open[threads] = self._load(threads)
+            return self._open[threads]
+
+    def _load(self, threads: int) -> onnxruntime.InferenceSession:
+        onnxruntime.disable_telemetry_events()
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = threads
+        options.log_severity_level = 3
+        # Each graph has its own threads: one that has finished must not spin against the next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        # TensorRT's Q/DQ pairs must stay float here: fused, they would saturate without VNNI.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
+        providers: list[Any] = [CPU]
+        if self._gpu:
+            onnxruntime.preload_dlls()
+            providers.insert(0, (CUDA, {"use_tf32": 0}))  # TF32 would not match the run in fp32
+        try:
+            return onnxruntime.InferenceSession(self._path, options, providers)
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            raise LoadError(str(error)) from error

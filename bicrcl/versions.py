@@ -1,0 +1,125 @@
+"""A bundle's layout on disk. docs/formats.md draws it."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bicrcl.errors import BicrclError
+from bicrcl.storage import BUNDLE_FORMAT, BUNDLE_MANIFEST, PathLike, manifest
+
+GRAPHS = ("encoder", "heads", "fusion")
+ENGINES = ("encoder", "heads")  # the graphs that a GPU runs
+MAX_BATCH_SIZE = 64  # of Triton's configs and TensorRT's profiles
+NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
+DESCRIBED = {"classes", "image_size", "feature_width", "precision", "learners", "margin"}
+DESCRIBED |= {"target", "device", "options", "engines", "backbone"}
+# The learners that run on every image.
+ALWAYS_RUN = {"both": [0, 1], "cascade": [0], "conservative": [0]}
+
+
+def split_version(path: PathLike) -> tuple[Path, int | None]:
+    """`BUNDLE@3` → the folder and 3. A folder that really has such a name is taken as it is."""
+    path = Path(path)
+    named = re.fullmatch(r"(.+)@([0-9]{1,9})", str(path))
+    return (Path(named[1]), int(named[2])) if named and not path.exists() else (path, None)
+
+
+def read_index(bundle: Path) -> dict[str, Any]:
+    """The model's `name`, its `live` version, the `history` before that, and the `newest`."""
+    if not (bundle / BUNDLE_MANIFEST).is_file():
+        raise BicrclError(f"{bundle}: not a bundle; bicrcl-export makes one from a run")
+    with manifest(bundle / BUNDLE_MANIFEST, BUNDLE_FORMAT) as index:
+        numbers = [index["live"], index["newest"], *index["history"]]
+        if not re.fullmatch(NAME, index["name"]) or any(type(n) is not int for n in numbers):
+            raise TypeError("name, live or history")
+        return index
+
+
+def version_numbers(bundle: Path) -> list[int]:
+    names = (path.stem for path in (bundle / "versions").glob("*.json"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Version:
+    """One version of a bundle. Its graphs and Python steps never change once written."""
+
+    bundle: Path
+    name: str
+    number: int
+
+    @classmethod
+    def find(cls, path: PathLike) -> "Version":
+        """The version that `BUNDLE@N` names, or else the live one."""
+        bundle, number = split_version(path)
+        index = read_index(bundle)
+        if number is not None and number not in (numbers := version_numbers(bundle)):
+            choices = ", ".join(map(str, numbers))
+            raise BicrclError(f"{bundle}: has no version {number}; it has {choices}")
+        return cls(bundle, index["name"], index["live"] if number is None else number)
+
+    def __str__(self) -> str:
+        return f"{self.bundle}@{self.number}"
+
+    @property
+    def repository(self) -> Path:
+        return self.bundle / "triton"
+
+    @property
+    def shelf(self) -> Path:
+        """Where its steps wait while Triton is not to load them."""
+        return self.bundle / "versions" / str(self.number)
+
+    @property
+    def manifest(self) -> Path:
+        return self.bundle / "versions" / f"{self.number}.json"
+
+    def describe(self) -> dict[str, Any]:
+        with manifest(self.manifest, BUNDLE_FORMAT) as content:
+            if lacking := DESCRIBED - content.keys():
+                raise KeyError(min(lacking))
+            if content["learners"] not in ALWAYS_RUN:
+                raise TypeError("learners")
+            return content
+
+    def step(self, step: str) -> str:
+        """A Triton model's name. It holds the version, so that versions can never mix."""
+        return f"{self.name}_{step}_v{self.number}"
+
+    def folder(self, step: str) -> Path:
+        served = self.repository / self.step(step)
+        return served if served.exists() else self.shelf / self.step(step)
+
+    def files(self, step: str) -> Path:
+        return self.folder(step) / "1"
+
+    def graph(self, step: str) -> Path:
+        return self.files(step) / "model.onnx"
+
+    def engine(self, step: str, builder: str) -> Path:
+        """Triton's backend cannot load an engine from tensorrt-rtx, so that one stays outside."""
+        if builder == "tensorrt":
+            return self.files(step) / "model.plan"
+        return self.shelf / f"{step}.rtx.plan"
+
+    def verify(self) -> None:
+        """Compare every step's files with the checksums from their export."""
+        with manifest(self.manifest, BUNDLE_FORMAT) as content:
+            for step, files in content["sha256"].items():
+                for name, expected in files.items():
+                    verify_file(self.files(step) / name, expected)
+
+
+def verify_file(path: Path, expected: str) -> None:
+    try:
+        if checksum(path) != expected:
+            raise BicrclError(f"{path}: damaged, as its checksum differs; restore it from a copy")
+    except OSError as error:
+        raise BicrclError(f"{path}: is missing from the bundle: {error.strerror}") from error

@@ -1,0 +1,123 @@
+"""bicrcl-export"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from bicrcl.cli import common
+from bicrcl.cli.common import number
+from bicrcl.machine import Device
+from bicrcl_export.api import export
+from bicrcl_export.options import BundlePrecision, LearnersOption, Target
+
+app = common.new_app()
+RUNNING = {
+    "both": "both learners",
+    "cascade": "cascade (the radical learner runs only on unsure images)",
+    "conservative": "the conservative learner only",
+}
+
+
+@app.command(epilog="Example: bicrcl-export run --out bundle --check blood/")
+@common.reporting
+def main(
+    run: Annotated[Path, Argument(metavar="RUN", help="A run from bicrcl-train.")],
+    out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle's folder.")],
+    precision: Annotated[
+        BundlePrecision | None, Option(help="Of the encoder. auto: int8 on a CPU, fp16 on a GPU.")
+    ] = None,
+    target: Annotated[Target | None, Option(help="The runtime; onnx unless set.")] = None,
+    learners: Annotated[LearnersOption | None, Option(help="Which learners run.")] = None,
+    device: Annotated[Device | None, Option(help="Where the bundle will serve.")] = None,
+    check: Annotated[
+        Path | None,
+        Option(metavar="DATA", help="Take the fastest bundle that keeps its accuracy here."),
+    ] = None,
+    images: common.ImagesOption = None,
+    max_drop: Annotated[float, Option(help="Points of accuracy that --check may give up.")] = 0.5,
+    name: Annotated[str | None, Option(help="The Triton model's name; bicrcl unless set.")] = None,
+    decoders: Annotated[int | None, Option(help="Triton's processes that decode images.")] = None,
+    update: Annotated[
+        bool, Option("--update", help="Add a version to BUNDLE, with the live one's options.")
+    ] = False,
+    stage: Annotated[
+        bool, Option("--stage", help="With --update: wait for bicrcl-release promote.")
+    ] = False,
+    backbone: common.BackboneOption = None,
+    version: common.VersionOption = False,
+) -> None:
+    """Turn a run into ONNX graphs and a Triton model repository, checked against PyTorch."""
+    from bicrcl.versions import Version
+    from bicrcl_export.releases import size
+
+    made = export(
+        run,
+        out,
+        precision=precision,
+        target=target,
+        learners=learners,
+        device=device,
+        decoders=decoders,
+        name=name,
+        check=check,
+        images=images,
+        max_drop=max_drop,
+        update=update,
+        stage=stage,
+        backbone=backbone,
+    )
+    print(_describe_check(made["check"]))
+    print(f"Chose {made['precision']} for {made['device']}, with {RUNNING[made['learners']]}")
+    if made["engines"]:
+        print(describe_engines(made["engines"]))
+    saved = Version(out, made["options"]["name"], made["version"])
+    state = f"staged; `bicrcl-release {saved} promote` makes it live" if stage else "live"
+    print(
+        f"Saved {out}: {len(made['classes'])} classes, {size(saved) / 1e6:.1f} MB; "
+        f"version {saved.number} is {state}"
+    )
+
+
+def describe_engines(built: dict[str, Any]) -> str:
+    text = f"Built engines with {built['builder']} {built['version']} for SM{built['sm']}"
+    if built["gpu"] is None:
+        text += "; they have not run, as no such GPU is here"
+    else:
+        text += f"; on {built['gpu']} their features are within {built['feature_error']:.2%}"
+    if built["builder"] != "tensorrt":
+        text += ". Triton cannot load this builder's engines, and will run the ONNX graphs"
+    return text
+
+
+def _describe_check(check: dict[str, Any]) -> str:
+    lines = [
+        f"Checked against PyTorch at batch sizes {', '.join(map(str, check['batch_sizes']))}: "
+        f"no NaN; features differ by at most {check['feature_error']:.2%} "
+        f"(limit {check['feature_tolerance']:.1%}), "
+        f"logits by {check['largest_logit_difference']:.1e}"
+    ]
+    if not (data := check["data"]):
+        lines.append("Accuracy was not checked, as the images were generated; use --check DATA.")
+        return "\n".join(lines)
+    if len(check["candidates"]) > 1:
+        rows = [
+            [
+                f"{c['precision']}, {c['learners']}",
+                number(c["images_per_second"]),
+                "refused" * bool(c["refused"]),
+            ]
+            for c in check["candidates"]
+        ]
+        lines.append(common.table([["candidate", "images/s", ""], *rows]))
+    rows = [
+        [name, row["images"], number(row["run_recall"]), number(row["bundle_recall"])]
+        for name, row in data["per_class"].items()
+    ]
+    lines.append(common.table([["class", "images", "run's recall", "bundle's recall"], *rows]))
+    lines.append(
+        f"Same label on {data['same_label']} of {data['images']} images; accuracy "
+        f"{data['run_accuracy']:.2f} for the run, {data['bundle_accuracy']:.2f} for the bundle; "
+        f"the radical learner ran on {data['radical_ran']}"
+    )
+    return "\n".join(lines)

@@ -1,0 +1,93 @@
+"""bicrcl-release"""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from bicrcl.cli import common
+from bicrcl.errors import BicrclError
+from bicrcl.versions import Version, split_version
+from bicrcl_export.cli.export import describe_engines
+
+app = common.new_app()
+
+
+@app.command(epilog="Example: bicrcl-release bundle promote")
+@common.reporting
+def main(
+    path: Annotated[str, Argument(metavar="BUNDLE", help="A bundle, or BUNDLE@VERSION.")],
+    action: Annotated[
+        Literal["list", "build", "promote", "rollback", "prune"],
+        Argument(metavar="list|build|promote|rollback|prune"),
+    ],
+    number: Annotated[
+        int | None,
+        Argument(metavar="[VERSION]", help="To build or promote; else the newest staged one."),
+    ] = None,
+    keep: Annotated[int, Option(min=0, help="prune: versions to keep for rolling back.")] = 1,
+    builder: Annotated[
+        Literal["tensorrt", "tensorrt-rtx"] | None, Option(help="build: else the first installed.")
+    ] = None,
+    sm: Annotated[
+        int | None, Option(help="build: the compute capability; else this GPU's, or 80 (A100).")
+    ] = None,
+    as_json: common.JsonOption = False,
+    version: common.VersionOption = False,
+) -> None:
+    """List a bundle's versions, build TensorRT engines, or change which version is live."""
+    from bicrcl_export import releases
+    from bicrcl_export.builder import build_engines
+
+    bundle, named = split_version(path)
+    if None not in (named, number) and named != number:
+        raise BicrclError(f"{path} and {number} name two versions; give one")
+    number = named if number is None else number
+    if number is not None and action not in ("build", "promote"):
+        raise BicrclError(f"{action} takes no version; `promote {number}` makes that one live")
+    if action == "build":
+        with releases.writing(bundle):
+            chosen = _pick(bundle, number, or_live=True)
+            done = (
+                f"Version {chosen.number}: {describe_engines(build_engines(chosen, builder, sm))}"
+            )
+    elif action == "promote":
+        releases.promote(chosen := _pick(bundle, number, or_live=False))
+        done = f"Version {chosen.number} is live"
+    elif action == "rollback":
+        done = f"Version {releases.roll_back(bundle).number} is live again"
+    elif action == "prune":
+        done = f"Removed versions: {', '.join(map(str, releases.prune(bundle, keep))) or 'none'}"
+    rows = releases.list_versions(bundle)
+    print(json.dumps(rows) if as_json else _table(rows) if action == "list" else done)
+
+
+def _pick(bundle: Path, number: int | None, or_live: bool) -> Version:
+    from bicrcl_export.releases import list_versions
+
+    staged = [row["version"] for row in list_versions(bundle) if row["state"] == "staged"]
+    if number is None and not staged:
+        if or_live:
+            return Version.find(bundle)
+        raise BicrclError(f"{bundle}: has no staged version; name the version to promote")
+    return Version.find(f"{bundle}@{staged[-1] if number is None else number}")
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    lines: list[list[object]] = [
+        ["version", "state", "classes", "encoder", "learners", "for", "MB"]
+    ]
+    for row in rows:
+        if "error" in row:
+            lines.append([row["version"], row["state"], "-", "damaged", "-", "-", "-"])
+            continue
+        runtime = row["device"]
+        if row["target"] == "tensorrt":
+            built = row["engines"]
+            runtime = (
+                "{builder} {version}, SM{sm}".format(**built) if built else "tensorrt, unbuilt"
+            )
+        kind = [row["precision"], row["learners"], runtime, f"{row['bytes'] / 1e6:.1f}"]
+        lines.append([row["version"], row["state"], len(row["classes"]), *kind])
+    return common.table(lines)

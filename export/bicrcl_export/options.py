@@ -1,0 +1,88 @@
+"""What an export is asked for, and the kinds of bundle that would answer it."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple, get_args
+
+from bicrcl.errors import BicrclError, suggestion
+from bicrcl.machine import Device
+from bicrcl.versions import NAME
+
+BundlePrecision = Literal["auto", "fp32", "fp16", "int8"]
+Target = Literal["onnx", "tensorrt"]
+LearnersOption = Literal["auto", "both", "cascade", "conservative"]
+MAX_DECODERS = 256
+
+
+class Candidate(NamedTuple):
+    precision: str
+    learners: str
+
+    def __str__(self) -> str:
+        return f"{self.precision}, {self.learners}"
+
+
+@dataclass(frozen=True)
+class Options:
+    """A version stores these, and an update inherits each that it does not set."""
+
+    precision: str = "auto"
+    target: str = "onnx"
+    learners: str = "auto"
+    device: str = "auto"
+    decoders: int | None = None
+    name: str = "bicrcl"
+
+    def __post_init__(self) -> None:
+        kinds = {
+            "precision": BundlePrecision,
+            "target": Target,
+            "learners": LearnersOption,
+            "device": Device,
+        }
+        for option, kind in kinds.items():
+            if (value := getattr(self, option)) not in get_args(kind):
+                choices = suggestion(str(value), get_args(kind))
+                raise BicrclError(f"unknown {option} {value!r}; {choices}")
+        if not re.fullmatch(NAME, self.name):
+            raise BicrclError(f"--name {self.name!r}: use up to 64 letters, digits, '_' and '-'")
+        if self.decoders is not None and self.decoders not in range(1, MAX_DECODERS + 1):
+            raise BicrclError(f"--decoders must be from 1 to {MAX_DECODERS}, not {self.decoders}")
+        if (self.target, self.device) == ("tensorrt", "cpu"):
+            raise BicrclError("--target tensorrt needs --device cuda, not cpu")
+        if (self.precision, self.target, self.device) == ("int8", "onnx", "cuda"):
+            raise BicrclError("int8 on a GPU needs --target tensorrt; or choose --precision fp16")
+
+    def on(self, gpu_here: bool) -> "Options":
+        """With the device settled: by the other options, or else by this machine."""
+        if self.device != "auto":
+            return self
+        needs_gpu = self.target == "tensorrt" or self.precision == "fp16"
+        gpu = needs_gpu or (gpu_here and self.precision != "int8")
+        return replace(self, device="cuda" if gpu else "cpu")
+
+    def candidates(self, radical_cost: float | None, measured: bool) -> list[Candidate]:
+        """In order of preference, for use where their speed is not `measured`.
+
+        `radical_cost` is the second learner's work as a share of the first's, or None if the two
+        are equal. A cascade repeats the whole pass for an unsure image, so it pays only when
+        that share is large. On a GPU a second, small pass can cost more than it saves.
+        """
+        cpu = self.device == "cpu"
+        if self.precision != "auto":
+            precisions = [self.precision]
+        elif measured and self.target == "tensorrt":
+            precisions = ["fp16", "int8", "fp32"]
+        else:
+            precisions = ["int8" if cpu else "fp16", "fp32"]
+        if radical_cost is None:
+            learners = ["conservative"]
+        elif self.learners != "auto":
+            learners = [self.learners]
+        elif self.precision == "fp32":  # whoever asks for it wants the run's exact answers
+            learners = ["both"]
+        elif cpu and radical_cost > 0.4:
+            learners = ["cascade", "both"]
+        else:
+            learners = ["both", "cascade"] if measured else ["both"]
+        return [Candidate(precision, kind) for precision in precisions for kind in learners]

@@ -1,0 +1,139 @@
+"""Engines are really built, for an A100. Only a machine with a GPU runs them."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import bicrcl
+from bicrcl import cuda
+from bicrcl.errors import BicrclError
+from bicrcl.machine import cache_folder
+from bicrcl.versions import Version
+from bicrcl_export import builder, export
+from bicrcl_export.repository import write_configs
+from support import assert_configs_fit, command, logit_error, probabilities, write_timm_backbone
+
+trt = pytest.importorskip("tensorrt_rtx", reason="needs bicrcl[tensorrt-rtx]")
+no_gpu = pytest.mark.skipif(cuda.find_gpu() is not None, reason="describes a machine with no GPU")
+needs_gpu = pytest.mark.skipif(cuda.find_gpu() is None, reason="needs a CUDA GPU")
+
+
+@pytest.fixture(scope="module")
+def bundles(run, train, data, tmp_path_factory):
+    """Each precision, and both presets, by name: the run's model and its bundle."""
+    folder = tmp_path_factory.mktemp("tensorrt")
+    write_timm_backbone(folder / "backbone", depth=6, init_values=0.5)
+    default = train(data, backbone=folder / "backbone", tasks=2)
+    paper = bicrcl.load(run, device="cpu")
+    made = {
+        "fp16": (paper, "cascade"),
+        "int8": (default, "both"),
+        "fp32": (default, "conservative"),
+    }
+    for precision, (model, learners) in made.items():
+        export(model, folder / precision, target="tensorrt", precision=precision, learners=learners)
+    return {precision: (model, folder / precision) for precision, (model, _) in made.items()}
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp32"])
+def test_every_graph_builds_for_an_a100(bundles, files, precision):
+    model, bundle = bundles[precision]
+    version = Version.find(bundle)
+    for step in ("encoder", "heads", "fusion"):
+        assert {o.domain for o in onnx.load(version.graph(step)).opset_import} == {""}
+        assert len(builder.build(trt, version.graph(step), 2, 80)) > 1000
+    assert (cache_folder() / f"tensorrt_rtx-{trt.__version__}-sm80.timing").exists()
+    limit = {"fp32": 1e-4, "fp16": 3e-3, "int8": 0.03}[precision]
+    assert logit_error(model, bicrcl.load(bundle, device="cpu"), files) < limit
+
+
+def test_softmax_stays_in_fp32_and_int8_is_symmetric(bundles):
+    graph = onnx.load(Version.find(bundles["int8"][1]).graph("encoder")).graph
+    types = {value.name: value.type.tensor_type.elem_type for value in graph.value_info}
+    safe = [n for n in graph.node if n.op_type in ("Softmax", "LayerNormalization")]
+    assert {types[node.output[0]] for node in safe} == {onnx.TensorProto.FLOAT}
+    constants = {t.name: onnx.numpy_helper.to_array(t) for t in graph.initializer}
+    zeros = [constants[node.input[2]] for node in graph.node if node.op_type == "QuantizeLinear"]
+    assert len(zeros) == 12 and all(zero.dtype == np.int8 and zero == 0 for zero in zeros)
+
+
+@no_gpu
+def test_an_engine_that_triton_cannot_load_stays_out_of_its_repository(bundles):
+    version = Version.find(bundles["fp16"][1])
+    built = version.describe()["engines"]
+    assert (built["builder"], built["version"]) == ("tensorrt-rtx", trt.__version__)
+    assert (built["sm"], built["gpu"]) == (80, None)
+    assert len(list(version.bundle.rglob("*.plan"))) == 2
+    assert not list(version.repository.rglob("*.plan"))
+    assert assert_configs_fit(version)["encoder"].backend == "onnxruntime"
+
+
+def test_configs_for_engines_from_tensorrt(bundles, tmp_path):
+    version = Version.find(shutil.copytree(bundles["int8"][1], tmp_path / "bundle"))
+    write_configs(version, version.describe() | {"engines": {"builder": "tensorrt"}})
+    configs = assert_configs_fit(version)
+    for step in ("encoder", "heads"):
+        assert configs[step].platform == "tensorrt_plan"
+        assert (
+            version.engine(step, "tensorrt")
+            == version.repository / configs[step].name / "1/model.plan"
+        )
+        assert [w.batch_size for w in configs[step].model_warmup] == [1, builder.MAX_BATCH_SIZE]
+
+
+@no_gpu
+def test_engines_are_built_later_with_no_pytorch(bundles, tmp_path):
+    bundle = shutil.copytree(bundles["fp16"][1], tmp_path / "bundle")
+    script = "import sys; sys.modules.update(torch=None, onnx=None)\n"
+    script += "from bicrcl_export.cli.release import app; app()"
+    arguments = [sys.executable, "-c", script, bundle, "build", "--sm", "86"]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert "for SM86; they have not run" in done.stdout, done.stderr
+    assert Version.find(bundle).describe()["engines"]["sm"] == 86
+    assert (
+        "cannot build for SM90"
+        in command("bicrcl-release", bundle, "build", "--sm", 90, status=2).stderr
+    )
+    assert "SM86" in command("bicrcl-release", bundle, "list").stdout
+
+
+@no_gpu
+def test_one_line_says_what_is_missing(bundles, bundle, files):
+    (line,) = command("bicrcl-predict", bundles["fp16"][1], files[0], status=2).stderr.splitlines()
+    assert "needs an NVIDIA GPU" in line
+    assert "--target tensorrt" in command("bicrcl-release", bundle, "build", status=2).stderr
+    with pytest.raises(BicrclError, match=r"bicrcl\[tensorrt\]|an NVIDIA GPU"):
+        builder.build_engines(Version.find(bundles["fp16"][1]), "tensorrt")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"sm": 75}, "for SM75, but.*SM80"),
+        ({"version": "0.1"}, "built by .* 0.1 "),
+        (None, "no engines"),
+    ],
+)
+def test_a_mismatch_says_how_to_rebuild(bundles, tmp_path, monkeypatch, change, message):
+    version = Version.find(shutil.copytree(bundles["fp16"][1], tmp_path / "bundle"))
+    description = version.describe()
+    description["engines"] = change and description["engines"] | change
+    version.manifest.write_text(json.dumps(description))
+    monkeypatch.setattr(cuda, "find_gpu", lambda: cuda.Gpu("A100", 80))
+    with pytest.raises(BicrclError, match=f"{message}.*bicrcl-release .*@1 build"):
+        bicrcl.load(version.bundle)
+
+
+@needs_gpu
+@pytest.mark.parametrize("precision", ["fp16", "int8", "fp32"])
+@pytest.mark.parametrize("batch_size", [1, 7, 72])
+def test_engines_give_the_graphs_answers(bundles, files, precision, batch_size):
+    engines, graphs = (bicrcl.load(bundles[precision][1], device=d) for d in ("cuda", "cpu"))
+    assert engines.runtime == "TensorRT"
+    found = probabilities(engines.predict(files * 3, batch_size))
+    np.testing.assert_allclose(found, probabilities(graphs.predict(files * 3)), atol=0.05)

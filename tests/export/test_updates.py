@@ -1,0 +1,122 @@
+"""Versions change under a real Triton server while clients call it."""
+
+import collections
+import contextlib
+import io
+import itertools
+import json
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image
+
+import bicrcl
+from bicrcl.client import Client, Refused
+from bicrcl.versions import Version
+from bicrcl_export import releases
+from bicrcl_export.mirror import Mirror
+from bicrcl_export.repository import write_configs
+from bicrcl_export.serve import Address, serving
+from serving import assert_same_answers, infer, needs_triton, serve
+from support import mixed_pixels
+
+pytestmark = needs_triton
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@contextlib.contextmanager
+def clients(ports, bundle):
+    """Every answer must be the offline one of the version that it names. Yields their counts."""
+    images = [png(pixels) for pixels in mixed_pixels(20)]
+    offline = {n: bicrcl.load(f"{bundle}@{n}", device="cpu").predict(images) for n in (1, 2)}
+    counts, stop = collections.Counter(), threading.Event()
+
+    def call(protocol):
+        for i in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            rows = slice(i % 18, i % 18 + 1 + i % 3)
+            response = infer(ports, protocol, images[rows])
+            version = int(response.as_numpy("version")[0, 0])
+            assert_same_answers(response, offline[version][rows], version)
+            counts[version] += 1
+            time.sleep(0.02)
+
+    with ThreadPoolExecutor(4) as pool:
+        running = [pool.submit(call, protocol) for protocol in ("http", "grpc") * 2]
+
+        def wait_for(version):
+            goal = counts[version] + 40
+            while counts[version] < goal and not any(client.done() for client in running):
+                time.sleep(0.05)
+
+        try:
+            yield wait_for
+        finally:
+            stop.set()
+        for client in running:
+            client.result()
+
+
+def line_with(stream, text):
+    return next(line for line in stream if text in line)
+
+
+def test_a_broken_update_a_good_one_and_a_rollback_fail_no_request(staged):
+    second = Version.find(f"{staged}@2")
+    with (
+        serve(staged, stderr=subprocess.PIPE) as (process, ports),
+        clients(ports, staged) as wait_for,
+    ):
+        wait_for(1)
+        # Only a server can find this fault: the checksums do not cover configs.
+        config = second.folder("heads") / "config.pbtxt"
+        config.write_text(config.read_text().replace("onnxruntime", "missing"))
+        releases.promote(second)
+        assert "bicrcl_heads_v2" in line_with(process.stderr, "still serving version 1")
+        wait_for(1)
+
+        write_configs(second, second.describe())
+        releases.promote(second)
+        line_with(process.stdout, "Serving version 2")
+        wait_for(2)
+
+        releases.roll_back(staged)
+        releases.prune(staged, 0)
+        line_with(process.stdout, "Serving version 1")
+        wait_for(1)
+
+
+def test_a_restart_falls_back_and_old_versions_are_unloaded(staged, caplog, monkeypatch):
+    releases.promote(second := Version.find(f"{staged}@2"))
+    whole = second.graph("encoder").read_bytes()
+    second.graph("encoder").write_bytes(whole[:-1])
+    with serving(staged, Address.free()) as server:
+        assert server.live.number == 1
+        assert f"going back to version 1. {second.graph('encoder')}: damaged" in caplog.text
+        second.graph("encoder").write_bytes(whole)
+        assert next(server.follow(staged)) == second
+        monkeypatch.setattr("bicrcl_export.mirror.DRAIN_SECONDS", 0)
+        with pytest.raises(Refused):
+            for _ in range(300):
+                server.mirror.retire_idle()
+                server.mirror.client.call("models/bicrcl_encoder_v1")
+                time.sleep(0.1)
+        assert bicrcl.load(server.mirror.client.url).classes[-1] == "gnu"
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_a_bundle_for_a_gpu_is_recast_only_for_a_triton_without_one(staged, tmp_path, gpu):
+    version = Version.find(staged)
+    description = version.describe() | {"device": "cuda"}
+    write_configs(version, description)
+    version.manifest.write_text(json.dumps(description))
+    (mirror := Mirror(tmp_path, Client("http://127.0.0.1:1"), gpu, None)).place(version)
+    assert (
+        "KIND_GPU" in (mirror.repository / "bicrcl_encoder_v1" / "config.pbtxt").read_text()
+    ) == gpu

@@ -1,0 +1,22 @@
+# From the repository's root:  docker build -f triton_models/Dockerfile -t bicrcl-triton .
+FROM nvcr.io/nvidia/tritonserver:26.08-py3
+
+COPY pyproject.toml README.md LICENSE /source/
+COPY bicrcl /source/bicrcl
+COPY export /source/export
+COPY bench /source/bench
+COPY triton_models /source/triton_models
+
+# No PyTorch: serving, and building engines, need none. TensorRT's Python package must be of the
+# same version as the library that Triton loads, or Triton would refuse its engines.
+RUN python3 -m pip install --no-cache-dir -r /source/triton_models/requirements.txt \
+        "tensorrt-cu13==${TRT_VERSION%%[-+]*}" \
+    && python3 -m pip install --no-cache-dir --no-deps /source \
+    && rm -r /source \
+    && bicrcl-release --version
+
+USER 1000:1000
+ENV XDG_CACHE_HOME=/tmp/cache
+EXPOSE 8000 8001 8002
+# All interfaces of the container's own network. `docker run -p 127.0.0.1:8000:8000` keeps it local.
+CMD ["bicrcl-serve", "/bundle", "--triton", "/opt/tritonserver", "--host", "0.0.0.0"]

@@ -1,0 +1,48 @@
+"""Triton step: pixels → logits, with the radical learner only where it is needed.
+
+An ensemble cannot branch, so this calls the encoder and the heads itself. It makes both passes,
+so that an image which has been let in is never refused, or queued again, before its second.
+"""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb_utils
+from cascade import cascade  # bicrcl/cascade.py, copied beside this file
+
+
+class TritonPythonModel:
+    def initialize(self, args: dict[str, str]) -> None:
+        self.settings = json.loads(Path(__file__).with_name("settings.json").read_text())
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        parts = [pb_utils.get_input_tensor_by_name(r, "pixels").as_numpy() for r in requests]
+        pixels = np.concatenate(parts)
+        logits, ran = cascade(
+            self._logits(pixels, 0),
+            lambda rows: self._logits(pixels[rows], 1),
+            self.settings["margin"],
+        )
+        cuts = np.cumsum([len(part) for part in parts])[:-1]
+        return [
+            pb_utils.InferenceResponse(list(map(pb_utils.Tensor, ("logits", "radical_ran"), rows)))
+            for rows in zip(np.split(logits, cuts), np.split(ran[:, None], cuts), strict=True)
+        ]
+
+    def _logits(self, pixels: np.ndarray, learner: int) -> np.ndarray:
+        which = pb_utils.Tensor("learner", np.full((len(pixels), 1), learner, np.int32))
+        features = self._call("encoder", [pb_utils.Tensor("pixels", pixels), which], "features")
+        return self._call("heads", [features, which], "logits").as_numpy().copy()
+
+    def _call(self, step: str, inputs: list[Any], output: str) -> Any:
+        response = pb_utils.InferenceRequest(
+            model_name=self.settings[step],
+            inputs=inputs,
+            requested_output_names=[output],
+            preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
+        ).exec()
+        if response.has_error():
+            raise pb_utils.TritonModelException(response.error().message())
+        return pb_utils.get_output_tensor_by_name(response, output)
