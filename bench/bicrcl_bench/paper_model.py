@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -88,7 +89,8 @@ def stock_int8(source: Path, path: Path) -> None:
     from onnxruntime.quantization import quant_pre_process, quantize_dynamic
 
     prepared = path.with_name("prepared.onnx")
-    quant_pre_process(source, prepared, skip_symbolic_shape=True)
+    onnx.save(onnx.load(source), prepared)  # the tool loses weights that lie in a second file
+    quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
     # Its integer convolution is slower than the float one, so a careful user leaves that out.
     quantize_dynamic(prepared, path, op_types_to_quantize=["MatMul"])
     prepared.unlink()

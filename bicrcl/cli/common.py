@@ -85,6 +85,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
         log, handler = logging.getLogger("bicrcl"), _Messages()
         log.setLevel(logging.INFO)
         log.addHandler(handler)
+        log.propagate = False  # some libraries give the root logger a handler
         try:
             command(**options)
         except BicrclError as error:
@@ -93,6 +94,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
         finally:
             log.removeHandler(handler)
             log.setLevel(logging.NOTSET)
+            log.propagate = True
 
     return wrapper
 
