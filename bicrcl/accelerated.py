@@ -69,7 +69,8 @@ class Accelerated:
                 self._encoder(pixels, self._learner)
         torch.cuda.current_stream().wait_stream(side)
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # Under torchrun, another thread may call CUDA meanwhile.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             features = self._encoder(pixels, self._learner)
         return _Capture(graph, pixels, features)
 

@@ -1,12 +1,12 @@
 """The package's two verbs. Each imports what it needs when called, to keep start-up short."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bicrcl.errors import BicrclError
-from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike, check_output
+from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike
 from bicrcl.versions import Version, split_version
+from bicrcl.workspace import UNFINISHED, check_destination
 
 if TYPE_CHECKING:
     from bicrcl.bundle import Bundle
@@ -19,42 +19,35 @@ def train(
     out: PathLike | None = None,
     *,
     from_run: PathLike | None = None,
-    tasks: int | None = None,
-    task_sizes: Sequence[int] | None = None,
-    class_order: Sequence[str] | None = None,
-    images: PathLike | None = None,
-    test: PathLike | None = None,
+    resume: bool = False,
     config: PathLike | None = None,
     device: str = "auto",
-    **settings: Any,
+    **options: Any,
 ) -> "Model":
     """Learn `data`, from scratch or on top of `from_run`, and save to `out` if given.
 
-    The options are those of `bicrcl-train`. Any setting of `Config` may be a keyword, such as
-    `preset`, `backbone`, `depth`, `epochs` or `seed`; keywords beat the `config` file.
+    The options are those of `bicrcl-train`, such as `tasks`, `test` or `group_by`. Any setting of
+    `Config` may be one too, such as `preset`, `backbone` or `epochs`; they beat the `config` file.
     """
     from bicrcl.config import continued_config, new_config
-    from bicrcl.tasks import read_lesson
+    from bicrcl.tasks import LessonOptions
 
-    if out is not None:
-        check_output(Path(out))
-    if from_run is None:
-        chosen = new_config(config, settings)
-    else:
-        if out is not None and Path(out).resolve().is_relative_to(Path(from_run).resolve()):
+    folder, base = (None if path is None else Path(path) for path in (out, from_run))
+    if folder is not None:
+        if base is not None and folder.resolve().is_relative_to(base.resolve()):
             raise BicrclError(f"{out}: lies inside {from_run}, which must not change")
-        chosen = continued_config(Path(from_run), config, settings)
-    lesson = read_lesson(data, chosen.seed, tasks, task_sizes, class_order, images, test)
-
-    from bicrcl.model import Model
-
-    model = (
-        Model(chosen, device) if from_run is None else Model.open(from_run, device, config=chosen)
+        check_destination(folder, resume)
+    elif resume:
+        raise BicrclError("resume needs `out`, the folder of the run to go on with")
+    about_data = {key: options.pop(key) for key in vars(LessonOptions()) if key in options}
+    chosen = (
+        new_config(config, options) if base is None else continued_config(base, config, options)
     )
-    model.learn_lesson(lesson)
-    if out is not None:
-        model.save(out)
-    return model
+    lesson = LessonOptions(**about_data).read(data, chosen.seed)
+
+    from bicrcl.training import train_lesson
+
+    return train_lesson(lesson, chosen, folder, base, device, resume)
 
 
 def load(
@@ -83,5 +76,7 @@ def load(
         from bicrcl.model import Model
 
         return Model.open(folder, device, precision, backbone=backbone)
+    if (folder / UNFINISHED).is_dir():
+        raise BicrclError(f"{folder}: is unfinished; bicrcl-train with --resume goes on with it")
     cause = f"holds no {RUN_MANIFEST} or {BUNDLE_MANIFEST}" if folder.exists() else "does not exist"
     raise BicrclError(f"{folder}: not a run or a bundle: it {cause}")

@@ -14,6 +14,10 @@ from bicrcl.machine import Precision
 from bicrcl.storage import RUN_FORMAT, RUN_MANIFEST, PathLike, manifest
 from bicrcl.text import read_text
 
+MAX_FILE_BYTES = 2**20
+BACKSLASH = "write a path with \\ in it between 'single quotes'"
+HINTS = {"\\": BACKSLASH, "“”‘’": "use straight quotes"}
+
 
 def _setting(default: Any, low: float = 0, high: float = math.inf, fixed: bool = False) -> Any:
     """A number must lie from `low` to `high`. A fixed setting cannot change after task 1."""
@@ -149,6 +153,8 @@ def _convert(value: Any, setting: Any) -> Any:
             expected.append(f"{'a whole number' if kind is int else 'a number'} {limits}")
         elif kind is str:
             if isinstance(value, str | Path) and value != "":
+                if any(character < " " for character in str(value)):  # as in "C:\new"
+                    raise ValueError(f"one line of text ({BACKSLASH})")
                 return str(value)
             expected.append("text")
         elif kind is bool:
@@ -167,7 +173,11 @@ def _convert(value: Any, setting: Any) -> Any:
 
 
 def _read_toml(file: PathLike | None) -> dict[str, Any]:
+    if file is None:
+        return {}
+    text = read_text(Path(file), MAX_FILE_BYTES)
     try:
-        return {} if file is None else tomllib.loads(read_text(Path(file)))
-    except tomllib.TOMLDecodeError as error:
-        raise BicrclError(f"{file}: not valid TOML: {error}") from error
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hints = [hint for signs, hint in HINTS.items() if set(signs) & set(text)]
+        raise BicrclError("; ".join([f"{file}: not valid TOML: {error}", *hints])) from error

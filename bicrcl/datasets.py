@@ -1,22 +1,26 @@
 """DATA in any of its forms becomes lists of images and labels. No pixel is read here."""
 
-import os
+import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from bicrcl.columns import Columns
 from bicrcl.errors import BicrclError, listing
-from bicrcl.images import SUFFIXES
+from bicrcl.folders import entries, find_images, is_folder, is_image
+from bicrcl.images import Frame
+from bicrcl.names import check_names, composed
 from bicrcl.npz import ArrayRow, read_npz
 from bicrcl.progress import log
 from bicrcl.storage import PathLike
-from bicrcl.tables import read_table
+from bicrcl.tables import PART_NAMES, read_table
 
 Source = str | ArrayRow
-PARTS = ("train", "val", "test")
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,15 +40,15 @@ class ImageSet:
         names = sorted(set(self.labels))
         return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
 
-    def take(self, indices: Iterable[int]) -> "ImageSet":
-        indices = list(indices)
-        return ImageSet([self.sources[i] for i in indices], [self.labels[i] for i in indices])
+    def take(self, indices: Iterable[int]) -> Self:
+        rows = np.fromiter(indices, np.int64)
+        return replace(self, **{name: _rows(column, rows) for name, column in vars(self).items()})
 
-    def of(self, classes: Collection[str]) -> "ImageSet":
+    def of(self, classes: Collection[str]) -> Self:
         wanted = set(classes)
         return self.take(i for i, label in enumerate(self.labels) if label in wanted)
 
-    def shuffled(self, random: np.random.RandomState) -> "ImageSet":
+    def shuffled(self, random: np.random.RandomState) -> Self:
         return self.take(random.permutation(len(self)))
 
     def ranks(self) -> np.ndarray:
@@ -72,12 +76,17 @@ class ImageSet:
         return np.array([index[label] for label in self.labels], np.int64)
 
 
+def _rows(column: Sequence[T] | np.ndarray, rows: np.ndarray) -> Any:
+    return column[rows] if isinstance(column, np.ndarray) else [column[row] for row in rows]
+
+
 @dataclass(frozen=True)
 class Dataset:
     """DATA's parts by name. Data that is not divided has the one part "all"."""
 
     path: Path
     parts: dict[str, ImageSet]
+    groups: dict[Source, str]  # the patient or lesion of each image, if that was asked for
 
     def part(self, *preferred: str) -> ImageSet:
         """The first of these parts that exists, or all of undivided data."""
@@ -87,55 +96,87 @@ class Dataset:
         raise BicrclError(f"{self.path}: has no {preferred[0]} part, only {', '.join(self.parts)}")
 
 
-def read_dataset(data: PathLike, images: PathLike | None = None) -> Dataset:
-    path = Path(data)
+def read_dataset(
+    data: PathLike,
+    images: PathLike | None = None,
+    *,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    group_by: str | None = None,
+    frame: int | None = None,
+) -> Dataset:
+    """`group_by` is a table's column; for folders, a pattern to find in each image's path."""
+    path, columns = Path(data), Columns(image_column, label_column, group_by)
     if images is not None and not Path(images).is_dir():
         raise BicrclError(f"{images}: no such folder of images")
-    if path.is_dir():
-        return Dataset(path, _read_folder(path))
     if not path.exists():
         raise BicrclError(f"{path}: no such file or folder")
-    if path.suffix.lower() in SUFFIXES:
+    if path.is_file() and is_image(str(path)):
         raise BicrclError(f"{path}: is one image; expected class folders, a table or an .npz file")
-    if path.suffix.lower() == ".npz":
-        return Dataset(path, {name: ImageSet(*part) for name, part in read_npz(path).items()})
-    return Dataset(path, {"all": ImageSet(*read_table(path, Path(images) if images else None))})
+    if not path.is_dir() and path.suffix.lower() != ".npz":
+        parts, groups = _read_table(path, Path(images) if images else None, columns)
+    elif image_column or label_column or (group_by and not path.is_dir()):
+        raise BicrclError(f"{path}: is not a table, so it has no columns to name")
+    elif path.is_dir():
+        parts = _read_folder(path)
+        groups = {} if group_by is None else _groups_in_paths(path, parts.values(), group_by)
+    else:
+        parts, groups = {name: ImageSet(*part) for name, part in read_npz(path).items()}, {}
+    for name, part in parts.items():
+        spelling = {label: composed(label) for label in set(part.labels)}
+        sources = [at_frame(source, frame) for source in part.sources]
+        parts[name] = ImageSet(sources, [spelling[x] for x in part.labels])
+    check_names((label for part in parts.values() for label in part.labels), path)
+    return Dataset(path, parts, groups)
 
 
-def find_images(folder: Path) -> list[str]:
-    """Image files at any depth, sorted by path. Other visible files get a warning."""
-    found: list[str] = []
-    others: list[str] = []
-    for file in _files(folder, frozenset()):
-        (found if file.suffix.lower() in SUFFIXES else others).append(str(file))
-    if others:
-        log.warning("%s: passing over files with no image suffix:%s", folder, listing(others, 3))
-    return sorted(found)
+def at_frame(source: T, frame: int | None) -> T | Frame:
+    """The same file, with the frame to take if it holds several."""
+    is_path = isinstance(source, str | Path)
+    return Frame(str(source), frame) if is_path and frame is not None else source
 
 
-def _files(folder: Path, above: frozenset[Path]) -> Iterable[Path]:
-    real = folder.resolve()
-    if real in above:  # a link that leads back up
-        return
-    for entry in _entries(folder):
-        yield from _files(Path(entry), above | {real}) if entry.is_dir() else [Path(entry)]
+def _read_table(
+    path: Path, images: Path | None, columns: Columns
+) -> tuple[dict[str, ImageSet], dict[Source, str]]:
+    rows, parts = read_table(path, images, columns), {}
+    for name in dict.fromkeys(row.part for row in rows):
+        own = [row for row in rows if row.part == name]
+        parts[name] = ImageSet([row.image for row in own], [row.label for row in own])
+    if columns.group is None:
+        return parts, {}
+    if empty := [row.line for row in rows if not row.group]:
+        raise BicrclError(f"{path}: line {empty[0]} has nothing under {columns.group!r}")
+    return parts, {row.image: row.group for row in rows}
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _groups_in_paths(root: Path, parts: Iterable[ImageSet], pattern: str) -> dict[Source, str]:
     try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise BicrclError(f"{folder}: {error.strerror}") from error
-    system = ("__MACOSX", "Thumbs.db", "desktop.ini")
-    return [e for e in entries if not e.name.startswith(".") and e.name not in system]
+        search = re.compile(pattern).search
+    except re.error as error:
+        raise BicrclError(f"--group-by {pattern!r}: not a regular expression: {error}") from error
+    groups = {}
+    for source in (source for part in parts for source in part.sources):
+        if not (found := search(Path(str(source)).relative_to(root).as_posix())):
+            raise BicrclError(
+                f"{source}: does not match --group-by {pattern!r}; for folders, give a regular "
+                "expression that finds the patient in an image's path"
+            )
+        groups[source] = found[found.lastindex or 0]
+    return groups
 
 
 def _read_folder(path: Path) -> dict[str, ImageSet]:
-    folders = {entry.name: Path(entry) for entry in _entries(path) if entry.is_dir()}
-    parts = {name.lower(): folder for name, folder in folders.items() if name.lower() in PARTS}
+    parts: dict[str, Path] = {}
+    others = []
+    for entry in filter(is_folder, entries(path)):
+        if (name := PART_NAMES.get(entry.name.lower())) is None:
+            others.append(entry.name)
+        elif parts.setdefault(name, Path(entry)) != Path(entry):
+            raise BicrclError(f"{path}: has both {parts[name].name}/ and {entry.name}/; keep one")
     if not parts:
         return {"all": _read_classes(path)}
-    if others := [name for name in folders if name.lower() not in PARTS]:
+    if others:
         log.warning("%s: reading only %s, not %s", path, ", ".join(parts), ", ".join(others))
     return {name: _read_classes(folder) for name, folder in parts.items()}
 
@@ -144,14 +185,16 @@ def _read_classes(path: Path) -> ImageSet:
     sources: list[str] = []
     labels: list[str] = []
     loose = []
-    for entry in _entries(path):
-        if entry.is_dir():
+    for entry in entries(path):
+        if is_folder(entry):
             found = find_images(Path(entry))
             if not found:
                 log.warning("%s: holds no images, so it is not a class", entry.path)
             sources += found
             labels += [entry.name] * len(found)
-        elif Path(entry).suffix.lower() in SUFFIXES:
+        elif entry.is_symlink() and not Path(entry).exists():
+            raise BicrclError(f"{entry.path}: is a link that leads nowhere")
+        elif is_image(entry.path):
             loose.append(entry.name)
     if not sources:
         raise BicrclError(f"{path}: no class folders with images; expected {path}/CLASS/IMAGE")

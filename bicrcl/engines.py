@@ -12,7 +12,8 @@ import numpy as np
 
 from bicrcl import cuda
 from bicrcl.errors import BicrclError
-from bicrcl.versions import ENGINES, MAX_BATCH_SIZE, Version, verify_file
+from bicrcl.storage import verify_file
+from bicrcl.versions import ENGINES, MAX_BATCH_SIZE, Version
 
 BUILDERS = ("tensorrt", "tensorrt-rtx")
 

@@ -16,6 +16,15 @@ class CheckFailed(BicrclError):
     exit_status = 1
 
 
+class Diverged(BicrclError):
+    """Training gave NaN, and would again."""
+
+    def __init__(self, symptom: str) -> None:
+        super().__init__(
+            f'training diverged: {symptom}; lower learning_rate, or set precision = "fp32"'
+        )
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """The end of a message about an unknown word: the nearest choice, or all of them."""
     choices = list(choices)

@@ -8,12 +8,14 @@ import numpy as np
 from bicrcl.datasets import ImageSet
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.metrics import accuracy, balanced_accuracy
+from bicrcl.names import check_names
 from bicrcl.predictor import Predictor
 from bicrcl.progress import log, progress_bar
 
 
 def known_images(images: ImageSet, classes: list[str], name: object) -> ImageSet:
     """The images of these classes, with a warning about the rest."""
+    check_names([*classes, *images.classes], f"{name}, with the model's classes")
     known = images.of(classes)
     unknown = ", ".join(label for label in images.classes if label not in classes)
     if not known:

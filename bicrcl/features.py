@@ -26,17 +26,17 @@ class Extractor:
         self._kept: dict[Source, Trunk] = {}
 
     def features(
-        self, sources: Sequence[Source], learners: list[int], description: str, keep: bool = False
+        self, sources: Sequence[Source], learners: list[int], description: str
     ) -> Iterator[Tensor]:
         """φ [batch, learners, width] of the unaugmented images, in order."""
         with progress_bar(description, len(sources)) as bar:
             passes = list(chunks(sources, self.compute.batch_size))
-            if self.compute.accelerate and not keep and len(sources) >= LONG_PASS:
+            if self.compute.accelerate and len(sources) >= LONG_PASS:
                 encoder = Accelerated(self.encoder, learners, self.compute)
                 pixels = map(torch.from_numpy, pixel_batches(passes, self.image_size))
                 batches = map(encoder, pixels)
             else:
-                batches = map(partial(self.branch, learners=learners), self.trunks(passes, keep))
+                batches = map(partial(self.branch, learners=learners), self.trunks(passes))
             for features in batches:
                 bar.update(len(features))
                 yield features
@@ -45,7 +45,7 @@ class Extractor:
         with self.compute.autocast():
             return self.encoder.branch(trunk, torch.tensor([learners], device=self.compute.device))
 
-    def trunks(self, passes: list[list[Source]], keep: bool) -> Iterator[Trunk]:
+    def trunks(self, passes: list[list[Source]]) -> Iterator[Trunk]:
         """One trunk for each list of images."""
         missing = [[source for source in sources if not self.has(source)] for sources in passes]
         pixels = pixel_batches([sources for sources in missing if sources], self.image_size)
@@ -55,7 +55,7 @@ class Extractor:
                 trunk = self._trunk(next(pixels))
                 fresh = dict(zip(needed, _rows(trunk), strict=True))
                 for source, row in fresh.items():
-                    self.offer(source, row, keep)
+                    self.offer(source, row, wanted_again=False)
             # A cache may round what it keeps, and a later pass must see the same values.
             kept = {source: self.get(source) for source in sources if self.has(source)}
             if needed == sources and not kept:
@@ -63,13 +63,29 @@ class Extractor:
             else:
                 yield _stack([(fresh | kept)[source] for source in sources])
 
-    def augmented_trunks(
-        self, passes: list[list[Source]], random: np.random.RandomState
-    ) -> Iterator[Trunk]:
-        """Each image is flipped or not, and turned by a multiple of 90°, at random."""
+    def augmented_trunks(self, passes: list[list[Source]], moves: np.ndarray) -> Iterator[Trunk]:
+        """`moves` has a row for each image: whether to flip it, and its quarter turns."""
+        rows = iter(moves)
         for pixels in pixel_batches(passes, self.image_size):
-            flipped = [image[:, ::-1] if random.randint(2) else image for image in pixels]
-            yield self._trunk(np.stack([np.rot90(image, random.randint(4)) for image in flipped]))
+            moved = [
+                np.rot90(image[:, ::-1] if flip else image, turns)
+                for image, (flip, turns) in zip(pixels, rows, strict=False)
+            ]
+            yield self._trunk(np.stack(moved))
+
+    def keep(self, sources: Sequence[Source]) -> None:
+        """Work out the trunks that training will use again, as many as there is room for.
+
+        The last digits depend on the batch, so this is done in one order, before any epoch.
+        """
+        passes = list(chunks([s for s in sources if not self.has(s)], self.compute.batch_size))
+        with progress_bar("preparing", sum(map(len, passes))) as bar:
+            for batch, pixels in zip(passes, pixel_batches(passes, self.image_size), strict=True):
+                for source, row in zip(batch, _rows(self._trunk(pixels)), strict=True):
+                    self.offer(source, row, wanted_again=True)
+                if not self.has(batch[-1]):
+                    return
+                bar.update(len(batch))
 
     def has(self, source: Source) -> bool:
         return source in self._kept

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from bicrcl.analytic import FIT, HELD_OUT, AnalyticHeads, Statistics
 from bicrcl.config import Config
 from bicrcl.datasets import ImageSet
 from bicrcl.fusion import gate_threshold, symmetric_kl
+from bicrcl.team import Team
 
 
 class Lot(NamedTuple):
@@ -27,34 +29,40 @@ def fit_heads(
     images: ImageSet,
     counts: dict[str, int],
     config: Config,
+    team: Team,
 ) -> tuple[list[Statistics], list[float], float]:
     """Set `heads.weights`. Returns the statistics to keep, each β and the gate's threshold.
 
     `counts` gives every class so far, in order, with its images in this task and earlier ones.
+    Every process of the team gets all the lots, and adds up only its share of their rows.
     """
     device = heads.projection.device
     statistics = statistics or [Statistics.empty(heads.width, device)]
     for sums in statistics:
         sums.grow(len(counts))
+        if not team.leads:  # earlier tasks must be counted once, not once for each process
+            sums.gram.zero_()
+            sums.cross.zero_()
     weights, folds = (
         torch.from_numpy(a).to(device) for a in _weights_and_folds(images, counts, config)
     )
     shared = config.radical_statistics == "shared"
     transferred = config.radical_statistics == "transferred"
-    unseen = None
-    for features, targets, rows in lots:
-        if unseen is None and transferred:
-            # The radical head inherits the conservative sums, so its features must fit them.
-            heads.drift = (features[:, -1] - features[:, 0]).mean(0)
-        hidden = heads.hidden(features, torch.arange(features.shape[1], device=device)[None])
-        if unseen is None:
-            unseen = hidden[folds[rows] == HELD_OUT]
-            if hidden.shape[1] > len(statistics) and not shared:
-                statistics.append(statistics[0].copy())
-        for learner in range(max(hidden.shape[1], len(statistics))):
-            h = hidden[:, min(learner, hidden.shape[1] - 1)]
-            statistics[0 if shared else learner].add(h, targets, weights[rows], folds[rows])
-    assert unseen is not None
+    first = next(lots := iter(lots))
+    running = torch.arange(count := first.features.shape[1], device=device)[None]
+    if transferred:  # the radical head inherits the conservative sums, so its features must fit
+        heads.drift = (first.features[:, -1] - first.features[:, 0]).mean(0)
+    if count > len(statistics) and not shared:
+        statistics.append(statistics[0].copy())
+    unseen = heads.hidden(first.features[folds[first.rows] == HELD_OUT], running)
+    for features, targets, rows in chain([first], lots):
+        hidden = heads.hidden(features[team.share], running)
+        about = [column[team.share] for column in (targets, weights[rows], folds[rows])]
+        for learner in range(max(count, len(statistics))):
+            statistics[0 if shared else learner].add(hidden[:, min(learner, count - 1)], *about)
+    for sums in statistics:
+        team.add_up(sums.gram)
+        team.add_up(sums.cross)
 
     ridges: list[float] = []
     trial, solved = [], []

@@ -1,29 +1,32 @@
 """Algorithm 1: the conservative and the radical learner, task after task."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from bicrcl.adaptation import CosineHead, Loss, descend, drift_limit
+from bicrcl.adaptation import CosineHead, Descent, Loss, drift_limit
 from bicrcl.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.analytic import AnalyticHeads, Statistics
 from bicrcl.backbone import Backbone
 from bicrcl.compute import Compute
 from bicrcl.config import Config
-from bicrcl.datasets import ImageSet
+from bicrcl.datasets import ImageSet, Source
 from bicrcl.encoder import Encoder, Trunk
-from bicrcl.errors import BicrclError
+from bicrcl.errors import Diverged
 from bicrcl.features import Extractor
 from bicrcl.fitting import Lot, fit_heads
 from bicrcl.fusion import Fusion
+from bicrcl.journal import Journal
 from bicrcl.loading import chunks, pixel_batches
 from bicrcl.metrics import Task
 from bicrcl.ranges import Ranges, observe, pool
+from bicrcl.team import Team
 
 # Features wait in memory until there are this many. A task's first lot, being a random sample,
 # also sets the standardiser and the gate.
@@ -56,6 +59,7 @@ class Learners(nn.Module):
         # The conservative learner's sums, then the radical's if it keeps its own.
         self.statistics: list[Statistics] = []
         self.ranges: Ranges = {}
+        self.team, self.journal = Team(), Journal()
 
     @property
     def classes(self) -> list[str]:
@@ -140,25 +144,24 @@ class Learners(nn.Module):
         epochs = config.first_epochs if learner == CONSERVATIVE else config.later_epochs
         if epochs == 0:
             return []
+        if not config.augment:
+            self.extractor.keep(images.sources)
         self.imprint(images, learner)
         head = self.conservative_head if learner == CONSERVATIVE else self.radical_head
         adapter = self.encoder.adapter(learner)
         parameters = [*adapter, *head.parameters()]
 
         def probe() -> Tensor:
-            batches = self.extractor.features(images.sources[:PROBE], [learner], "measuring drift")
+            batches = self._features(images.sources[:PROBE], [learner], "measuring drift", False)
             return self.heads.standardise(torch.cat(list(batches)))
 
         with drift_limit(adapter, probe, config.max_drift):
-            return descend(
-                loss, parameters, images, self.classes, epochs, self.extractor, config, random
-            )
+            descent = Descent(loss, parameters, self.extractor, config, self.team, self.journal)
+            return descent.run(images, self.classes, epochs, random)
 
     def imprint(self, images: ImageSet, learner: int) -> None:
         new = images.of(self.tasks[-1].new_classes)
-        for _ in self._imprinting(
-            self._lots(new, [learner], "imprinting", not self.config.augment)
-        ):
+        for _ in self._imprinting(self._lots(new, [learner], "imprinting")):
             pass
 
     def _update_analytic_heads(self, images: ImageSet) -> None:
@@ -174,20 +177,38 @@ class Learners(nn.Module):
             images,
             {c: counts[c] for c in self.classes},
             self.config,
+            self.team,
         )
         self.fusion.threshold.fill_(threshold)
 
-    def _lots(
-        self, images: ImageSet, learners: list[int], description: str, keep: bool = False
-    ) -> Iterator[Lot]:
-        batches = self.extractor.features(images.sources, learners, description, keep)
+    def each_batch(
+        self,
+        name: str | None,
+        sources: Sequence[Source],
+        compute: Callable[[list[Source]], Iterator[Tensor]],
+        row: Tensor,
+    ) -> Iterator[Tensor]:
+        """One pass, shared out among the team and, if it has a name, kept in the journal."""
+        batches = list(chunks(sources, self.extractor.compute.batch_size))
+        spread = partial(self.team.spread, compute=compute, row=row)
+        if name is None:
+            return spread(batches)
+        return self.journal.resumable(name, batches, spread, self.device)
+
+    def _features(
+        self, sources: Sequence[Source], learners: list[int], description: str, kept: bool = True
+    ) -> Iterator[Tensor]:
+        compute = partial(self.extractor.features, learners=learners, description=description)
+        row = torch.empty(len(learners), self.encoder.width, device=self.device)
+        return self.each_batch(description.split()[0] if kept else None, sources, compute, row)
+
+    def _lots(self, images: ImageSet, learners: list[int], description: str) -> Iterator[Lot]:
+        batches = self._features(images.sources, learners, description)
         targets, start = torch.from_numpy(images.targets(self.classes)).to(self.device), 0
         for some in chunks(batches, LOT // self.extractor.compute.batch_size):
             features = torch.cat(some)
             if not features.isfinite().all():
-                raise BicrclError(
-                    'the features hold NaN; lower learning_rate, or set precision = "fp32"'
-                )
+                raise Diverged("the features hold NaN")
             if self.config.standardise and len(self.tasks) == 1 and start == 0:
                 self.heads.fit_standardiser(features[:, 0])
             rows = slice(start, start := start + len(features))

@@ -1,21 +1,22 @@
 """Images stream from disk in batches, decoded by threads while the caller computes."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from itertools import chain, islice
 from typing import TypeVar
 
 import numpy as np
 
 from bicrcl.datasets import Source
-from bicrcl.errors import BicrclError, listing
+from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike, decode
 from bicrcl.machine import cores
 from bicrcl.npz import ArrayRow
-from bicrcl.progress import progress_bar
 
 T = TypeVar("T")
+U = TypeVar("U")
 Decoded = np.ndarray | ImageError
 
 
@@ -25,21 +26,26 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
         yield chunk
 
 
-def decode_ahead(
-    sources: Iterable[ImageLike | ArrayRow], size: int, ahead: int
-) -> Iterator[Decoded]:
-    """Each image's pixels or error, in order, with at most `ahead` more held in memory."""
-    pending: deque[Future[Decoded]] = deque()
+def map_ahead(function: Callable[[T], U], items: Iterable[T], ahead: int) -> Iterator[U]:
+    """The results in order, from threads, with at most `ahead` more held in memory."""
+    pending: deque[Future[U]] = deque()
     pool = ThreadPoolExecutor(min(cores(), 16))
     try:
-        for source in sources:
-            pending.append(pool.submit(_try_decode, source, size))
+        for item in items:
+            pending.append(pool.submit(function, item))
             if len(pending) > ahead:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def decode_ahead(
+    sources: Iterable[ImageLike | ArrayRow], size: int, ahead: int
+) -> Iterator[Decoded]:
+    """Each image's pixels or error."""
+    return map_ahead(partial(_try_decode, size=size), sources, ahead)
 
 
 def pixel_batches(batches: Sequence[Sequence[Source]], size: int) -> Iterator[np.ndarray]:
@@ -53,19 +59,6 @@ def pixel_batches(batches: Sequence[Sequence[Source]], size: int) -> Iterator[np
                 raise BicrclError(f"{source}: {pixels}")
             batch.append(pixels)
         yield np.stack(batch)
-
-
-def check_readable(sources: Sequence[Source]) -> None:
-    """Name every unreadable file now, so that none of them ends a long run halfway."""
-    files = [source for source in sources if isinstance(source, str)]
-    problems = []
-    with progress_bar("checking images", len(files)) as bar:
-        for file, pixels in zip(files, decode_ahead(files, 1, 64), strict=True):
-            if isinstance(pixels, ImageError):
-                problems.append(f"{file}: {pixels}")
-            bar.update()
-    if problems:
-        raise BicrclError(f"mend or remove the images that cannot be read:{listing(problems)}")
 
 
 def image_of(source: ImageLike | ArrayRow) -> ImageLike:

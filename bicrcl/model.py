@@ -1,6 +1,6 @@
 """A run in memory: it learns, predicts and saves."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,18 @@ from bicrcl.accelerated import Accelerated
 from bicrcl.backbone import load_backbone
 from bicrcl.compute import Compute
 from bicrcl.config import Config, continued_config
-from bicrcl.datasets import ImageSet
-from bicrcl.errors import BicrclError
-from bicrcl.evaluation import evaluate, known_images
+from bicrcl.course import Course, prepare
+from bicrcl.datasets import Source
+from bicrcl.errors import BicrclError, Diverged
+from bicrcl.journal import Journal
 from bicrcl.learners import Learners
-from bicrcl.loading import check_readable
-from bicrcl.metrics import record_scores, summarise
+from bicrcl.loading import chunks, pixel_batches
+from bicrcl.metrics import confusion_matrix, record_scores, summarise
 from bicrcl.predictor import Scorer, Scores
-from bicrcl.progress import log
+from bicrcl.progress import log, progress_bar
 from bicrcl.storage import PathLike
-from bicrcl.tasks import Lesson, read_lesson
+from bicrcl.survey import describe
+from bicrcl.tasks import LessonOptions
 
 
 class Model(Scorer):
@@ -61,44 +63,45 @@ class Model(Scorer):
         """The content of `metrics.json`."""
         return summarise(self.learners.tasks)
 
-    def learn(
-        self,
-        data: PathLike,
-        *,
-        tasks: int | None = None,
-        task_sizes: Sequence[int] | None = None,
-        class_order: Sequence[str] | None = None,
-        images: PathLike | None = None,
-        test: PathLike | None = None,
-    ) -> "Model":
-        """Learn new classes, more images of known ones, or both. No old image is needed."""
-        seed = self.config.seed
-        self.learn_lesson(read_lesson(data, seed, tasks, task_sizes, class_order, images, test))
+    def learn(self, data: PathLike, **options: Any) -> "Model":
+        """Learn new classes, more images of known ones, or both. No old image is needed.
+
+        The options are those of `bicrcl-train` that are about the data, such as `tasks` or `test`.
+        """
+        self._check_whole()
+        course = prepare(LessonOptions(**options).read(data, self.config.seed), self.learners.tasks)
+        for classes in course.tasks:
+            self.learn_task(course, classes, Journal())
         return self
 
-    def learn_lesson(self, lesson: Lesson) -> None:
-        self._check_whole()
-        log.info("Known classes: %s", ", ".join(self.classes) or "none")
-        for number, classes in enumerate(lesson.tasks, len(self.learners.tasks) + 1):
-            new = ", ".join(name for name in classes if name not in self.classes) or "none"
-            known = ", ".join(name for name in classes if name in self.classes) or "none"
-            count = len(lesson.train.of(classes))
-            log.info("Task %d, %d images. New: %s. Known: %s.", number, count, new, known)
-        test = self._test_images(lesson)
-        check_readable([*lesson.train.sources, *test.sources])
+    def learn_task(self, course: Course, classes: list[str], journal: Journal) -> None:
+        learners, images = self.learners, course.train.of(classes)
         if self._packed_statistics:
-            self.learners.statistics = runs.unpack(self._packed_statistics, self.learners.device)
+            learners.statistics = runs.unpack(self._packed_statistics, learners.device)
             self._packed_statistics = {}
-        for classes in lesson.tasks:
-            number = len(self.learners.tasks) + 1
-            log.info("Learning task %d on %s", number, self.learners.extractor.compute)
-            self.learners.learn(lesson.train.of(classes), classes)
-            self.learners.record_ranges(lesson.train.of(classes))
-            self._refresh()
-            if seen := test.of(self.classes):
-                result = evaluate(self, seen, lesson.test_name)
-                record_scores(self.learners.tasks, np.array(result["confusion"]))
-                log.info("Accuracy %.2f on %d test images", result["accuracy"], result["images"])
+        log.info("Learning task %d on %s", len(learners.tasks) + 1, learners.extractor.compute)
+        learners.journal = journal
+        learners.learn(images, classes)
+        learners.record_ranges(images)
+        task = learners.tasks[-1]
+        task.image_size, task.fingerprints = describe(images, classes)
+        self._refresh()
+        if seen := course.test.of(self.classes):
+            row = torch.zeros((), dtype=torch.int64, device=learners.device)
+            labels = learners.each_batch("scoring", seen.sources, self._labels, row)
+            found = np.fromiter((label for batch in labels for label in batch.tolist()), np.int64)
+            truth = seen.targets(self.classes)
+            record_scores(learners.tasks, confusion_matrix(truth, found, len(self.classes)))
+            log.info("Accuracy %.2f on %d test images", task.accuracy, task.test_images)
+
+    def _labels(self, sources: list[Source]) -> Iterator[torch.Tensor]:
+        with progress_bar("scoring", len(sources)) as bar:
+            for pixels in pixel_batches(list(chunks(sources, self.batch_size)), self.image_size):
+                probabilities = self.scores(pixels).probabilities
+                if not np.isfinite(probabilities).all():
+                    raise Diverged("the test images give NaN")
+                bar.update(len(pixels))
+                yield torch.from_numpy(probabilities.argmax(1)).to(self.compute.device)
 
     def save(self, out: PathLike) -> None:
         """Write a run, whole or not at all. `out` must be new or empty."""
@@ -143,12 +146,3 @@ class Model(Scorer):
             raise BicrclError(
                 "this model stopped part of the way through a task; load its run again"
             )
-
-    def _test_images(self, lesson: Lesson) -> ImageSet:
-        if lesson.test is None:
-            return ImageSet([], [])
-        classes = list(dict.fromkeys([*self.classes, *lesson.train.classes]))
-        test = known_images(lesson.test, classes, lesson.test_name)
-        if lacking := ", ".join(name for name in classes if name not in test.classes):
-            log.warning("%s: no test image, and so no score, for %s", lesson.test_name, lacking)
-        return test

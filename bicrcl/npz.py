@@ -7,7 +7,6 @@ import tempfile
 import threading
 import weakref
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +15,10 @@ from typing import IO, NamedTuple
 import numpy as np
 
 from bicrcl.errors import BicrclError
+from bicrcl.images.files import MAX_PIXELS
+
+MAX_IMAGES = 20_000_000
+MAX_UNPACKED_BYTES = 2**36  # a part; MedMNIST's largest, at 224 px, is 14 GB
 
 
 class ImageArray:
@@ -38,11 +41,17 @@ class ImageArray:
     def _unpack(self) -> IO[bytes]:
         file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
         weakref.finalize(self, file.close)
+        size, folder = math.prod(self.shape), tempfile.gettempdir()
+        if size > shutil.disk_usage(folder).free:
+            raise BicrclError(
+                f"{self.path}: needs {size:,} bytes in {folder} to unpack; set TMPDIR"
+            )
         with _member(self.path, self.key) as stream:
-            _image_shape(stream, f"{self.path}: {self.key}")
-            shutil.copyfileobj(stream, file)
+            _header(stream)
+            while file.tell() <= size and file.write(stream.read(2**20)):
+                pass
             file.flush()
-        if file.tell() != math.prod(self.shape):
+        if file.tell() != size:
             raise BicrclError(f"{self.path}: {self.key} does not hold the images its header states")
         return file
 
@@ -68,14 +77,16 @@ def read_npz(path: Path) -> dict[str, tuple[list[ArrayRow], list[str]]]:
         array = ImageArray(path, part)
         count = array.shape[0]
         with _member(path, f"{part}_labels") as stream:
+            shape, _, dtype = _header(stream)
+            if len(shape) == 2 and shape[1] > 1:
+                raise BicrclError(f"{path}: is multi-label, but each image must have one class")
+            if math.prod(shape) != count or dtype.kind not in "iu":
+                raise BicrclError(
+                    f"{path}: expected {count} whole numbers in {part}_labels, "
+                    f"found {math.prod(shape)} of {dtype}"
+                )
+            stream.seek(0)
             labels = np.lib.format.read_array(stream, allow_pickle=False)
-        if labels.ndim == 2 and labels.shape[1] > 1:
-            raise BicrclError(f"{path}: is multi-label, but each image must have one class")
-        if labels.size != count or labels.dtype.kind not in "iu":
-            raise BicrclError(
-                f"{path}: expected {count} whole numbers in {part}_labels, "
-                f"found {labels.size} of {labels.dtype}"
-            )
         name_of = {label: str(label) for label in np.unique(labels).tolist()}
         rows = [ArrayRow(array, row) for row in range(count)]
         if rows:
@@ -87,13 +98,15 @@ def read_npz(path: Path) -> dict[str, tuple[list[ArrayRow], list[str]]]:
     return parts
 
 
-def _image_shape(stream: IO[bytes], name: str) -> tuple[int, ...]:
-    """Read the `.npy` header, leaving the stream at the first pixel."""
+def _header(stream: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """An `.npy` file's shape, order and type, leaving the stream at its first value."""
     npy = np.lib.format
     old = npy.read_magic(stream) == (1, 0)
-    shape, fortran, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-        stream
-    )
+    return (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(stream)
+
+
+def _image_shape(stream: IO[bytes], name: str) -> tuple[int, ...]:
+    shape, fortran, dtype = _header(stream)
     if len(shape) < 3 or shape[3:] not in ((), (1,), (3,)):
         raise BicrclError(
             f"{name} has shape {list(shape)}, not [N, H, W] or [N, H, W, 3]; "
@@ -101,6 +114,15 @@ def _image_shape(stream: IO[bytes], name: str) -> tuple[int, ...]:
         )
     if dtype != np.uint8 or fortran:
         raise BicrclError(f"{name} must be uint8 in C order; found {dtype}, {'CF'[fortran]} order")
+    if min(shape) < 0 or not 0 < shape[1] * shape[2] <= MAX_PIXELS:
+        raise BicrclError(
+            f"{name} has images of {shape[2]} x {shape[1]}; 1 to {MAX_PIXELS:,} pixels fit"
+        )
+    if shape[0] > MAX_IMAGES or math.prod(shape) > MAX_UNPACKED_BYTES:
+        raise BicrclError(
+            f"{name} has shape {list(shape)}, over the limit of {MAX_IMAGES:,} images "
+            f"or {MAX_UNPACKED_BYTES:,} bytes"
+        )
     return shape
 
 
@@ -109,7 +131,9 @@ def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield archive
-    except (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+    except BicrclError:
+        raise
+    except Exception as error:  # zipfile and NumPy raise many types for a damaged file
         raise BicrclError(f"{path}: cannot be read as a MedMNIST file: {error}") from error
 
 

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from bicrcl.datasets import at_frame
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike
 from bicrcl.loading import chunks, decode_ahead
@@ -39,26 +40,35 @@ class Predictor(ABC):
     batch_size: int
 
     def predict(
-        self, images: ImageLike | Iterable[ImageLike], batch_size: int | None = None
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        batch_size: int | None = None,
+        *,
+        frame: int | None = None,
     ) -> list[Prediction]:
-        """One result per path, file content, PIL image or uint8 array, in order.
+        """One result per path, file content, PIL image or array, in order.
 
-        An unreadable image gets an `error` in its result and does not stop the rest.
+        An unreadable image gets an `error` in its result and does not stop the rest. `frame` is
+        the one to take from a path that holds several.
         """
         if isinstance(images, np.ndarray):
             images = list(images) if images.ndim == 4 else [images]
         elif isinstance(images, str | bytes) or not isinstance(images, Iterable):
             images = [images]
-        return list(self.stream(images, batch_size))
+        return list(self.stream(images, batch_size, frame=frame))
 
     def stream(
-        self, images: Iterable[ImageLike | ArrayRow], batch_size: int | None = None
+        self,
+        images: Iterable[ImageLike | ArrayRow],
+        batch_size: int | None = None,
+        *,
+        frame: int | None = None,
     ) -> Iterator[Prediction]:
         """As `predict`, but holds only a few batches in memory."""
         batch_size = self.batch_size if batch_size is None else batch_size
         if batch_size < 1:
             raise BicrclError(f"the batch size must be at least 1, not {batch_size}")
-        return self._stream(images, batch_size)
+        return self._stream((at_frame(image, frame) for image in images), batch_size)
 
     @abstractmethod
     def _stream(

@@ -10,7 +10,7 @@ import numpy as np
 
 from bicrcl.client import Client, Refused
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError, ImageLike, picture_of, read_file
+from bicrcl.images import Frame, ImageError, ImageLike, picture_of, read_file
 from bicrcl.loading import chunks, image_of
 from bicrcl.npz import ArrayRow
 from bicrcl.predictor import Prediction, Predictor, answer, path_of
@@ -81,7 +81,8 @@ class Remote(Predictor):
 
 
 def _as_file(image: ImageLike) -> bytes:
-    if isinstance(image, str | os.PathLike | bytes):
+    """The server cannot be told a frame, so that is picked here."""
+    if isinstance(image, str | os.PathLike | bytes) and not isinstance(image, Frame):
         return read_file(image)
     file = io.BytesIO()
     picture_of(image).save(file, "PNG", compress_level=1)

@@ -13,7 +13,16 @@ from bicrcl.analytic import Statistics
 from bicrcl.errors import BicrclError
 from bicrcl.learners import Learners
 from bicrcl.metrics import Task, summarise
-from bicrcl.storage import RUN_FORMAT, RUN_MANIFEST, atomic_folder, manifest, write_json
+from bicrcl.storage import (
+    RUN_FORMAT,
+    RUN_MANIFEST,
+    atomic_folder,
+    checksum,
+    manifest,
+    verify_file,
+    write_json,
+    write_manifest,
+)
 
 WEIGHTS, STATISTICS = "weights.safetensors", "statistics.safetensors"
 RANGES = "ranges."
@@ -73,14 +82,15 @@ def write_run(folder: Path, learners: Learners, packed: Tensors, backbone_sha256
         "tasks": [asdict(task) for task in learners.tasks],
     }
     with atomic_folder(folder) as draft:
-        write_json(draft / RUN_MANIFEST, description)
-        write_json(draft / "metrics.json", summarise(learners.tasks))
+        write_json(metrics := draft / "metrics.json", summarise(learners.tasks))
         for name, tensors in ((WEIGHTS, learnt_tensors(learners)), (STATISTICS, packed)):
             try:
                 save_file({key: t.cpu().contiguous() for key, t in tensors.items()}, draft / name)
             except SafetensorError as error:
                 raise OSError(str(error)) from error
-            (draft / name).chmod((draft / RUN_MANIFEST).stat().st_mode)  # safetensors ignores umask
+            (draft / name).chmod(metrics.stat().st_mode)  # safetensors ignores umask
+        sha256 = {name: checksum(draft / name) for name in (WEIGHTS, STATISTICS)}
+        write_manifest(draft / RUN_MANIFEST, description | {"sha256": sha256})
 
 
 def read_run(folder: Path, learners: Learners, backbone_sha256: str) -> Tensors:
@@ -91,11 +101,10 @@ def read_run(folder: Path, learners: Learners, backbone_sha256: str) -> Tensors:
                 f"{folder}: was trained on other weights than {learners.config.backbone} now "
                 "holds; --backbone FOLDER names a copy of the original"
             )
+        for name in (WEIGHTS, STATISTICS):
+            verify_file(folder / name, content["sha256"][name])
         restore(learners, [Task(**task) for task in content["tasks"]], _map(folder / WEIGHTS))
-        packed = _map(folder / STATISTICS)
-        if packed["conservative.cross"].shape[1:] != learners.heads.weights.shape[1:]:
-            raise TypeError(f"{STATISTICS} belongs to another run")
-    return packed
+    return _map(folder / STATISTICS)
 
 
 def _map(path: Path) -> Tensors:

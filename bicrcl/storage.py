@@ -1,5 +1,6 @@
 """Folders that appear whole or not at all, and the JSON files that describe them."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -15,6 +16,7 @@ PathLike = str | os.PathLike[str]
 
 RUN_MANIFEST, RUN_FORMAT = "run.json", 1
 BUNDLE_MANIFEST, BUNDLE_FORMAT = "bundle.json", 1
+DAMAGED = "damaged or edited, as its checksum differs; restore it from a copy"
 
 
 def check_output(folder: Path) -> None:
@@ -75,12 +77,48 @@ def write_json(path: Path, content: Any) -> None:
     path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n")
 
 
+def write_manifest(path: Path, content: dict[str, Any]) -> None:
+    """JSON that carries its own checksum, replaced in one step."""
+    content = json.loads(json.dumps(content, allow_nan=False))
+    text = json.dumps(content | {"checksum": _content_checksum(content)}, indent=2) + "\n"
+    replace_file(path, text.encode(), path.parent)
+
+
+def _content_checksum(content: dict[str, Any]) -> str:
+    """Of the meaning, so that a tool which changes the line ends does no harm."""
+    rest = {key: value for key, value in content.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def verify_file(path: Path, expected: str) -> None:
+    try:
+        if checksum(path) != expected:
+            raise BicrclError(f"{path}: {DAMAGED}")
+    except OSError as error:
+        raise BicrclError(f"{path}: is missing or unreadable: {error.strerror}") from error
+
+
+def sealed(content: bytes) -> bytes:
+    return hashlib.sha256(content).digest() + content
+
+
+def unsealed(data: bytes) -> bytes:
+    if sealed(content := data[32:]) != data:
+        raise ValueError(DAMAGED)
+    return content
+
+
 def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
         raise BicrclError(f"{path}: {error.strerror}") from error
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise BicrclError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise BicrclError(f"{path}: expected a JSON object")
@@ -96,6 +134,8 @@ def manifest(path: Path, format_version: int) -> Iterator[dict[str, Any]]:
             f"{path}: has format {content.get('format')!r}, but this release reads format "
             f"{format_version}; if a newer release wrote it, upgrade bicrcl"
         )
+    if content.get("checksum") != _content_checksum(content):
+        raise BicrclError(f"{path}: {DAMAGED}")
     try:
         yield content
     except (KeyError, TypeError) as error:

@@ -3,36 +3,82 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from bicrcl.datasets import ImageSet, read_dataset
+from bicrcl.datasets import ImageSet, Source, read_dataset
 from bicrcl.errors import BicrclError, suggestion
+from bicrcl.names import composed
 from bicrcl.storage import PathLike
+
+HOLDOUT = 0.2
 
 
 @dataclass(frozen=True)
 class Lesson:
+    name: str
     tasks: list[list[str]]
     train: ImageSet
     test: ImageSet | None
     test_name: str
+    groups: dict[Source, str]
+    holdout: float | None
+    seed: int
+    frame: int | None
+    skip_unreadable: bool
 
 
-def read_lesson(
-    data: PathLike,
-    seed: int,
-    tasks: int | None = None,
-    task_sizes: Sequence[int] | None = None,
-    class_order: Sequence[str] | None = None,
-    images: PathLike | None = None,
-    test: PathLike | None = None,
-) -> Lesson:
-    dataset = read_dataset(data, images)
-    train = dataset.part("train")
-    scored = dataset.parts.get("test") if test is None else read_dataset(test, images).part("test")
-    plan = plan_tasks(train.classes, seed, tasks, task_sizes, class_order)
-    return Lesson(plan, train, scored, str(test or data))
+@dataclass(frozen=True)
+class LessonOptions:
+    """The options of `bicrcl-train` that are about one call's data, not about the model."""
+
+    tasks: int | None = None
+    task_sizes: Sequence[int] | None = None
+    class_order: Sequence[str] | None = None
+    images: PathLike | None = None
+    test: PathLike | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    frame: int | None = None
+    holdout: float | None = None
+    group_by: str | None = None
+    skip_unreadable: bool = False
+
+    def read(self, data: PathLike, seed: int) -> Lesson:
+        """No pixel is read yet."""
+        read = partial(
+            read_dataset,
+            images=self.images,
+            image_column=self.image_column,
+            label_column=self.label_column,
+            group_by=self.group_by,
+            frame=self.frame,
+        )
+        dataset = read(data)
+        other = dataset if self.test is None else read(self.test)
+        train = dataset.part("train")
+        test = dataset.parts.get("test") if self.test is None else other.part("test")
+        holdout = self.holdout
+        if holdout is not None and not 0 < holdout < 1:
+            raise BicrclError(f"--holdout is a share between 0 and 1, such as 0.2, not {holdout}")
+        if holdout and test is not None:
+            raise BicrclError(f"{other.path}: already gives test images, so leave out --holdout")
+        if self.group_by is not None and test is None:
+            holdout = holdout or HOLDOUT
+        plan = plan_tasks(train.classes, seed, self.tasks, self.task_sizes, self.class_order)
+        return Lesson(
+            name=str(data),
+            tasks=plan,
+            train=train,
+            test=test,
+            test_name=str(other.path),
+            groups=dataset.groups | other.groups,
+            holdout=holdout,
+            seed=seed,
+            frame=self.frame,
+            skip_unreadable=self.skip_unreadable,
+        )
 
 
 def plan_tasks(
@@ -46,7 +92,7 @@ def plan_tasks(
     if class_order is None:
         order = [classes[i] for i in np.random.RandomState(seed).permutation(len(classes))]
     else:
-        order = [str(name) for name in class_order]
+        order = [composed(str(name)) for name in class_order]
         _check_order(order, classes)
     if task_sizes is None:
         tasks = 1 if tasks is None else tasks

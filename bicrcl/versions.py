@@ -1,13 +1,12 @@
 """A bundle's layout on disk. docs/formats.md draws it."""
 
-import hashlib
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bicrcl.errors import BicrclError
-from bicrcl.storage import BUNDLE_FORMAT, BUNDLE_MANIFEST, PathLike, manifest
+from bicrcl.storage import BUNDLE_FORMAT, BUNDLE_MANIFEST, PathLike, manifest, verify_file
 
 GRAPHS = ("encoder", "heads", "fusion")
 ENGINES = ("encoder", "heads")  # the graphs that a GPU runs
@@ -40,11 +39,6 @@ def read_index(bundle: Path) -> dict[str, Any]:
 def version_numbers(bundle: Path) -> list[int]:
     names = (path.stem for path in (bundle / "versions").glob("*.json"))
     return sorted(int(name) for name in names if name.isdecimal())
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @dataclass(frozen=True)
@@ -115,11 +109,3 @@ class Version:
             for step, files in content["sha256"].items():
                 for name, expected in files.items():
                     verify_file(self.files(step) / name, expected)
-
-
-def verify_file(path: Path, expected: str) -> None:
-    try:
-        if checksum(path) != expected:
-            raise BicrclError(f"{path}: damaged, as its checksum differs; restore it from a copy")
-    except OSError as error:
-        raise BicrclError(f"{path}: is missing from the bundle: {error.strerror}") from error

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from images import ImageError, decode  # bicrcl/images.py, copied beside this file
+from images import ImageError, decode  # bicrcl/images/, copied beside this file
 
 
 class TritonPythonModel:

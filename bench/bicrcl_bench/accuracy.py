@@ -14,10 +14,10 @@ from bicrcl import __version__
 from bicrcl.backbone import Backbone, load_backbone
 from bicrcl.compute import Compute
 from bicrcl.config import Config, override
-from bicrcl.loading import check_readable
 from bicrcl.metrics import Task, confusion_matrix, record_scores, summarise
 from bicrcl.progress import log
 from bicrcl.storage import atomic_folder
+from bicrcl.survey import check_readable
 from bicrcl_bench.baselines import Replay
 from bicrcl_bench.cache import Cache, digest, fingerprint
 from bicrcl_bench.methods import METHODS, Method, Plan

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bicrcl.adaptation import descend
+from bicrcl.adaptation import Descent
 from bicrcl.adapters import CONSERVATIVE, RADICAL
 from bicrcl.backbone import Backbone
 from bicrcl.compute import Compute
@@ -100,24 +100,17 @@ class Prototypes(BiCrcl):
             self.adapt(CONSERVATIVE, self.alignment_loss, self.practice(images), random)
             self.means: list[Tensor] = []
         for label in classes:
-            self.means.append(torch.cat(list(self._features(images.of([label])))).mean(0))
+            self.means.append(torch.cat(list(self._side_by_side(images.of([label])))).mean(0))
 
     def logits(self, images: ImageSet) -> Tensor:
         means = functional.normalize(torch.stack(self.means))
-        cosines = [functional.normalize(batch) @ means.T for batch in self._features(images)]
+        cosines = [functional.normalize(batch) @ means.T for batch in self._side_by_side(images)]
         return torch.cat(cosines)[:, None]
 
-    def _features(self, images: ImageSet) -> Iterator[Tensor]:
+    def _side_by_side(self, images: ImageSet) -> Iterator[Tensor]:
         running = [CONSERVATIVE, RADICAL] if self.config.first_epochs else [RADICAL]
         for batch in self.extractor.features(images.sources, running, "features"):
             yield batch.flatten(1)
-
-
-class _Unfrozen(Extractor):
-    """Gradients reach the trunk, so no trunk can be used twice."""
-
-    def offer(self, source: object, trunk: Trunk, wanted_again: bool) -> None:
-        pass
 
 
 class FineTuning(BiCrcl):
@@ -125,23 +118,18 @@ class FineTuning(BiCrcl):
 
     def __init__(self, backbone: Backbone, config: Config, compute: Compute, cache: Cache) -> None:
         super().__init__(backbone, config, compute, cache)
-        self.extractor = _Unfrozen(self.encoder, backbone.image_size, compute)
+        # Gradients reach the trunk, so no trunk can be used twice.
+        self.extractor = Extractor(self.encoder, backbone.image_size, compute)
 
     def learn(self, images: ImageSet, classes: list[str]) -> None:
         images, random = self.begin_task(images, classes)
         self.imprint(images, CONSERVATIVE)
         epochs = self.config.first_epochs if len(self.tasks) == 1 else self.config.later_epochs
         parameters = [*self.encoder.vit.parameters(), *self.conservative_head.parameters()]
-        descend(
-            self.alignment_loss,
-            parameters,
-            images,
-            self.classes,
-            epochs,
-            self.extractor,
-            self.config,
-            random,
+        descent = Descent(
+            self.alignment_loss, parameters, self.extractor, self.config, self.team, self.journal
         )
+        descent.run(images, self.classes, epochs, random)
 
     @torch.no_grad()
     def logits(self, images: ImageSet) -> Tensor:

@@ -87,15 +87,13 @@ class CachingExtractor(Extractor):
         )
 
     def features(
-        self, sources: Sequence[Source], learners: list[int], description: str, keep: bool = False
+        self, sources: Sequence[Source], learners: list[int], description: str
     ) -> Iterator[Tensor]:
         prefixes = [self._adapter_key(learner) for learner in learners]
         keys = [[prefix + fingerprint(source) for prefix in prefixes] for source in sources]
         cached = [all(key in self.cache for key in row) for row in keys]
         missing = [source for source, have in zip(sources, cached, strict=True) if not have]
-        fresh = (
-            row for batch in super().features(missing, learners, description, keep) for row in batch
-        )
+        fresh = (row for batch in super().features(missing, learners, description) for row in batch)
 
         def one(row: list[str], have: bool) -> Tensor:
             if have:

@@ -16,9 +16,11 @@ from bicrcl.datasets import ImageSet
 from bicrcl.encoder import Encoder, reads
 from bicrcl.features import Extractor
 from bicrcl.fitting import Lot, fit_heads
-from bicrcl.loading import check_readable, chunks
+from bicrcl.loading import chunks
 from bicrcl.metrics import accuracy, balanced_accuracy, confusion_matrix
 from bicrcl.progress import progress_bar
+from bicrcl.survey import check_readable
+from bicrcl.team import Team
 from bicrcl_bench.protocols import Split
 
 TIE = 0.5  # points of balanced accuracy
@@ -45,7 +47,9 @@ def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, An
             if config.standardise:
                 heads.fit_standardiser(features[:, 0])
             lot = Lot(features, targets, slice(None))
-            fit_heads(heads, [], [lot], split.train, {c: counts[c] for c in classes}, config)
+            fit_heads(
+                heads, [], [lot], split.train, {c: counts[c] for c in classes}, config, Team()
+            )
             predicted = (heads.project(unseen[:, 0]) @ heads.weights[0]).argmax(1).cpu().numpy()
             confusion = confusion_matrix(split.test.targets(classes), predicted, len(classes))
             scores = {

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from bicrcl.datasets import find_images
 from bicrcl.errors import BicrclError
-from bicrcl.loading import check_readable
+from bicrcl.folders import find_images
+from bicrcl.survey import check_readable
 from bicrcl_export.probes import generated_images
 
 GENERATED_SIDE = 360

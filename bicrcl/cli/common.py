@@ -35,6 +35,15 @@ BackboneOption = Annotated[
 ImagesOption = Annotated[
     Path | None, typer.Option(help="Where a table's images lie, if not beside it.")
 ]
+ImageColumnOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A table's column of images, if unclear.")
+]
+LabelColumnOption = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A table's column of labels, if unclear.")
+]
+FrameOption = Annotated[
+    int | None, typer.Option(min=0, help="The frame to take, from 0, where a file has several.")
+]
 BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
 TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
 TaskSizesOption = Annotated[str | None, typer.Option(metavar="10,10,6", help="Classes per task.")]

@@ -17,6 +17,9 @@ def main(
     data: common.DataArgument,
     as_json: common.JsonOption = False,
     images: common.ImagesOption = None,
+    image_column: common.ImageColumnOption = None,
+    label_column: common.LabelColumnOption = None,
+    frame: common.FrameOption = None,
     batch_size: common.BatchSizeOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "auto",
@@ -27,7 +30,9 @@ def main(
     from bicrcl.datasets import read_dataset
     from bicrcl.evaluation import evaluate
 
-    test = read_dataset(data, images).part("test")
+    test = read_dataset(
+        data, images, image_column=image_column, label_column=label_column, frame=frame
+    ).part("test")
     predictor = bicrcl.load(model, device=device, precision=precision, backbone=backbone)
     result = evaluate(predictor, test, data, batch_size)
     if as_json:

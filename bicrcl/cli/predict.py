@@ -20,13 +20,14 @@ def main(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Images, or folders.")],
     as_json: common.JsonOption = False,
     batch_size: common.BatchSizeOption = None,
+    frame: common.FrameOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "auto",
     backbone: common.BackboneOption = None,
     version: common.VersionOption = False,
 ) -> None:
     """Label images: one line each, in the order given."""
-    from bicrcl.datasets import find_images
+    from bicrcl.folders import find_images
     from bicrcl.progress import log
 
     files = []
@@ -39,7 +40,7 @@ def main(
         raise BicrclError(f"{files[0]}: no such file or folder")
     predictor = bicrcl.load(model, device=device, precision=precision, backbone=backbone)
     failed = 0
-    for result in predictor.stream(files, batch_size):
+    for result in predictor.stream(files, batch_size, frame=frame):
         if "error" in result:
             failed += 1
             log.warning("%s: %s", result["path"], result["error"])

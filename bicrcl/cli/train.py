@@ -1,5 +1,6 @@
 """bicrcl-train"""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,7 +36,24 @@ def main(
     epochs: common.EpochsOption = None,
     seed: Annotated[int | None, Option(help="1993 unless set.")] = None,
     images: common.ImagesOption = None,
+    image_column: common.ImageColumnOption = None,
+    label_column: common.LabelColumnOption = None,
+    frame: common.FrameOption = None,
     test: common.TestOption = None,
+    holdout: Annotated[
+        float | None, Option(metavar="0.2", help="With no test images: set this share aside.")
+    ] = None,
+    group_by: Annotated[
+        str | None,
+        Option(
+            metavar="COLUMN",
+            help="Hold out whole patients or lesions. For folders, a pattern in the path.",
+        ),
+    ] = None,
+    skip_unreadable: Annotated[
+        bool, Option("--skip-unreadable", help="Go on without the images that cannot be read.")
+    ] = False,
+    resume: Annotated[bool, Option("--resume", help="Go on after an interruption.")] = False,
     device: common.DeviceOption = "auto",
     version: common.VersionOption = False,
 ) -> None:
@@ -49,6 +67,13 @@ def main(
         class_order=common.split_names(class_order),
         images=images,
         test=test,
+        image_column=image_column,
+        label_column=label_column,
+        frame=frame,
+        holdout=holdout,
+        group_by=group_by,
+        skip_unreadable=skip_unreadable,
+        resume=resume,
         preset=preset,
         config=config,
         device=device,
@@ -58,13 +83,16 @@ def main(
         epochs=epochs,
         seed=seed,
     )
-    print(describe(model.metrics))
-    print(f"Saved {out}: {len(model.classes)} classes")
+    if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
+        print(describe(model.metrics))
+        print(f"Saved {out}: {len(model.classes)} classes")
 
 
 def describe(metrics: dict[str, Any]) -> str:
     if metrics["acc_last"] is None:
-        return "No test images, so no accuracy; pass --test DATA, or use bicrcl-eval."
+        return (
+            "No test images, so no accuracy; pass --test DATA or --holdout 0.2, or use bicrcl-eval."
+        )
     count = len(metrics["tasks"])
     rows = [["after", "accuracy", *(f"on task {t + 1}" for t in range(count))]]
     for t, scores in enumerate(metrics["accuracy_matrix"]):
@@ -74,3 +102,7 @@ def describe(metrics: dict[str, Any]) -> str:
         f"{common.table(rows)}\nAcc_Last {number(metrics['acc_last'])}  "
         f"Acc_Avg {number(metrics['acc_avg'])}  forgetting {number(metrics['forgetting'])}"
     )
+
+
+if __name__ == "__main__":  # for torchrun -m
+    app()

@@ -25,6 +25,9 @@ def export(
     name: str | None = None,
     check: PathLike | None = None,
     images: PathLike | None = None,
+    image_column: str | None = None,
+    label_column: str | None = None,
+    frame: int | None = None,
     max_drop: float = 0.5,
     update: bool = False,
     stage: bool = False,
@@ -57,7 +60,13 @@ def export(
     from bicrcl_export.choice import Chooser
     from bicrcl_export.recall import images_to_check
 
-    dataset = None if check is None else read_dataset(check, images)
+    dataset = (
+        None
+        if check is None
+        else read_dataset(
+            check, images, image_column=image_column, label_column=label_column, frame=frame
+        )
+    )
     model = run.on_cpu() if isinstance(run, Model) else Model.open(run, "cpu", backbone=backbone)
     real = None if dataset is None else images_to_check(dataset, model.classes)
     options = options.on(torch.cuda.is_available())

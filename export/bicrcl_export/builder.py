@@ -1,6 +1,5 @@
 """Build TensorRT engines from a version's graphs, with `tensorrt` or `tensorrt-rtx`. No PyTorch."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,8 @@ from bicrcl.engines import BUILDERS, Engine, import_builder, logger
 from bicrcl.errors import BicrclError, CheckFailed, listing
 from bicrcl.machine import cache_folder
 from bicrcl.progress import log
-from bicrcl.storage import replace_file
-from bicrcl.versions import ALWAYS_RUN, ENGINES, MAX_BATCH_SIZE, Version, checksum
+from bicrcl.storage import checksum, replace_file, write_manifest
+from bicrcl.versions import ALWAYS_RUN, ENGINES, MAX_BATCH_SIZE, Version
 from bicrcl_export.probes import FEATURE_TOLERANCE, feature_error, generated_images
 from bicrcl_export.repository import write_configs
 
@@ -76,7 +75,7 @@ def build_engines(
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
     description["engines"] = built
-    replace_file(version.manifest, json.dumps(description, indent=2).encode(), version.shelf)
+    write_manifest(version.manifest, description)
     write_configs(version, description)
     for step in ENGINES:
         for other in set(BUILDERS) - {chosen}:

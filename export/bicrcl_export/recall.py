@@ -8,10 +8,11 @@ from bicrcl.bundle import Bundle
 from bicrcl.datasets import Dataset, ImageSet
 from bicrcl.errors import CheckFailed
 from bicrcl.evaluation import known_images
-from bicrcl.loading import check_readable, chunks, pixel_batches
+from bicrcl.loading import chunks, pixel_batches
 from bicrcl.metrics import accuracy, balanced_accuracy, confusion_matrix
 from bicrcl.predictor import Scorer, Scores
 from bicrcl.progress import log, progress_bar
+from bicrcl.survey import check_readable
 from bicrcl_export.check import TOLERANCE, within
 
 CLASS_ALLOWANCE = 4  # times --max-drop: one class has fewer images than the whole, so more noise

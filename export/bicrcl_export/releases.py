@@ -5,7 +5,6 @@ still be answering from. The rest wait on their shelves, where Triton does not s
 """
 
 import contextlib
-import json
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,8 +16,16 @@ import numpy as np
 from bicrcl.bundle import Bundle
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.progress import log
-from bicrcl.storage import BUNDLE_FORMAT, BUNDLE_MANIFEST, atomic_folder, flush_tree, replace_file
-from bicrcl.versions import ENGINES, Version, read_index, verify_file, version_numbers
+from bicrcl.storage import (
+    BUNDLE_FORMAT,
+    BUNDLE_MANIFEST,
+    atomic_folder,
+    flush_tree,
+    replace_file,
+    verify_file,
+    write_manifest,
+)
+from bicrcl.versions import ENGINES, Version, read_index, version_numbers
 from bicrcl_export.probes import generated_images
 from bicrcl_export.repository import entries, entry_config, steps
 
@@ -184,8 +191,7 @@ def _write_index(live: Version, history: list[int], newest: int) -> None:
         "history": history,
         "newest": max(newest, live.number),
     }
-    text = json.dumps(index, indent=2) + "\n"
-    replace_file(live.bundle / BUNDLE_MANIFEST, text.encode(), live.bundle)
+    write_manifest(live.bundle / BUNDLE_MANIFEST, index)
 
 
 def _shelve_all_but(live: Version, *others: Version) -> None:

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 
 from bicrcl import cascade, images
-from bicrcl.storage import replace_file, write_json
-from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version, checksum
+from bicrcl.storage import checksum, replace_file, write_json, write_manifest
+from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version
 
 # Requests that may wait at a step before the next is refused: some seconds of a CPU's work, and a
 # burst's worth for a GPU.
@@ -43,22 +43,28 @@ def write_version(version: Version, description: dict[str, Any]) -> None:
     """All but the graphs, which must be there: Python steps, configs and the manifest."""
     for step in ("decode", "cascade", "learner", "labels"):
         shutil.rmtree(version.folder(step), ignore_errors=True)
-    _python_step(version, "decode", {"image_size": description["image_size"]}, images.__file__)
+    decoder = Path(images.__file__).parent
+    _python_step(
+        version, "decode", {"image_size": description["image_size"]}, *decoder.glob("*.py")
+    )
     # Class names are the user's text, so they go in JSON and never in a config.
     settings = {"classes": description["classes"], "version": version.number}
     _python_step(version, "labels", settings)
     if description["learners"] == "cascade":
         settings = {step: version.step(step) for step in ("encoder", "heads")}
         settings["margin"] = description["margin"]
-        _python_step(version, "cascade", settings, cascade.__file__)
+        _python_step(version, "cascade", settings, Path(cascade.__file__))
     else:
         _learner_step(version, description)
     write_configs(version, description)
-    sha256 = {
-        step: {f.name: checksum(f) for f in version.files(step).iterdir() if f.suffix != ".plan"}
-        for step in steps(description)
-    }
-    write_json(version.manifest, description | {"sha256": sha256})
+    sha256 = {step: _checksums(version.files(step)) for step in steps(description)}
+    write_manifest(version.manifest, description | {"sha256": sha256})
+
+
+def _checksums(folder: Path) -> dict[str, str]:
+    """Engines have their own, since they can be built again."""
+    files = (file for file in sorted(folder.rglob("*.*")) if file.suffix != ".plan")
+    return {file.relative_to(folder).as_posix(): checksum(file) for file in files}
 
 
 def write_configs(version: Version, description: dict[str, Any]) -> None:
@@ -95,12 +101,14 @@ def render(model: str, version: Version, description: dict[str, Any]) -> str:
     )
 
 
-def _python_step(version: Version, step: str, settings: dict[str, Any], *modules: str) -> None:
+def _python_step(version: Version, step: str, settings: dict[str, Any], *modules: Path) -> None:
     folder = version.files(step)
     folder.mkdir(parents=True)
     shutil.copyfile(triton_models() / f"{step}_step.py", folder / "model.py")
     for module in modules:
-        shutil.copyfile(module, folder / Path(module).name)
+        copy = folder / module.relative_to(Path(cascade.__file__).parent)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(module, copy)
     write_json(folder / "settings.json", settings)
 
 

@@ -58,30 +58,32 @@ def ensure_triton() -> Triton:
             f"bicrcl-serve needs Linux and Python 3.11 or 3.12, not {platform.system()} and "
             f"{PYTHON}; or run it in NVIDIA's container with --triton"
         )
-    # The same Pillow as here, so that the server decodes to the very same pixels.
-    pillow = importlib.metadata.version("pillow")
+    # The same versions as here, so that the server decodes to the very same pixels.
+    pins = [
+        f"{package}=={importlib.metadata.version(package)}" for package in ("pillow", "pydicom")
+    ]
     cache = cache_folder()
-    name = f"{SERVER_WHEEL.replace('==', '-')}-python{platform.python_version()}-pillow{pillow}"
+    name = "-".join([SERVER_WHEEL, f"python{platform.python_version()}", *pins]).replace("==", "")
     root = cache.resolve() / name
     triton = Triton(root / "server" / "pytriton" / "tritonserver", _environment(root), gpu=False)
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(cache / f"{name}.lock"):
             if not ((root / "complete").exists() and (root / INTERPRETER).exists()):
-                _install(root, triton, pillow)
+                _install(root, triton, pins)
             _install_backend(triton)
     except OSError as error:
         raise BicrclError(f"{cache}: cannot set up Triton: {error}; set XDG_CACHE_HOME") from error
     return triton
 
 
-def _install(root: Path, triton: Triton, pillow: str) -> None:
+def _install(root: Path, triton: Triton, pins: list[str]) -> None:
     log.info("First use: installing Triton into %s", root)
     shutil.rmtree(root, ignore_errors=True)
     pip = [str(root / INTERPRETER), "-m", "pip", "install"]
     for command in (
         [sys.executable, "-m", "venv", str(root / "env")],
-        [*pip, "numpy<2", "onnxruntime", f"pillow=={pillow}"],
+        [*pip, "numpy<2", "onnxruntime", "imagecodecs", "tifffile", *pins],
         [*pip, "--no-deps", "--target", str(root / "server"), SERVER_WHEEL],
     ):
         done = subprocess.run(command, capture_output=True, text=True, env=triton.environment)

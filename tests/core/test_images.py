@@ -1,12 +1,13 @@
+import gzip
 import io
 
+import imagecodecs
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
-from PIL import Image
+import tifffile
+from PIL import Image, ImageCms
 
-from bicrcl.images import ImageError, decode
+from bicrcl.images import Frame, ImageError, decode
 from support import some_pixels
 
 PIXELS = some_pixels(1, 16)[0]
@@ -16,6 +17,15 @@ def encoded(array, kind="PNG", **options):
     file = io.BytesIO()
     Image.fromarray(array).save(file, kind, **options)
     return file.getvalue()
+
+
+def tiff(array, **options):
+    tifffile.imwrite(file := io.BytesIO(), array, **options)
+    return file.getvalue()
+
+
+def stack(frames, dtype=np.uint8, **options):
+    return tiff(np.stack([np.roll(PIXELS, n, 0) for n in range(frames)]).astype(dtype), **options)
 
 
 def test_every_form_gives_the_same_pixels(tmp_path):
@@ -36,6 +46,81 @@ def test_twelve_bit_images_keep_their_contrast():
     assert decode(encoded(deep), 2)[..., 0].tolist() == [[0, 85], [170, 255]]
 
 
+DULL = 40 + PIXELS // 2  # it reaches neither black nor white, so stretching it would show
+GREY = DULL[..., 0]
+TWINS = {
+    "12-bit grey PNG": (GREY, encoded(GREY * np.uint16(16))),
+    "16-bit grey PNG": (GREY, encoded(GREY * np.uint16(257))),
+    "8 bits in 16": (GREY, encoded(GREY.astype(np.uint16))),
+    "12-bit colour PNG": (DULL, imagecodecs.png_encode(DULL * np.uint16(16))),
+    "12-bit grey and alpha PNG": (
+        GREY,
+        imagecodecs.png_encode(
+            np.dstack([GREY * np.uint16(16), np.full_like(GREY, 65535, np.uint16)])
+        ),
+    ),
+    "12-bit JPEG 2000": (GREY, imagecodecs.jpeg2k_encode(GREY * np.uint16(16))),
+    "12-bit colour TIFF": (DULL, tiff(DULL * np.uint16(16), compression="lzw")),
+    "planar big-endian TIFF": (
+        DULL,
+        tiff(
+            DULL.transpose(2, 0, 1) * np.uint16(64),
+            photometric="rgb",
+            planarconfig="separate",
+            byteorder=">",
+        ),
+    ),
+    "white is zero": (GREY, tiff((255 - GREY) * np.uint16(257), photometric="miniswhite")),
+    "white is zero, 8 bits": (GREY, tiff(255 - GREY, photometric="miniswhite")),
+    "float colour TIFF": (DULL, tiff(DULL / 255, photometric="rgb")),
+    "turned 16-bit TIFF": (
+        GREY,
+        tiff(np.rot90(GREY) * np.uint16(257), extratags=[(274, "H", 1, 6)]),
+    ),
+    "turned 8-bit TIFF": (GREY, tiff(np.rot90(GREY), extratags=[(274, "H", 1, 6)])),
+    "float array": (DULL, DULL / 255),
+    "CMYK": (DULL, Image.fromarray(DULL).convert("CMYK")),
+    "palette": (GREY, Image.fromarray(GREY).quantize()),
+    "opaque alpha": (DULL, encoded(np.dstack([DULL, np.full_like(GREY, 255)]))),
+}
+
+
+@pytest.mark.parametrize("form", TWINS)
+def test_each_form_gives_its_clean_twin(form):
+    twin, image = TWINS[form]
+    np.testing.assert_allclose(decode(image, 16), decode(twin, 16).astype(int), atol=1)
+
+
+@pytest.mark.parametrize("offset", [-1024, 32768])
+def test_a_narrow_band_of_values_is_stretched(offset):
+    band = np.array([[0, 100], [200, 300]]) + offset
+    assert decode(tiff(band.astype(np.int32)), 2)[..., 0].tolist() == [[0, 85], [170, 255]]
+
+
+def test_cmyk_with_a_profile_that_does_not_fit_it_still_opens():
+    picture = Image.fromarray(DULL).convert("CMYK")
+    picture.info["icc_profile"] = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    np.testing.assert_array_equal(decode(picture, 16), DULL)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+def test_the_user_may_pick_a_frame(tmp_path, dtype):
+    (path := tmp_path / "stack").write_bytes(stack(5, dtype))
+    np.testing.assert_array_equal(decode(Frame(str(path), 3), 16), np.roll(PIXELS, 3, 0))
+    with pytest.raises(ImageError, match="0 to 4 has no frame 5"):
+        decode(Frame(str(path), 5), 16)
+    path.write_bytes(encoded(PIXELS))
+    np.testing.assert_array_equal(decode(Frame(str(path), 3), 16), PIXELS)
+
+
+def test_a_huge_file_is_refused_unread(tmp_path):
+    for name, cause in {"a.svs": "a whole-slide image", "a.png": "over the limit"}.items():
+        with (tmp_path / name).open("wb") as file:
+            file.truncate(2**40)
+        with pytest.raises(ImageError, match=cause):
+            decode(tmp_path / name, 8)
+
+
 def test_exif_orientation_and_transparency():
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -52,7 +137,15 @@ def test_exif_orientation_and_transparency():
         (encoded(PIXELS, "TIFF", save_all=True, append_images=[Image.new("L", (4, 4))]), "frames"),
         (b"P5 10000 9000 255 ", "pixels"),
         ("absent.png", "No such file"),
-        (PIXELS / 255, "uint8"),
+        (PIXELS * np.nan, "NaN"),
+        (PIXELS + 1j, "real numbers"),
+        (gzip.compress(bytes(344) + b"n+1\0"), "3-D volume"),
+        (stack(2, tile=(16, 16)), "whole-slide image with 2 frames"),
+        (
+            tiff(np.zeros((8, 8, 5), np.uint16), photometric="minisblack", planarconfig="contig"),
+            "several channels",
+        ),
+        (tiff(PIXELS.astype(np.uint16))[:-99], "truncated TIFF"),
         (PIXELS.transpose(2, 0, 1), r"\[3, 16, 16\]"),
         (None, "NoneType"),
     ],
@@ -62,14 +155,3 @@ def test_exif_orientation_and_transparency():
 def test_bad_images_name_the_cause(image, cause):
     with pytest.raises(ImageError, match=cause):
         decode(image, 8)
-
-
-@given(st.sampled_from(["PNG", "JPEG", "TIFF", "BMP"]), st.integers(0, 300), st.integers(0, 255))
-@pytest.mark.filterwarnings("ignore")
-def test_a_damaged_file_gives_pixels_or_an_image_error(kind, at, byte):
-    data = bytearray(encoded(PIXELS, kind))
-    data[at] = byte
-    try:
-        assert decode(bytes(data), 8).shape == (8, 8, 3)
-    except ImageError as error:
-        assert str(error)

@@ -116,14 +116,14 @@ def test_forward_transfer_then_one_consolidation(train, tmp_path, monkeypatch):
     model = train(write_classes(tmp_path / "1", CLASSES[:2], 6), preset="paper")
     assert model.learners.distinct() == [CONSERVATIVE]
     model.learn(write_classes(tmp_path / "2", CLASSES[2:4], 6))
-    before, starts, descend = adapter(model, CONSERVATIVE), [], learners_module.descend
+    before, starts, descend = adapter(model, CONSERVATIVE), [], learners_module.Descent
     assert not torch.equal(adapter(model, RADICAL), before)
 
     def watched(*arguments):
         starts.append(adapter(model, RADICAL))
         return descend(*arguments)
 
-    monkeypatch.setattr(learners_module, "descend", watched)
+    monkeypatch.setattr(learners_module, "Descent", watched)
     model.learn(write_classes(tmp_path / "3", CLASSES[4:], 6))
     assert torch.equal(starts[0], before)
     expected = 0.99 * before + 0.01 * adapter(model, RADICAL)

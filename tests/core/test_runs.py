@@ -72,6 +72,19 @@ def test_a_truncated_file_is_named(run, tmp_path, name):
         bicrcl.load(tmp_path / "run")
 
 
+@pytest.mark.parametrize("name", ["run.json", "weights.safetensors", "statistics.safetensors"])
+def test_one_changed_byte_is_named(run, tmp_path, name):
+    file = shutil.copytree(run, tmp_path / "run") / name
+    content = file.read_bytes()
+    file.write_bytes(
+        content.replace(b'"ant"', b'"bnt"')
+        if name == "run.json"
+        else content[:-9] + b"?" + content[-8:]
+    )
+    with pytest.raises(BicrclError, match=f"{name}: damaged"):
+        bicrcl.load(tmp_path / "run")
+
+
 def test_a_newer_format_is_refused(run, tmp_path):
     file = shutil.copytree(run, tmp_path / "run") / "run.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))

@@ -1,6 +1,5 @@
 """Engines are really built, for an A100. Only a machine with a GPU runs them."""
 
-import json
 import shutil
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import bicrcl
 from bicrcl import cuda
 from bicrcl.errors import BicrclError
 from bicrcl.machine import cache_folder
+from bicrcl.storage import write_manifest
 from bicrcl.versions import Version
 from bicrcl_export import builder, export
 from bicrcl_export.repository import write_configs
@@ -123,7 +123,7 @@ def test_a_mismatch_says_how_to_rebuild(bundles, tmp_path, monkeypatch, change, 
     version = Version.find(shutil.copytree(bundles["fp16"][1], tmp_path / "bundle"))
     description = version.describe()
     description["engines"] = change and description["engines"] | change
-    version.manifest.write_text(json.dumps(description))
+    write_manifest(version.manifest, description)
     monkeypatch.setattr(cuda, "find_gpu", lambda: cuda.Gpu("A100", 80))
     with pytest.raises(BicrclError, match=f"{message}.*bicrcl-release .*@1 build"):
         bicrcl.load(version.bundle)

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import io
 import itertools
-import json
 import subprocess
 import threading
 import time
@@ -15,6 +14,7 @@ from PIL import Image
 
 import bicrcl
 from bicrcl.client import Client, Refused
+from bicrcl.storage import write_manifest
 from bicrcl.versions import Version
 from bicrcl_export import releases
 from bicrcl_export.mirror import Mirror
@@ -115,7 +115,7 @@ def test_a_bundle_for_a_gpu_is_recast_only_for_a_triton_without_one(staged, tmp_
     version = Version.find(staged)
     description = version.describe() | {"device": "cuda"}
     write_configs(version, description)
-    version.manifest.write_text(json.dumps(description))
+    write_manifest(version.manifest, description)
     (mirror := Mirror(tmp_path, Client("http://127.0.0.1:1"), gpu, None)).place(version)
     assert (
         "KIND_GPU" in (mirror.repository / "bicrcl_encoder_v1" / "config.pbtxt").read_text()

@@ -50,7 +50,7 @@ def latency(
     import numpy as np
 
     from bicrcl.datasets import read_dataset
-    from bicrcl.loading import check_readable
+    from bicrcl.survey import check_readable
     from bicrcl_bench.latency_report import as_text, write_report
     from bicrcl_bench.samples import sample_files
 

@@ -1,0 +1,177 @@
+"""Feed a parser damaged files. It may accept or refuse each, but must not crash or hang.
+
+python tests/fuzz.py PARSER SECONDS [SEED]
+"""
+
+import faulthandler
+import io
+import itertools
+import logging
+import random
+import sys
+import tempfile
+import time
+import warnings
+import zipfile
+from pathlib import Path
+
+import imagecodecs
+import numpy as np
+import openpyxl
+import tifffile
+from PIL import Image
+
+from bicrcl.config import new_config
+from bicrcl.datasets import read_dataset
+from bicrcl.errors import BicrclError
+from bicrcl.images import Frame, ImageError, decode
+from bicrcl.loading import decode_ahead
+from dicoms import CODECS, dicom, item
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
+DEEP = PIXELS[..., 0] * np.uint16(16)
+TOKENS = [
+    b"\0",
+    b"\xff" * 4,
+    b"\0" * 4,
+    b'"',
+    b"\n",
+    b",",
+    b";",
+    b"\\",
+    b"-1",
+    b"9" * 30,
+    b"[" * 2000,
+]
+TOKENS += [b"image", b"label", b"..", b"/", b"nan", b"\xe2\x80\xa8", b"\xff\xfe", b"=", b" ", b"\r"]
+
+
+def saved(write):
+    write(file := io.BytesIO())
+    return file.getvalue()
+
+
+def images():
+    kinds = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "JPEG2000", "PPM")
+    found = [saved(lambda f, k=kind: Image.fromarray(PIXELS).save(f, k)) for kind in kinds]
+    found += [
+        saved(lambda f, c=c: tifffile.imwrite(f, np.stack([DEEP] * 2), compression=c))
+        for c in (None, "lzw")
+    ]
+    found += [saved(lambda f: tifffile.imwrite(f, PIXELS / 255, photometric="rgb", tile=(16, 16)))]
+
+    return [("a", data) for data in (*found, imagecodecs.png_encode(PIXELS * np.uint16(16)))]
+
+
+def dicoms():
+    window = {"WindowCenter": 9, "WindowWidth": 99, "RescaleSlope": 2, "RescaleIntercept": 1}
+    found = [dicom(DEEP, syntax=syntax, BitsStored=12) for syntax in list(CODECS)[1:]]
+    found += [dicom(PIXELS, syntax=next(iter(CODECS))), dicom(DEEP, DEEP, **window)]
+    found += [
+        dicom(DEEP, SharedFunctionalGroupsSequence=[item(FrameVOILUTSequence=[item(**window)])])
+    ]
+    return [("a", data) for data in (*found, dicom(DEEP, syntax="1.2.840.10008.1.2.1.99"))]
+
+
+def tables():
+    book = openpyxl.Workbook()
+    for row in (["image", "label"], ["a.png", 1], ["a", "x"]):
+        book.active.append(row)
+    return [
+        ("l.csv", b'Title\nimage_id;dx;split\na;"x y";train\n\nC:\\b\\a.png;NA;test\n'),
+        ("l.csv", b"image,MEL,NV,UNK\na,1.0,0,0\na.png,0,1,0\n"),
+        ("l.txt", b"a.png big cell\na 3\n"),
+        ("l.xlsx", saved(book.save)),
+    ]
+
+
+def arrays():
+    return [
+        ("m.npz", saved(lambda f: np.savez(f, train_images=PIXELS, train_labels=np.arange(12))))
+    ]
+
+
+def configs():
+    return [
+        (
+            "c.toml",
+            b'epochs = 3\nridge = 1e-3\nread_class_token = [0, 2]\nbackbone = "a/b"\n',
+        )
+    ]
+
+
+def read_image(path):
+    assert decode(Frame(str(path), 0), 8).shape == (8, 8, 3)
+
+
+def read_data(path):
+    for part in read_dataset(path).parts.values():
+        assert len(part.sources) == len(part.labels) > 0
+        if path.suffix == ".npz":
+            list(decode_ahead(part.sources, 4, 1))
+
+
+PARSERS = {
+    "images": (images, read_image),
+    "dicom": (dicoms, read_image),
+    "tables": (tables, read_data),
+    "npz": (arrays, read_data),
+    "config": (configs, lambda path: new_config(path, {})),
+}
+
+
+def damage(data, chance):
+    if data.startswith(b"PK") and chance.random() < 0.7:  # else its own checksums catch nearly all
+        with (
+            zipfile.ZipFile(io.BytesIO(data)) as old,
+            zipfile.ZipFile(out := io.BytesIO(), "w") as new,
+        ):
+            victim = chance.choice(old.namelist())
+            for name in old.namelist():
+                new.writestr(
+                    name, damage(old.read(name), chance) if name == victim else old.read(name)
+                )
+        return out.getvalue()
+    data = bytearray(data)
+    for _ in range(chance.choice([1, 1, 2, 5])):
+        at, source = (chance.randrange(len(data) + 1) for _ in range(2))
+        new = chance.choice(
+            [chance.randbytes(1), chance.choice(TOKENS), data[source : source + 20], b""]
+        )
+        data[at : at + chance.choice([len(new), len(new), len(new), 0, 1, len(data)])] = new
+    return bytes(data)
+
+
+def fuzz(parser, folder, seed=0):
+    """Yields whether each file was accepted. After a failure, that file is still in `folder`."""
+    make, read = PARSERS[parser]
+    samples, chance = make(), random.Random(seed)
+    (folder / "a.png").touch()
+    while True:
+        name, data = chance.choice(samples)
+        (folder / name).write_bytes(damage(data, chance))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                read(folder / name)
+        except ImageError:
+            yield False
+        except BicrclError as error:
+            assert name in str(error), error
+            yield False
+        else:
+            yield True
+
+
+if __name__ == "__main__":
+    logging.disable()
+    faulthandler.enable()
+    folder, end = Path(tempfile.mkdtemp(prefix="fuzz-")), time.process_time() + float(sys.argv[2])
+    print("Files are in", folder, flush=True)
+    results = []
+    for accepted in itertools.takewhile(
+        lambda _: time.process_time() < end, fuzz(sys.argv[1], folder, *map(int, sys.argv[3:]))
+    ):
+        if len(results) % 20 == 0:
+            faulthandler.dump_traceback_later(120, exit=True)
+        results.append(accepted)
+    print(f"{sys.argv[1]}: {len(results)} files, {sum(results)} accepted, no crash or hang")
