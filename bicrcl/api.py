@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from bicrcl.errors import BicrclError
 from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike
 from bicrcl.versions import Version, split_version
-from bicrcl.workspace import UNFINISHED, check_destination
+from bicrcl.workspace import UNFINISHED, begun_with, check_destination
 
 if TYPE_CHECKING:
     from bicrcl.bundle import Bundle
@@ -29,7 +29,7 @@ def train(
     The options are those of `bicrcl-train`, such as `tasks`, `test` or `group_by`. Any setting of
     `Config` may be one too, such as `preset`, `backbone` or `epochs`; they beat the `config` file.
     """
-    from bicrcl.config import continued_config, new_config
+    from bicrcl.config import Config, continued_config, new_config, override, with_changes
     from bicrcl.tasks import LessonOptions
 
     folder, base = (None if path is None else Path(path) for path in (out, from_run))
@@ -39,10 +39,16 @@ def train(
         check_destination(folder, resume)
     elif resume:
         raise BicrclError("resume needs `out`, the folder of the run to go on with")
-    about_data = {key: options.pop(key) for key in vars(LessonOptions()) if key in options}
-    chosen = (
-        new_config(config, options) if base is None else continued_config(base, config, options)
-    )
+    about_data = {key: options.pop(key, None) for key in vars(LessonOptions())}
+    about_data = {key: value for key, value in about_data.items() if value is not None}
+    if folder is not None and resume and (begun := begun_with(folder)):
+        about_data = begun["options"] | about_data
+        base = base or (Path(begun["from_run"]) if begun["from_run"] else None)
+        chosen = with_changes(override(Config(), begun["config"]), config, options)
+    elif base is None:
+        chosen = new_config(config, options)
+    else:
+        chosen = continued_config(base, config, options)
     lesson = LessonOptions(**about_data).read(data, chosen.seed)
 
     from bicrcl.training import train_lesson

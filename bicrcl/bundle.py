@@ -37,6 +37,8 @@ class Bundle(Scorer):
             self.device, self.runtime = "cuda", "TensorRT"
         elif device != "cpu":
             self._try_cuda(insist=device == "cuda")
+        if isinstance(heads := self.graphs["heads"], Session):
+            heads.open_meanwhile()  # it takes as long to load as the encoder
         self.batch_size = MAX_BATCH_SIZE if self.device == "cuda" else 4 * cores()
 
     def scores(self, pixels: np.ndarray) -> Scores:

@@ -12,7 +12,8 @@ IMAGE_NAMES = ["image", "imageid", "imagename", "imagefile", "imagepath", "image
 IMAGE_NAMES += ["imgid", "imgpath", "isicid", "file", "filename", "filepath", "path"]
 LABEL_NAMES = ("label", "labels", "dx", "diagnosis", "class", "classname", "category", "target")
 SPLIT_NAMES = ("split", "subset", "partition")
-ONE, ZERO = re.compile(r"1([.,]0*)?|true", re.I), re.compile(r"0([.,]0*)?|false|", re.I)
+ONE = re.compile(r"1([.,]0*)?(e[+-]?0+)?|true", re.I)
+ZERO = re.compile(r"0([.,]0*)?(e[+-]?0+)?|false|", re.I)
 
 
 def plain(title: str) -> str:

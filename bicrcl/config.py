@@ -105,7 +105,7 @@ def stored_config(run: Path) -> Config:
 def continued_config(run: Path, file: PathLike | None, flags: Mapping[str, Any]) -> Config:
     """The run's settings, with changes to those that its statistics do not depend on."""
     before = stored_config(run)
-    config = override(override(before, _read_toml(file), file), flags)
+    config = with_changes(before, file, flags)
     changes = [
         f"{name} is {old!r}, not {getattr(config, name)!r}"
         for name, old in asdict(before).items()
@@ -114,6 +114,10 @@ def continued_config(run: Path, file: PathLike | None, flags: Mapping[str, Any])
     if changes:
         raise BicrclError(f"{run}: these settings were fixed by its first task:{listing(changes)}")
     return config
+
+
+def with_changes(config: Config, file: PathLike | None, flags: Mapping[str, Any]) -> Config:
+    return override(override(config, _read_toml(file), file), flags)
 
 
 def override(config: Config, values: Mapping[str, Any], source: object = None) -> Config:

@@ -28,7 +28,7 @@ def prepare(lesson: Lesson, earlier: list[Task]) -> Course:
     scored = ImageSet([], [])
     if lesson.test is not None:
         scored = known_images(lesson.test, classes, lesson.test_name)
-    train, test = survey([lesson.train, scored], lesson.skip_unreadable)
+    train, test = survey([lesson.train, scored], lesson.options.skip_unreadable)
     if lost := sorted(set(lesson.train.labels) - set(train.labels)):
         raise BicrclError(f"{lesson.name}: no image of {', '.join(lost)} can be read")
     warn_of_copies(train, test)

@@ -3,6 +3,7 @@
 `bicrcl-serve` copies this file into its Triton backend, so it imports nothing from the package.
 """
 
+import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -39,6 +40,15 @@ class Session:
     def on_gpu(self) -> bool:
         """Where CUDA cannot start, ONNX Runtime falls back to the CPU with only a log line."""
         return self._gpu and CUDA in self._session(self._cores).get_providers()
+
+    def open_meanwhile(self) -> None:
+        """Load it in the background. If that fails, `run` will fail too, and say why."""
+
+        def load() -> None:
+            with contextlib.suppress(LoadError):
+                self._session(self._cores)
+
+        threading.Thread(target=load).start()
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         rows = len(next(iter(inputs.values())))

@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +27,7 @@ class Lesson:
     groups: dict[Source, str]
     holdout: float | None
     seed: int
-    frame: int | None
-    skip_unreadable: bool
+    options: "LessonOptions"
 
 
 @dataclass(frozen=True)
@@ -76,9 +77,13 @@ class LessonOptions:
             groups=dataset.groups | other.groups,
             holdout=holdout,
             seed=seed,
-            frame=self.frame,
-            skip_unreadable=self.skip_unreadable,
+            options=self,
         )
+
+    def as_json(self) -> dict[str, Any]:
+        paths = {"images": self.images, "test": self.test}
+        absolute = {key: path and str(Path(path).absolute()) for key, path in paths.items()}
+        return {key: np.array(v).tolist() for key, v in (vars(self) | absolute).items()}
 
 
 def plan_tasks(

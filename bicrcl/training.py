@@ -16,7 +16,7 @@ from bicrcl.storage import RUN_MANIFEST, read_json
 from bicrcl.survey import describe
 from bicrcl.tasks import Lesson
 from bicrcl.team import Team, joined
-from bicrcl.workspace import Workspace, claimed
+from bicrcl.workspace import PLAN, Workspace, claimed
 
 
 def train_lesson(
@@ -44,9 +44,13 @@ def train_lesson(
         if not team.agree(hashlib.sha256(json.dumps(state).encode()).hexdigest()):
             raise BicrclError("the processes see different data or settings, or do not share --out")
         if space.finished:
-            _check_finished(model, course, config, before, out)
+            _check_finished(model, course, config, out)
+            done = len(course.tasks)
         else:
-            space.begin(plan)
+            if resume and not (space.state / PLAN).exists():
+                log.info("%s: holds nothing to resume, so this starts afresh", out)
+            call = {"config": asdict(config), "options": lesson.options.as_json()}
+            space.begin(plan, call | {"from_run": base and str(base.absolute())})
         if resume:
             log.info("Resuming with %d of %d tasks done", done, len(course.tasks))
         for number, classes in enumerate(course.tasks[done:], before + done + 1):
@@ -75,7 +79,7 @@ def _plan(
     plan = {
         "images": digest.hexdigest(),
         "tasks": course.tasks,
-        "--frame": lesson.frame,
+        "--frame": lesson.options.frame,
         "--from": None if base is None else read_json(base / RUN_MANIFEST)["checksum"],
         **asdict(config),
         "backbone": model.backbone_sha256,
@@ -83,15 +87,16 @@ def _plan(
     return json.loads(json.dumps(plan))
 
 
-def _check_finished(model: Model, course: Course, config: Config, before: int, out: object) -> None:
+def _check_finished(model: Model, course: Course, config: Config, out: object) -> None:
     """A scheduler may run a job again that had just ended. That is no error if it is the same."""
-    learnt = [task.fingerprints for task in model.learners.tasks[before:]]
+    learnt = {pair for task in model.learners.tasks for pair in task.fingerprints.items()}
+    given = describe(course.train, course.train.classes)[1].items()
     settled = {
         "backbone",
         *(k for k, v in asdict(config).items() if v in ("auto", "all", "two-thirds")),
     }
     same = all(getattr(model.config, k) == v for k, v in asdict(config).items() if k not in settled)
-    if not same or learnt != [describe(course.train, classes)[1] for classes in course.tasks]:
+    if not same or not given <= learnt:
         raise BicrclError(
             f"{out}: is a finished run with other data or settings; choose another output folder"
         )

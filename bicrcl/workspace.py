@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from bicrcl.journal import Journal
     from bicrcl.model import Model
 
-UNFINISHED = "unfinished"
+UNFINISHED, PLAN = "unfinished", "plan.json"
 MEND = "mend that, and go on with --resume"
 
 
@@ -36,6 +36,17 @@ def check_destination(out: Path, resume: bool) -> None:
             )
     if out.exists() and any(out.iterdir()):
         raise BicrclError(f"{out}: already exists; choose another output folder, or remove it")
+
+
+def begun_with(out: Path) -> dict[str, Any] | None:
+    """The `config`, `options` and `from_run` of the call that began it, as far as they are kept."""
+    if (out / RUN_MANIFEST).is_file():
+        with manifest(out / RUN_MANIFEST, RUN_FORMAT) as run:
+            return {"config": run["config"], "options": {}, "from_run": None}
+    if (out / UNFINISHED / PLAN).is_file():
+        with manifest(out / UNFINISHED / PLAN, RUN_FORMAT) as plan:
+            return plan["call"]
+    return None
 
 
 @contextlib.contextmanager
@@ -89,9 +100,9 @@ class Workspace:
 
         return Journal(self.state / f"task-{task}" if self.used else None, self.writes)
 
-    def begin(self, plan: dict[str, Any]) -> None:
+    def begin(self, plan: dict[str, Any], call: dict[str, Any]) -> None:
         """`plan` holds all that the result depends on, so a resumed run must have the same."""
-        path = self.state / "plan.json"
+        path = self.state / PLAN
         if self.used and path.exists():
             with manifest(path, RUN_FORMAT) as before:
                 if changed := [key for key in plan if before.get(key) != plan[key]]:
@@ -101,7 +112,7 @@ class Workspace:
                     )
         elif self.writes:
             self.state.mkdir(exist_ok=True)
-            write_manifest(path, {"format": RUN_FORMAT, **plan})
+            write_manifest(path, {"format": RUN_FORMAT, **plan, "call": call})
         if self.writes:
             for draft in self.state.glob(".*.partial"):
                 shutil.rmtree(draft, ignore_errors=True)

@@ -72,7 +72,7 @@ def main(
         frame=frame,
         holdout=holdout,
         group_by=group_by,
-        skip_unreadable=skip_unreadable,
+        skip_unreadable=skip_unreadable or None,
         resume=resume,
         preset=preset,
         config=config,

@@ -39,7 +39,7 @@ def test_hidden_entries_and_link_loops_are_passed_over(tmp_path):
         ("l.tsv", "image\tlabel\na b.png\tNA\nsub/c.png\tbig cell\n"),
         ("l.csv", "File, exported today\n\nsep=;\nimage_id;dx\na b;NA\nc;big cell\n"),
         ("l.csv", "path,class\nC:\\scans\\A B.PNG,NA\npath,class\n/old/sub/c.png,big cell\n"),
-        ("l.csv", "image,big cell,NA,UNK\na b,0.0,1.0,0.0\nc,1,0,0\n"),
+        ("l.csv", "image,big cell,NA,UNK\na b,0.0,1.0,0.0\nc,1.0e+00,0,0\n"),
         ("l.csv", 'image,note,label\na b.png,"two\nlines",NA\nc,,big cell'),
         ("l.txt", "image label\na b NA\nc\tbig cell\n"),
     ],

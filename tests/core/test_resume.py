@@ -84,10 +84,10 @@ def test_only_the_same_command_resumes(train, run, data, tmp_path, fuse):
         bicrcl.train(data, out, from_run=run, resume=True)
     assert contents(out) == before
     for _ in range(2):  # the second finds it finished
-        bicrcl.train(new, out, from_run=run, resume=True)
+        bicrcl.train(new, out, resume=True)
         assert contents(out) == contents(tmp_path / "whole")
     with pytest.raises(BicrclError, match="finished run with other"):
-        bicrcl.train(data, out, from_run=run, resume=True)
+        bicrcl.train(write_classes(new, ["gnu"], 11), out, resume=True)
 
 
 def test_a_full_disk_leaves_the_last_good_state(train, data, tmp_path, monkeypatch):
@@ -135,9 +135,8 @@ def test_kill_9(backbone, data, tmp_path):
             time.sleep(0.002)
         process.kill()
     assert process.returncode == -signal.SIGKILL
-    assert (
-        "Resuming with" in command("bicrcl-train", *arguments, tmp_path / "run", "--resume").stderr
-    )
+    done = command("bicrcl-train", data, "--out", tmp_path / "run", "--resume", "--device", "cpu")
+    assert "Resuming with" in done.stderr and "afresh" not in done.stderr
     assert contents(tmp_path / "run") == contents(tmp_path / "whole")
 
 
