@@ -95,7 +95,7 @@ def warn_of_copies(train: Surveyed, test: Surveyed) -> None:
         names = [f"{both.sources[row]} ({both.labels[row]})" for row in rows[:3]]
         found.setdefault(kind, []).append(" = ".join(names) + " = ..." * (len(rows) > 3))
     for kind, lines in sorted(found.items(), reverse=True):
-        log.warning("%d sets of identical files %s:%s", len(lines), kind, listing(lines))
+        log.warning("identical files %s (sets: %d):%s", kind, len(lines), listing(lines))
 
 
 def warn_of_oddities(train: Surveyed, plan: list[list[str]], earlier: list[Task]) -> None:

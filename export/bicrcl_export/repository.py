@@ -10,8 +10,7 @@ from bicrcl import cascade, images
 from bicrcl.storage import checksum, replace_file, write_json, write_manifest
 from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version
 
-# Requests that may wait at a step before the next is refused: some seconds of a CPU's work, and a
-# burst's worth for a GPU.
+# Requests that may wait at a step before the next is refused.
 QUEUE = {"cpu": 64, "cuda": 1024}
 DECODERS = {"cpu": 1, "cuda": 8}
 
