@@ -74,9 +74,7 @@ def _summaries(extractor: Extractor, images: ImageSet) -> list[Tensor]:
     """For each block, [N, 1, 2, width]."""
     batches = []
     with progress_bar("frozen pass", len(images)) as bar:
-        for trunk in extractor.trunks(
-            list(chunks(images.sources, extractor.compute.batch_size)), False
-        ):
+        for trunk in extractor.trunks(list(chunks(images.sources, extractor.compute.batch_size))):
             batches.append([*trunk.summaries, extractor.encoder.summarise(trunk.tokens)])
             bar.update(len(trunk.tokens))
     return [torch.cat(block).float() for block in zip(*batches, strict=True)]
