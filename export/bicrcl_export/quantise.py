@@ -122,6 +122,7 @@ def quantise(encoder: Encoder, ranges: Ranges, symmetric: bool) -> Encoder:
 
     The adapters stay float side branches: beside the backbone's weights theirs would round to
     zero. A last block that keeps one token stays float too, since it costs next to nothing.
+    With `symmetric`, so does the layer after GELU: no fixed scale suits all of its tokens.
     """
     quantised = encoder.sharing_copy()
     blocks: Any = quantised.vit.blocks
@@ -130,7 +131,7 @@ def quantise(encoder: Encoder, ranges: Ranges, symmetric: bool) -> Encoder:
             continue
         after_gelu = block.mlp.fc2 if can_fold(block.mlp) else None
         for name, layer in list(block.named_modules()):
-            if isinstance(layer, nn.Linear):
+            if isinstance(layer, nn.Linear) and not (symmetric and layer is after_gelu):
                 seen = ranges[f"{index}.{name}"]
                 rounded: nn.Module = (
                     SymmetricLinear(layer, seen)
