@@ -4,15 +4,22 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from bicrcl.config import Config
 from bicrcl.errors import BicrclError
+from bicrcl.familiarity import Familiarity
 
 FIT, HELD_OUT = 0, 1
 BAND = 512
+
+
+def folds_of(ranks: np.ndarray) -> np.ndarray:
+    """Every fifth image of a class is held out, from its second: a class of two has one too."""
+    return np.where(ranks % 5 == 1, HELD_OUT, FIT)
 
 
 class AnalyticHeads(nn.Module):
@@ -36,6 +43,7 @@ class AnalyticHeads(nn.Module):
         self.register_buffer("drift", torch.zeros(features))
         self.register_buffer("projection", torch.randn(features, projection, generator=generator))
         self.register_buffer("weights", torch.zeros(2, self.width, 0))
+        self.familiarity = Familiarity(self.width)
 
     def fit_standardiser(self, features: Tensor) -> None:
         """From φ [N, features]. A dimension that hardly varies here is not blown up."""
@@ -62,11 +70,15 @@ class AnalyticHeads(nn.Module):
         """φ [N, K, features] and learner [1 or N, K] → h [N, K, width], corrected for drift."""
         return self.project(features - learner[..., None].to(features.dtype) * self.drift)
 
-    def forward(self, features: Tensor, learner: Tensor) -> Tensor:
-        """φ [N, K, features] and learner [1 or N, K] → logits [N, K, classes]."""
+    def forward(self, features: Tensor, learner: Tensor) -> tuple[Tensor, Tensor]:
+        """φ [N, K, features], learner [1 or N, K] → logits [N, K, classes], unfamiliarity [N, 1].
+
+        Unfamiliarity comes from the first learner listed, and is set for the conservative one.
+        """
         hidden = self.hidden(features, learner)
         conservative, radical = hidden @ self.weights[0], hidden @ self.weights[1]
-        return torch.where(learner[..., None] == 0, conservative, radical)
+        logits = torch.where(learner[..., None] == 0, conservative, radical)
+        return logits, self.familiarity(hidden[:, 0], logits[:, 0])
 
 
 @dataclass
@@ -79,17 +91,37 @@ class Statistics:
 
     gram: Tensor  # [2, width, width]
     cross: Tensor  # [2, width, classes]
+    mass: Tensor  # [2, classes]: the sum of each class's weights
+    total: Tensor  # [2]: the sum of all weights, retired classes' too
 
     @classmethod
     def empty(cls, width: int, device: torch.device) -> "Statistics":
         gram = torch.zeros(2, width, width, dtype=torch.float64, device=device)
-        return cls(gram, gram.new_zeros(2, width, 0))
+        return cls(gram, gram.new_zeros(2, width, 0), gram.new_zeros(2, 0), gram.new_zeros(2))
 
     def copy(self) -> "Statistics":
-        return Statistics(self.gram.clone(), self.cross.clone())
+        return Statistics(*(tensor.clone() for tensor in self.tensors()))
+
+    def tensors(self) -> list[Tensor]:
+        return list(vars(self).values())
 
     def grow(self, classes: int) -> None:
         self.cross = functional.pad(self.cross, (0, classes - self.cross.shape[-1]))
+        self.mass = functional.pad(self.mass, (0, classes - self.mass.shape[-1]))
+
+    def regroup(self, merge: Tensor) -> None:
+        """`merge` [classes, new classes] has a 1 where a class becomes a new one, or part of it."""
+        self.cross, self.mass = self.cross @ merge, self.mass @ merge
+
+    def remove_means(self, classes: Tensor) -> None:
+        """Take out what can be told apart of the classes in a mask: their means, not their spread.
+
+        Left in, their images would count against any class that is later learnt in their place.
+        """
+        for gram, cross, mass in zip(self.gram, self.cross, self.mass, strict=True):
+            if (gone := classes & (mass > 0)).any():
+                roots = cross[:, gone] / mass[gone].sqrt()
+                gram.addmm_(roots, roots.T, alpha=-1)
 
     def add(self, hidden: Tensor, targets: Tensor, weights: Tensor, folds: Tensor) -> None:
         """h [N, width], and each image's class, weight and fold [N]."""
@@ -101,6 +133,8 @@ class Statistics:
                 end = start + BAND
                 self.gram[fold, start:end, :end].addmm_(h[:, start:end].T, h[:, :end])
             self.cross[fold].index_add_(1, targets[rows], (h * root[rows]).T)
+            self.mass[fold].index_add_(0, targets[rows], weights[rows].double())
+            self.total[fold] += weights[rows].double().sum()
 
     def mirror(self) -> None:
         """Fill the upper triangle from the lower. `add` leaves that to be done once, before use."""
@@ -148,12 +182,13 @@ class Statistics:
 
     def pack(self) -> dict[str, Tensor]:
         """For storage: a symmetric matrix needs only one triangle."""
-        return {"gram": torch.cat(self._lower_rows(), 1), "cross": self.cross}
+        return vars(self) | {"gram": torch.cat(self._lower_rows(), 1)}
 
     @classmethod
-    def unpack(cls, gram: Tensor, cross: Tensor, device: torch.device) -> "Statistics":
-        statistics = cls.empty(cross.shape[1], device)
-        statistics.cross = cross.to(device, copy=True)
+    def unpack(cls, packed: dict[str, Tensor], device: torch.device) -> "Statistics":
+        gram, statistics = packed["gram"], cls.empty(packed["cross"].shape[1], device)
+        for name in ("cross", "mass", "total"):
+            setattr(statistics, name, packed[name].to(device, copy=True))
         rows = statistics._lower_rows()
         for row, stored in zip(rows, gram.split([row.shape[1] for row in rows], 1), strict=True):
             row.copy_(stored)

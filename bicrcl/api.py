@@ -1,24 +1,29 @@
 """The package's two verbs. Each imports what it needs when called, to keep start-up short."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from bicrcl.errors import BicrclError
-from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike
+from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike, check_output, read_json
 from bicrcl.versions import Version, split_version
 from bicrcl.workspace import UNFINISHED, begun_with, check_destination
 
 if TYPE_CHECKING:
     from bicrcl.bundle import Bundle
+    from bicrcl.config import Config
     from bicrcl.model import Model
+    from bicrcl.relabelling import Changes, Renames
     from bicrcl.remote import Remote
 
 
 def train(
-    data: PathLike,
+    data: PathLike | None = None,
     out: PathLike | None = None,
     *,
     from_run: PathLike | None = None,
+    rename: "Renames | None" = None,
+    retire: Iterable[str] | str | None = None,
     resume: bool = False,
     config: PathLike | None = None,
     device: str = "auto",
@@ -28,8 +33,17 @@ def train(
 
     The options are those of `bicrcl-train`, such as `tasks`, `test` or `group_by`. Any setting of
     `Config` may be one too, such as `preset`, `backbone` or `epochs`; they beat the `config` file.
+    `rename` and `retire` change the labels of `from_run` first, and need no `data`.
     """
-    from bicrcl.config import Config, continued_config, new_config, override, with_changes
+    from bicrcl.config import (
+        Config,
+        continued_config,
+        new_config,
+        override,
+        stored_config,
+        with_changes,
+    )
+    from bicrcl.relabelling import plan_changes
     from bicrcl.tasks import LessonOptions
 
     folder, base = (None if path is None else Path(path) for path in (out, from_run))
@@ -41,19 +55,48 @@ def train(
         raise BicrclError("resume needs `out`, the folder of the run to go on with")
     about_data = {key: options.pop(key, None) for key in vars(LessonOptions())}
     about_data = {key: value for key, value in about_data.items() if value is not None}
+    changes: Changes = {}
     if folder is not None and resume and (begun := begun_with(folder)):
         about_data = begun["options"] | about_data
+        changes = begun.get("changes", {})
         base = base or (Path(begun["from_run"]) if begun["from_run"] else None)
         chosen = with_changes(override(Config(), begun["config"]), config, options)
     elif base is None:
         chosen = new_config(config, options)
     else:
         chosen = continued_config(base, config, options)
+    if rename or retire:
+        if base is None:
+            raise BicrclError("--rename and --retire need --from RUN, the run whose labels change")
+        stored_config(base)
+        changes = plan_changes(read_json(base / RUN_MANIFEST)["classes"], rename, retire)
+    if data is None:
+        if base is None or not changes:
+            raise BicrclError("DATA is missing; only --rename and --retire, with --from, need none")
+        if about_data:
+            flag = min(about_data).replace("_", "-")
+            raise BicrclError(f"--{flag} needs DATA to learn; bicrcl-eval scores a run")
+        return _relabel(base, changes, chosen, folder, device)
     lesson = LessonOptions(**about_data).read(data, chosen.seed)
 
     from bicrcl.training import train_lesson
 
-    return train_lesson(lesson, chosen, folder, base, device, resume)
+    return train_lesson(lesson, changes, chosen, folder, base, device, resume)
+
+
+def _relabel(
+    base: Path, changes: "Changes", config: "Config", out: Path | None, device: str
+) -> "Model":
+    if out is not None:
+        check_output(out)
+
+    from bicrcl.model import Model
+
+    model = Model.open(base, device, config=config)
+    model.apply(changes)
+    if out is not None:
+        model.save(out)
+    return model
 
 
 def load(

@@ -1,5 +1,6 @@
 """Load a frozen ViT from the Hugging Face hub or a folder."""
 
+import contextlib
 import hashlib
 import json
 import pickle
@@ -28,6 +29,8 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
 )
 PAPER_IMAGE_SIZE = 224
+# Other libraries leave a model in the hub's cache without its card.
+LICENCES = {"google/vit-base-patch16-224": "apache-2.0", "facebook/dinov2-small": "apache-2.0"}
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Backbone:
     std: Colour
     image_size: int
     sha256: str  # of the kept weights and the colour statistics, whatever their layout
+    licence: str | None = None
 
 
 def load_backbone(
@@ -72,7 +76,22 @@ def load_backbone(
         digest.update(kept[key].contiguous().numpy().data)
     name = str(local.resolve()) if local.is_dir() else name
     vit.requires_grad_(False).eval()
-    return Backbone(name, vit, layout.mean, layout.std, size, digest.hexdigest())
+    return Backbone(
+        name, vit, layout.mean, layout.std, size, digest.hexdigest(), _licence(name, folder)
+    )
+
+
+def _licence(name: str, folder: Path) -> str | None:
+    """As its model card or timm's config states it."""
+    patterns = {
+        "README.md": r"(?m)^license: *['\"]?([\w.+-]+)",
+        "config.json": r'"license": *"(.+?)"',
+    }
+    for file, pattern in patterns.items():
+        with contextlib.suppress(OSError):
+            if stated := re.search(pattern, (folder / file).read_text(errors="replace")):
+                return stated[1]
+    return LICENCES.get(name)
 
 
 def _download(name: str) -> Path:
@@ -85,7 +104,7 @@ def _download(name: str) -> Path:
             return Path(cached).parent
     try:
         # The small files come first, so cached weights mean that the download is whole.
-        huggingface_hub.snapshot_download(name, allow_patterns="*.json")
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "README.md"])
         for pattern in WEIGHT_FILES:
             folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=pattern))
             if _weight_files(folder):

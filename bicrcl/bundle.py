@@ -7,6 +7,7 @@ import numpy as np
 from bicrcl.cascade import cascade
 from bicrcl.errors import BicrclError
 from bicrcl.machine import check_device, cores
+from bicrcl.metrics import Task
 from bicrcl.predictor import Scorer, Scores
 from bicrcl.progress import log
 from bicrcl.sessions import LoadError, Session, has_cuda
@@ -26,6 +27,7 @@ class Bundle(Scorer):
         version.verify()
         self.classes, self.image_size = self.description["classes"], self.description["image_size"]
         self.learners = self.description["learners"]
+        self.tasks = [Task(**task) for task in self.description["tasks"]]
         self.graphs: dict[str, Graph] = {
             step: Session(version.graph(step), cores(), split=step == "encoder") for step in GRAPHS
         }
@@ -42,19 +44,21 @@ class Bundle(Scorer):
         self.batch_size = MAX_BATCH_SIZE if self.device == "cuda" else 4 * cores()
 
     def scores(self, pixels: np.ndarray) -> Scores:
-        logits = self.logits(pixels, ALWAYS_RUN[self.learners])
+        logits, unfamiliarity = self.heads(pixels, ALWAYS_RUN[self.learners])
         radical_ran = np.full(len(pixels), self.learners == "both")
         if self.learners == "cascade":
             logits, radical_ran = cascade(
-                logits, lambda rows: self.logits(pixels[rows], [1]), self.description["margin"]
+                logits, lambda rows: self.heads(pixels[rows], [1])[0], self.description["margin"]
             )
         probabilities, disagreement = self.run("fusion", logits=logits)
-        return Scores(logits, probabilities, disagreement[:, 0], radical_ran)
+        return Scores(logits, probabilities, disagreement[:, 0], radical_ran, unfamiliarity[:, 0])
 
-    def logits(self, pixels: np.ndarray, learners: list[int]) -> np.ndarray:
+    def heads(self, pixels: np.ndarray, learners: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Logits and unfamiliarity. The graphs of format 1 give only the first."""
         learner = np.tile(np.array(learners, np.int32), (len(pixels), 1))
         (features,) = self.run("encoder", pixels=pixels, learner=learner)
-        return self.run("heads", features=features, learner=learner)[0]
+        logits, *more = self.run("heads", features=features, learner=learner)
+        return logits, more[0] if more else np.zeros((len(pixels), 1), np.float32)
 
     def run(self, step: str, **inputs: np.ndarray) -> list[np.ndarray]:
         try:

@@ -100,7 +100,7 @@ class Engine:
         if not context.execute_async_v3(int(self._stream)):
             raise BicrclError(f"{self._path}: TensorRT could not run it; its message is above")
         outputs = []
-        for name in self._outputs:
+        for name in sorted(self._outputs):  # the graphs' order, which an engine need not keep
             outputs.append(
                 array := np.empty(tuple(context.get_tensor_shape(name)), self._types[name])
             )

@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable, Sequence
 
+from bicrcl.escaping import for_terminal
+
 
 class BicrclError(Exception):
     """The call or its input is wrong. The message names the file and the cause."""
@@ -35,4 +37,4 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 def listing(lines: Sequence[str], limit: int = 20) -> str:
     """Several problems as indented lines, to follow a message's first line."""
     more = [f"... and {len(lines) - limit} more"] if len(lines) > limit else []
-    return "".join(f"\n  {line}" for line in [*lines[:limit], *more])
+    return "".join(f"\n  {for_terminal(line)}" for line in [*lines[:limit], *more])

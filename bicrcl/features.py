@@ -61,7 +61,8 @@ class Extractor:
             if needed == sources and not kept:
                 yield trunk
             else:
-                yield _stack([(fresh | kept)[source] for source in sources])
+                rows = fresh | kept
+                yield _stack([rows[source] for source in sources])
 
     def augmented_trunks(self, passes: list[list[Source]], moves: np.ndarray) -> Iterator[Trunk]:
         """`moves` has a row for each image: whether to flip it, and its quarter turns."""

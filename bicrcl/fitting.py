@@ -1,4 +1,4 @@
-"""Add a task to the statistics, then solve the analytic heads and set the gate."""
+"""Add a task to the statistics, then solve the analytic heads."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -9,17 +9,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bicrcl.analytic import FIT, HELD_OUT, AnalyticHeads, Statistics
+from bicrcl.analytic import HELD_OUT, AnalyticHeads, Statistics, folds_of
+from bicrcl.calibration import Unseen
 from bicrcl.config import Config
 from bicrcl.datasets import ImageSet
-from bicrcl.fusion import gate_threshold, symmetric_kl
 from bicrcl.team import Team
+
+UNSEEN = 2048  # held-out images of a task that are enough to set the thresholds
 
 
 class Lot(NamedTuple):
     features: Tensor  # [N, 1 or 2 learners, features]
     targets: Tensor  # [N]
     rows: slice  # its place among the task's images
+
+
+class Fit(NamedTuple):
+    statistics: list[Statistics]  # those to keep
+    ridges: list[float]
+    trial: Tensor  # the conservative head without the held-out fold
+    unseen: Unseen
 
 
 def fit_heads(
@@ -30,8 +39,8 @@ def fit_heads(
     counts: dict[str, int],
     config: Config,
     team: Team,
-) -> tuple[list[Statistics], list[float], float]:
-    """Set `heads.weights`. Returns the statistics to keep, each β and the gate's threshold.
+) -> Fit:
+    """Set `heads.weights`.
 
     `counts` gives every class so far, in order, with its images in this task and earlier ones.
     Every process of the team gets all the lots, and adds up only its share of their rows.
@@ -41,8 +50,8 @@ def fit_heads(
     for sums in statistics:
         sums.grow(len(counts))
         if not team.leads:  # earlier tasks must be counted once, not once for each process
-            sums.gram.zero_()
-            sums.cross.zero_()
+            for tensor in sums.tensors():
+                tensor.zero_()
     weights, folds = (
         torch.from_numpy(a).to(device) for a in _weights_and_folds(images, counts, config)
     )
@@ -54,23 +63,38 @@ def fit_heads(
         heads.drift = (first.features[:, -1] - first.features[:, 0]).mean(0)
     if count > len(statistics) and not shared:
         statistics.append(statistics[0].copy())
-    unseen = heads.hidden(first.features[folds[first.rows] == HELD_OUT], running)
+    held_out: list[tuple[Tensor, Tensor]] = []
     for features, targets, rows in chain([first], lots):
+        if sum(len(kept) for kept, _ in held_out) < UNSEEN:
+            held_out.append((features[folds[rows] == HELD_OUT], targets[folds[rows] == HELD_OUT]))
         hidden = heads.hidden(features[team.share], running)
         about = [column[team.share] for column in (targets, weights[rows], folds[rows])]
         for learner in range(max(count, len(statistics))):
             statistics[0 if shared else learner].add(hidden[:, min(learner, count - 1)], *about)
     for sums in statistics:
-        team.add_up(sums.gram)
-        team.add_up(sums.cross)
+        for tensor in sums.tensors():
+            team.add_up(tensor)
+    ridges, trial = _solve_heads(heads, statistics, config)
 
+    features, targets = map(torch.cat, zip(*held_out, strict=True))
+    hidden = heads.hidden(features, running)
+    logits = torch.stack([hidden[:, learner] @ trial[learner].float() for learner in (0, -1)], 1)
+    here = torch.from_numpy(np.bincount(images.targets(list(counts)), minlength=len(counts)))
+    unseen = Unseen(hidden[:, 0], logits, targets, here.to(device))
+    return Fit(statistics[:1] if transferred else statistics, ridges, trial[0], unseen)
+
+
+def _solve_heads(
+    heads: AnalyticHeads, statistics: list[Statistics], config: Config
+) -> tuple[list[float], list[Tensor]]:
+    """Returns each β, and each head without the held-out fold."""
     ridges: list[float] = []
     trial, solved = [], []
     for sums in statistics:
         sums.mirror()
         if config.ridge != "auto":
             ridge, head = config.ridge, sums.trial_head(config.ridge)
-        elif ridges and transferred:  # nearly the same sums as the conservative learner's
+        elif ridges and config.radical_statistics == "transferred":  # nearly the same sums
             ridge, head = ridges[0], sums.trial_head(ridges[0])
         else:
             ridge, head = sums.cross_validate(near=ridges[0] if ridges else None)
@@ -78,12 +102,7 @@ def fit_heads(
         trial.append(head)
         solved.append(sums.solve(ridge))
     heads.weights = torch.stack([solved[0], solved[-1]]).float()
-
-    # On images that a head was fitted to, the learners agree far more than they will in use.
-    logits = [unseen[:, learner] @ trial[learner].float() for learner in (0, -1)]
-    disagreement = symmetric_kl(logits[0], logits[1], config.temperature)
-    threshold = float(gate_threshold(disagreement, config.gate_deviations)) if len(unseen) else 0.0
-    return statistics[:1] if transferred else statistics, ridges, threshold
+    return ridges, trial
 
 
 def _weights_and_folds(
@@ -93,6 +112,4 @@ def _weights_and_folds(
     totals = np.array([counts[label] for label in images.labels])
     here = Counter(images.labels)
     ranks = images.ranks() + totals - [here[label] for label in images.labels]
-    # Every fifth image of a class, from its second: a class of two is validated too.
-    folds = np.where(ranks % 5 == 1, HELD_OUT, FIT)
-    return (1 / totals if config.balance_classes else np.ones(len(images))), folds
+    return (1 / totals if config.balance_classes else np.ones(len(images))), folds_of(ranks)

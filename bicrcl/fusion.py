@@ -37,15 +37,21 @@ class Fusion(nn.Module):
     """Eq. 9 and 11 with a stored threshold. The label (Eq. 12) is the likeliest class."""
 
     threshold: Tensor
+    calibrated: Tensor  # the temperature of the probabilities. It changes no label
 
     def __init__(self, temperature: float) -> None:
         super().__init__()
         self.temperature = temperature
         self.register_buffer("threshold", torch.zeros(()))
+        self.register_buffer("calibrated", torch.tensor(temperature))
 
     def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         """[N, 1 or 2 learners, classes] → probabilities [N, classes], disagreement [N, 1]."""
+        fused, disagreement = self.fused(logits)
+        return torch.softmax(fused / self.calibrated, -1), disagreement
+
+    def fused(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         conservative, radical = logits[:, 0], logits[:, -1]
         disagreement = symmetric_kl(conservative, radical, self.temperature)
         fused = fuse(conservative, radical, disagreement > self.threshold, self.temperature)
-        return torch.softmax(fused / self.temperature, -1), disagreement
+        return fused, disagreement

@@ -14,6 +14,7 @@ from bicrcl.adaptation import CosineHead, Descent, Loss, drift_limit
 from bicrcl.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.analytic import AnalyticHeads, Statistics
 from bicrcl.backbone import Backbone
+from bicrcl.calibration import Calibration, Unseen
 from bicrcl.compute import Compute
 from bicrcl.config import Config
 from bicrcl.datasets import ImageSet, Source
@@ -21,15 +22,15 @@ from bicrcl.encoder import Encoder, Trunk
 from bicrcl.errors import Diverged
 from bicrcl.features import Extractor
 from bicrcl.fitting import Lot, fit_heads
-from bicrcl.fusion import Fusion
+from bicrcl.fusion import Fusion, gate_threshold
 from bicrcl.journal import Journal
 from bicrcl.loading import chunks, pixel_batches
-from bicrcl.metrics import Task
+from bicrcl.metrics import Task, image_counts
 from bicrcl.ranges import Ranges, observe, pool
 from bicrcl.team import Team
 
 # Features wait in memory until there are this many. A task's first lot, being a random sample,
-# also sets the standardiser and the gate.
+# also sets the standardiser and the drift.
 LOT = 1024
 PROBE = 32  # images on which an adapter's drift is measured
 OBSERVED = 8  # images of each class from which int8 takes its ranges
@@ -43,6 +44,7 @@ class Learners(nn.Module):
         self.encoder = Encoder(backbone, config, generator)
         self.heads = AnalyticHeads(self.encoder.width, backbone.vit.embed_dim, config, generator)
         self.fusion = Fusion(config.temperature)
+        self.calibration = Calibration()
         self.conservative_head = CosineHead(self.encoder.width)
         self.radical_head = CosineHead(self.encoder.width)
         self.to(compute.device).eval()
@@ -169,17 +171,23 @@ class Learners(nn.Module):
         running = [CONSERVATIVE] if self._adapters_equal() else [CONSERVATIVE, RADICAL]
         # A task with no training has not imprinted yet, and a later task will need its rows.
         lots = self._imprinting(self._lots(images, running, "fitting heads"))
-        counts = sum((Counter(task.images) for task in self.tasks), Counter[str]())
-        self.statistics, self.tasks[-1].ridge, threshold = fit_heads(
-            self.heads,
-            self.statistics,
-            lots,
-            images,
-            {c: counts[c] for c in self.classes},
-            self.config,
-            self.team,
+        counts = image_counts(self.tasks)
+        fit = fit_heads(self.heads, self.statistics, lots, images, counts, self.config, self.team)
+        self.statistics, self.tasks[-1].ridge = fit.statistics, fit.ridges
+        # On images that a head was fitted to, the learners agree far more than they will in use.
+        _, disagreement = self.fusion.fused(fit.unseen.logits)
+        deviations = self.config.gate_deviations
+        self.fusion.threshold.fill_(
+            gate_threshold(disagreement, deviations) if len(disagreement) else 0
         )
-        self.fusion.threshold.fill_(threshold)
+        self.calibrate(fit.trial, fit.unseen)
+
+    def calibrate(self, trial: Tensor, unseen: Unseen | None = None) -> None:
+        counts = torch.tensor(list(image_counts(self.tasks).values()), device=self.device)
+        sums, ridge = self.statistics[0], self.tasks[-1].ridge[0]
+        self.calibration.fit(
+            self.heads.familiarity, self.fusion, sums, trial, ridge, counts, unseen
+        )
 
     def each_batch(
         self,

@@ -1,5 +1,6 @@
 """Accuracy of one model, and of a sequence of tasks. All figures are percentages."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
@@ -22,6 +23,15 @@ class Task:
     accuracy: float | None = None  # over the test images of all classes seen so far
     balanced_accuracy: float | None = None
     accuracy_by_task: list[float | None] = field(default_factory=list)
+    evaluation: dict[str, Any] | None = None  # in full, for the newest task only
+    # Each change of labels that followed the task: old names to new ones, or to None if retired.
+    relabelled: list[dict[str, str | None]] = field(default_factory=list)
+
+
+def image_counts(tasks: Sequence[Task]) -> dict[str, int]:
+    """Every class in order, with its training images over all tasks."""
+    counts = sum((Counter(task.images) for task in tasks), Counter[str]())
+    return {name: counts[name] for task in tasks for name in task.new_classes}
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:

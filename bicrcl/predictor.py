@@ -2,17 +2,20 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import tee
 from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from bicrcl.datasets import at_frame
+from bicrcl.assessment import Answers
+from bicrcl.datasets import Source, at_frame
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike
-from bicrcl.loading import chunks, decode_ahead
+from bicrcl.loading import chunks, decode_ahead, pixel_batches
+from bicrcl.metrics import Task
 from bicrcl.npz import ArrayRow
+from bicrcl.progress import progress_bar
 
 
 class Scores(NamedTuple):
@@ -20,6 +23,13 @@ class Scores(NamedTuple):
     probabilities: np.ndarray  # [N, classes]
     disagreement: np.ndarray  # [N]
     radical_ran: np.ndarray  # [N]
+    unfamiliarity: np.ndarray  # [N], or zeros from a model that has no threshold
+
+    def answers(self) -> Answers:
+        differ = self.logits[:, 0].argmax(1) != self.logits[:, -1].argmax(1)
+        return Answers(
+            self.probabilities, self.disagreement, self.radical_ran, differ, self.unfamiliarity
+        )
 
 
 class Prediction(TypedDict, total=False):
@@ -31,12 +41,16 @@ class Prediction(TypedDict, total=False):
     probabilities: dict[str, float]
     disagreement: float | None
     radical_ran: bool
+    learners_differ: bool
+    unfamiliar: bool | None
+    unfamiliarity: float | None
     version: int  # only from a server, whose model can change between two images
     error: str
 
 
 class Predictor(ABC):
     classes: list[str]
+    tasks: list[Task]  # empty where the history is not known
     batch_size: int
 
     def predict(
@@ -85,6 +99,13 @@ class Scorer(Predictor):
     def scores(self, pixels: np.ndarray) -> Scores:
         """Score uint8 [N, size, size, 3]."""
 
+    def score_all(self, sources: Sequence[Source], description: str) -> Iterator[Scores]:
+        """A batch at a time. An unreadable image is an error."""
+        with progress_bar(description, len(sources)) as bar:
+            for pixels in pixel_batches(list(chunks(sources, self.batch_size)), self.image_size):
+                yield self.scores(pixels)
+                bar.update(len(pixels))
+
     def _stream(
         self, images: Iterable[ImageLike | ArrayRow], batch_size: int
     ) -> Iterator[Prediction]:
@@ -104,7 +125,7 @@ class Scorer(Predictor):
         scores = self.scores(np.stack(pixels))
         if not np.isfinite(scores.probabilities).all():
             raise BicrclError("the model gives NaN: its weights are damaged, or overflow in fp16")
-        for _, *row in zip(*scores, strict=True):
+        for row in zip(*scores.answers(), strict=True):
             yield answer(self.classes, *row)
 
 
@@ -113,12 +134,21 @@ def path_of(image: ImageLike | ArrayRow) -> str | None:
 
 
 def answer(
-    classes: list[str], probabilities: np.ndarray, disagreement: float, radical_ran: bool
+    classes: list[str],
+    probabilities: np.ndarray,
+    disagreement: float,
+    radical_ran: bool,
+    learners_differ: bool,
+    unfamiliarity: float,
 ) -> Prediction:
+    """From one row of `Answers`."""
     return {
         "label": classes[probabilities.argmax()],
         "confidence": float(probabilities.max()),
         "probabilities": dict(zip(classes, probabilities.tolist(), strict=True)),
         "disagreement": float(disagreement) if radical_ran else None,
         "radical_ran": bool(radical_ran),
+        "learners_differ": bool(learners_differ),
+        "unfamiliar": bool(unfamiliarity > 1) if unfamiliarity else None,
+        "unfamiliarity": float(unfamiliarity) or None,
     }

@@ -5,9 +5,11 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 
+from bicrcl.assessment import FIGURES
 from bicrcl.client import Client, Refused
 from bicrcl.errors import BicrclError
 from bicrcl.images import Frame, ImageError, ImageLike, picture_of, read_file
@@ -25,6 +27,7 @@ class Remote(Predictor):
 
     def __init__(self, url: str) -> None:
         self.client, self.batch_size = Client(url), 16
+        self.tasks = []
         try:
             self.classes = self._infer([GREY_PIXEL])["classes"][0].tolist()
         except Refused as error:
@@ -62,7 +65,8 @@ class Remote(Predictor):
                 results[rows[int(bad[1])]] = {"error": bad[2]}
                 continue
             for at, row in enumerate(rows):
-                figures = (found[name][at, 0] for name in ("disagreement", "radical_ran"))
+                # A version in format 1 lacks some.
+                figures: list[Any] = [found[n][at, 0] if n in found else 0 for n in FIGURES]
                 results[row] = answer(
                     found["classes"][at].tolist(), found["probabilities"][at], *figures
                 )

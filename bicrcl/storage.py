@@ -14,8 +14,8 @@ from bicrcl.errors import BicrclError
 
 PathLike = str | os.PathLike[str]
 
-RUN_MANIFEST, RUN_FORMAT = "run.json", 1
-BUNDLE_MANIFEST, BUNDLE_FORMAT = "bundle.json", 1
+RUN_MANIFEST, RUN_FORMAT = "run.json", 2
+BUNDLE_MANIFEST, BUNDLE_FORMAT = "bundle.json", 2
 DAMAGED = "damaged or edited, as its checksum differs; restore it from a copy"
 
 
@@ -28,6 +28,21 @@ def check_output(folder: Path) -> None:
         raise BicrclError(f"{folder}: cannot be written, since {parent} is not a writable folder")
     if folder.resolve() == Path.cwd() or os.path.ismount(folder):
         raise BicrclError(f"{folder}: cannot be replaced in one step; name a folder inside it")
+
+
+def check_output_file(path: Path, suffix: str) -> None:
+    """It may replace a file, so the suffix keeps a slip of the hand from costing data."""
+    if path.suffix.lower() != suffix or path.is_dir():
+        raise BicrclError(f"{path}: name a file that ends in {suffix}")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise BicrclError(f"{path}: cannot be written, as {path.parent} is not a writable folder")
+
+
+def write_output_file(path: Path, content: bytes) -> None:
+    try:
+        replace_file(path, content, path.parent)
+    except OSError as error:
+        raise BicrclError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 @contextmanager
@@ -126,13 +141,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 @contextmanager
-def manifest(path: Path, format_version: int) -> Iterator[dict[str, Any]]:
+def manifest(path: Path, newest_format: int) -> Iterator[dict[str, Any]]:
     """Yield a run's or bundle's description. A field that the block misses counts as damage."""
     content = read_json(path)
-    if content.get("format") != format_version:
+    if content.get("format") not in range(1, newest_format + 1):
         raise BicrclError(
-            f"{path}: has format {content.get('format')!r}, but this release reads format "
-            f"{format_version}; if a newer release wrote it, upgrade bicrcl"
+            f"{path}: has format {content.get('format')!r}, but this release reads formats "
+            f"1 to {newest_format}; if a newer release wrote it, upgrade bicrcl"
         )
     if content.get("checksum") != _content_checksum(content):
         raise BicrclError(f"{path}: {DAMAGED}")

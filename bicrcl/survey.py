@@ -11,7 +11,7 @@ from bicrcl.datasets import ImageSet, Source
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images import Frame, ImageError, picture_of, read_file
 from bicrcl.loading import image_of, map_ahead
-from bicrcl.metrics import Task
+from bicrcl.metrics import Task, image_counts
 from bicrcl.progress import log, progress_bar
 
 FEW_IMAGES = 10
@@ -36,19 +36,7 @@ class Surveyed(ImageSet):
 
 def survey(parts: Sequence[ImageSet], skip_unreadable: bool) -> list[Surveyed]:
     """Name all the unreadable images of all the parts at once."""
-    problems, surveyed = [], []
-    with progress_bar("checking images", sum(map(len, parts))) as bar:
-        for images in parts:
-            facts, good = np.zeros(len(images), FACTS), np.ones(len(images), bool)
-            for row, found in enumerate(map_ahead(_facts, images.sources, 64)):
-                if isinstance(found, ImageError):
-                    problems.append(f"{images.sources[row]}: {found}")
-                    good[row] = False
-                else:
-                    facts[row] = found
-                bar.update()
-            whole = Surveyed(images.sources, images.labels, facts)
-            surveyed.append(whole if good.all() else whole.take(np.flatnonzero(good)))
+    surveyed, problems = _read_all(parts)
     if problems and not skip_unreadable:
         raise BicrclError(
             f"{len(problems)} images cannot be read; mend or remove them, or pass "
@@ -62,9 +50,25 @@ def survey(parts: Sequence[ImageSet], skip_unreadable: bool) -> list[Surveyed]:
 def check_readable(sources: Sequence[Source]) -> None:
     """For the commands that cannot skip an image."""
     files = [source for source in sources if isinstance(source, str)]
-    found = zip(files, map_ahead(_facts, files, 64), strict=True)
-    if problems := [f"{file}: {cause}" for file, cause in found if isinstance(cause, ImageError)]:
+    if problems := _read_all([ImageSet(files, [""] * len(files))])[1]:
         raise BicrclError(f"mend or remove the images that cannot be read:{listing(problems)}")
+
+
+def _read_all(parts: Sequence[ImageSet]) -> tuple[list[Surveyed], list[str]]:
+    problems, surveyed = [], []
+    with progress_bar("checking images", sum(map(len, parts))) as bar:
+        for images in parts:
+            facts, good = np.zeros(len(images), FACTS), np.ones(len(images), bool)
+            for row, found in enumerate(map_ahead(_facts, images.sources, 64)):
+                if isinstance(found, ImageError):
+                    problems.append(f"{images.sources[row]}: {found}")
+                    good[row] = False
+                else:
+                    facts[row] = found
+                bar.update()
+            whole = Surveyed(images.sources, images.labels, facts)
+            surveyed.append(whole if good.all() else whole.take(np.flatnonzero(good)))
+    return surveyed, problems
 
 
 def _facts(source: Source) -> tuple[bytes, tuple[int, int]] | ImageError:
@@ -100,7 +104,7 @@ def warn_of_copies(train: Surveyed, test: Surveyed) -> None:
 
 def warn_of_oddities(train: Surveyed, plan: list[list[str]], earlier: list[Task]) -> None:
     """Rare classes, and tasks that repeat an earlier one or look unlike them."""
-    counts = sum((Counter(task.images) for task in earlier), Counter(train.labels))
+    counts = Counter(image_counts(earlier)) + Counter(train.labels)
     if few := [f"{name} ({counts[name]})" for name in train.classes if counts[name] < FEW_IMAGES]:
         log.warning(
             "under %d training images, so expect a low recall: %s", FEW_IMAGES, ", ".join(few)

@@ -12,6 +12,7 @@ from bicrcl.course import Course, prepare
 from bicrcl.errors import BicrclError, Diverged
 from bicrcl.model import Model
 from bicrcl.progress import log
+from bicrcl.relabelling import Changes
 from bicrcl.storage import RUN_MANIFEST, read_json
 from bicrcl.survey import describe
 from bicrcl.tasks import Lesson
@@ -20,9 +21,15 @@ from bicrcl.workspace import PLAN, Workspace, claimed
 
 
 def train_lesson(
-    lesson: Lesson, config: Config, out: Path | None, base: Path | None, device: str, resume: bool
+    lesson: Lesson,
+    changes: Changes,
+    config: Config,
+    out: Path | None,
+    base: Path | None,
+    device: str,
+    resume: bool,
 ) -> Model:
-    """`base` is the run to build on."""
+    """`base` is the run to build on, once its labels have had their `changes`."""
     with joined(device) as team, contextlib.ExitStack() as stack:
         if out is not None and team.leads:
             stack.enter_context(claimed(out, resume))
@@ -30,16 +37,19 @@ def train_lesson(
         space = Workspace(out, team.leads)
         if saved := space.latest():
             model = Model.open(saved, device, backbone=config.backbone)
+        elif base is None:
+            model = Model(config, device)
         else:
-            model = (
-                Model(config, device) if base is None else Model.open(base, device, config=config)
-            )
+            model = Model.open(base, device, config=config)
+            model.apply(changes)
         learners = model.learners
         learners.team = team
         stack.callback(setattr, learners, "team", Team())
-        before = 0 if base is None else len(read_json(base / RUN_MANIFEST)["tasks"])
+        origin = {} if base is None else read_json(base / RUN_MANIFEST)
+        before = len(origin.get("tasks", []))
         course, done = prepare(lesson, learners.tasks[:before]), len(learners.tasks) - before
-        plan = _plan(course, lesson, config, model, base)
+        plan = _plan(course, lesson, config, model)
+        plan |= {"--from": origin.get("checksum"), "--rename or --retire": changes or None}
         state = [plan, done, sorted(space.journal(before + done + 1).found)]
         if not team.agree(hashlib.sha256(json.dumps(state).encode()).hexdigest()):
             raise BicrclError("the processes see different data or settings, or do not share --out")
@@ -50,7 +60,9 @@ def train_lesson(
             if resume and not (space.state / PLAN).exists():
                 log.info("%s: holds nothing to resume, so this starts afresh", out)
             call = {"config": asdict(config), "options": lesson.options.as_json()}
-            space.begin(plan, call | {"from_run": base and str(base.absolute())})
+            space.begin(
+                plan, call | {"from_run": base and str(base.absolute()), "changes": changes}
+            )
         if resume:
             log.info("Resuming with %d of %d tasks done", done, len(course.tasks))
         for number, classes in enumerate(course.tasks[done:], before + done + 1):
@@ -62,16 +74,14 @@ def train_lesson(
                 journal.discard()
                 raise
             team.wait()  # until all have read it
-            space.save_task(model)
+            space.save_task(model, last=classes is course.tasks[-1])
         space.finish()
         team.wait()
         return model
 
 
-def _plan(
-    course: Course, lesson: Lesson, config: Config, model: Model, base: Path | None
-) -> dict[str, Any]:
-    """All that the result depends on. It names no image."""
+def _plan(course: Course, lesson: Lesson, config: Config, model: Model) -> dict[str, Any]:
+    """The data and settings that the result depends on. It names no image."""
     digest = hashlib.sha256()
     for part in (course.train, course.test):
         digest.update(part.facts.tobytes())
@@ -80,7 +90,6 @@ def _plan(
         "images": digest.hexdigest(),
         "tasks": course.tasks,
         "--frame": lesson.options.frame,
-        "--from": None if base is None else read_json(base / RUN_MANIFEST)["checksum"],
         **asdict(config),
         "backbone": model.backbone_sha256,
     }

@@ -117,10 +117,10 @@ class Workspace:
             for draft in self.state.glob(".*.partial"):
                 shutil.rmtree(draft, ignore_errors=True)
 
-    def save_task(self, model: "Model") -> None:
+    def save_task(self, model: "Model", last: bool) -> None:
         if self.writes:
             try:
-                model.save(saved := self.state / f"after-{len(model.learners.tasks)}")
+                model.save(saved := self.state / f"after-{len(model.tasks)}", report=last)
             except BicrclError as error:
                 raise BicrclError(f"{error}; {MEND}") from error
             for folder in self.state.glob("*-[0-9]*"):

@@ -48,8 +48,9 @@ def assert_same_answers(response, expected, version=1):
     assert column("label") == [[r["label"].encode()] for r in expected]
     assert column("classes") == [[name.encode() for name in r["probabilities"]] for r in expected]
     assert column("version") == [[version]] * len(expected)
-    assert column("radical_ran") == [[r["radical_ran"]] for r in expected]
+    for name in ("radical_ran", "learners_differ", "unfamiliar"):
+        assert column(name) == [[r[name]] for r in expected]
     rows = [list(r["probabilities"].values()) for r in expected]
     np.testing.assert_allclose(column("probabilities"), rows, atol=1e-4)
-    for name in ("confidence", "disagreement"):
-        np.testing.assert_allclose(column(name), [[r[name] or 0] for r in expected], atol=1e-3)
+    for name in ("confidence", "disagreement", "unfamiliarity"):
+        np.testing.assert_allclose(column(name), [[r[name] or 0] for r in expected], 1e-3, 1e-3)

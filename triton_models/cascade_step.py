@@ -20,29 +20,32 @@ class TritonPythonModel:
     def execute(self, requests: list[Any]) -> list[Any]:
         parts = [pb_utils.get_input_tensor_by_name(r, "pixels").as_numpy() for r in requests]
         pixels = np.concatenate(parts)
+        logits, unfamiliarity = self._heads(pixels, 0)
         logits, ran = cascade(
-            self._logits(pixels, 0),
-            lambda rows: self._logits(pixels[rows], 1),
-            self.settings["margin"],
+            logits, lambda rows: self._heads(pixels[rows], 1)[0], self.settings["margin"]
         )
+        outputs = {"logits": logits, "radical_ran": ran[:, None], "unfamiliarity": unfamiliarity}
         cuts = np.cumsum([len(part) for part in parts])[:-1]
         return [
-            pb_utils.InferenceResponse(list(map(pb_utils.Tensor, ("logits", "radical_ran"), rows)))
-            for rows in zip(np.split(logits, cuts), np.split(ran[:, None], cuts), strict=True)
+            pb_utils.InferenceResponse(list(map(pb_utils.Tensor, outputs, rows)))
+            for rows in zip(*(np.split(output, cuts) for output in outputs.values()), strict=True)
         ]
 
-    def _logits(self, pixels: np.ndarray, learner: int) -> np.ndarray:
+    def _heads(self, pixels: np.ndarray, learner: int) -> list[np.ndarray]:
         which = pb_utils.Tensor("learner", np.full((len(pixels), 1), learner, np.int32))
-        features = self._call("encoder", [pb_utils.Tensor("pixels", pixels), which], "features")
-        return self._call("heads", [features, which], "logits").as_numpy().copy()
+        (features,) = self._call(
+            "encoder", [pb_utils.Tensor("pixels", pixels), which], ["features"]
+        )
+        scores = self._call("heads", [features, which], ["logits", "unfamiliarity"])
+        return [tensor.as_numpy().copy() for tensor in scores]
 
-    def _call(self, step: str, inputs: list[Any], output: str) -> Any:
+    def _call(self, step: str, inputs: list[Any], outputs: list[str]) -> list[Any]:
         response = pb_utils.InferenceRequest(
             model_name=self.settings[step],
             inputs=inputs,
-            requested_output_names=[output],
+            requested_output_names=outputs,
             preferred_memory=pb_utils.PreferredMemory(pb_utils.TRITONSERVER_MEMORY_CPU, 0),
         ).exec()
         if response.has_error():
             raise pb_utils.TritonModelException(response.error().message())
-        return pb_utils.get_output_tensor_by_name(response, output)
+        return [pb_utils.get_output_tensor_by_name(response, name) for name in outputs]

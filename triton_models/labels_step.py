@@ -1,4 +1,4 @@
-"""Triton step: probabilities → the label (Eq. 12), with this version's class names."""
+"""Triton step: scores → the label (Eq. 12) and its flags, with this version's class names."""
 
 import json
 from pathlib import Path
@@ -20,7 +20,11 @@ class TritonPythonModel:
         return [self._answer(request) for request in requests]
 
     def _answer(self, request: Any) -> Any:
-        probabilities = pb_utils.get_input_tensor_by_name(request, "probabilities").as_numpy()
+        probabilities, logits, unfamiliarity = (
+            pb_utils.get_input_tensor_by_name(request, name).as_numpy()
+            for name in ("probabilities", "logits", "unfamiliarity")
+        )
+        choices = logits.argmax(2)
         if not np.isfinite(probabilities).all():
             return pb_utils.InferenceResponse(error=pb_utils.TritonError("the model gave NaN"))
         outputs = {
@@ -28,5 +32,7 @@ class TritonPythonModel:
             "confidence": probabilities.max(1, keepdims=True),
             "classes": np.tile(self.classes, (len(probabilities), 1)),
             "version": np.full((len(probabilities), 1), self.version, np.int32),
+            "unfamiliar": unfamiliarity > 1,
+            "learners_differ": choices[:, :1] != choices[:, -1:],
         }
         return pb_utils.InferenceResponse([pb_utils.Tensor(*output) for output in outputs.items()])

@@ -31,7 +31,7 @@ class BiCrcl(Learners):
         running = self.distinct()
         learner = torch.tensor([running], device=self.device)
         batches = self.extractor.features(images.sources, running, "scoring")
-        return torch.cat([self.heads(features, learner) for features in batches])
+        return torch.cat([self.heads(features, learner)[0] for features in batches])
 
 
 class Crcl(BiCrcl):

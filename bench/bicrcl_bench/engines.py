@@ -33,10 +33,12 @@ class _Function(Scorer):
         self, run: Callable[[np.ndarray], Sequence[np.ndarray]], classes: list[str], size: int
     ) -> None:
         self.run, self.classes, self.image_size, self.batch_size = run, classes, size, 8
+        self.tasks = []
 
     def scores(self, pixels: np.ndarray) -> Scores:
         logits, probabilities, disagreement = self.run(pixels)
-        return Scores(logits, probabilities, disagreement, np.ones(len(pixels), bool))
+        ran = np.ones(len(pixels), bool)
+        return Scores(logits, probabilities, disagreement, ran, np.zeros(len(pixels)))
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,7 @@ class Racer:
         scores: dict[str, Any] = {}
         if scored and engine.trained:
             log.info("Scoring %s on %d images", engine.name, len(scored))
-            scores = self.worker.ask(evaluate, scored, "DATA")
+            scores = self.worker.ask(evaluate, scored, "DATA").summary()
         return row | {key: scores.get(key) for key in ("images", "accuracy", "balanced_accuracy")}
 
 

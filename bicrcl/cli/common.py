@@ -13,18 +13,14 @@ import typer
 
 from bicrcl import __version__
 from bicrcl.errors import BicrclError
+from bicrcl.escaping import for_terminal
 from bicrcl.machine import Device, Precision, reuse_freed_memory
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a bundle, BUNDLE@VERSION or a server's URL.")
 ]
-DataArgument = Annotated[
-    Path,
-    typer.Argument(
-        metavar="DATA",
-        help="Class folders (perhaps under train/ and test/), a table, a list or a MedMNIST .npz.",
-    ),
-]
+DATA = "Class folders (perhaps under train/ and test/), a table, a list or a MedMNIST .npz."
+DataArgument = Annotated[Path, typer.Argument(metavar="DATA", help=DATA)]
 DeviceOption = Annotated[Device, typer.Option(help="Where to compute.")]
 PrecisionOption = Annotated[
     Precision, typer.Option(help="For a run. auto: fp32 on a CPU, mixed on a GPU.")
@@ -79,7 +75,7 @@ def new_app() -> typer.Typer:
 class _Messages(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + for_terminal(record.getMessage(), lines=True), file=sys.stderr)
 
 
 def reporting(command: Callable[..., None]) -> Callable[..., None]:
@@ -98,7 +94,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
         try:
             command(**options)
         except BicrclError as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"error: {for_terminal(error, lines=True)}", file=sys.stderr)
             raise typer.Exit(error.exit_status) from None
         finally:
             log.removeHandler(handler)
@@ -121,13 +117,13 @@ def split_numbers(text: str, flag: str, least: int = 1) -> list[int]:
     return [int(part) for part in parts]
 
 
-def number(value: float | None) -> str:
-    return "-" if value is None else f"{value:.2f}"
+def number(value: float | None, digits: int = 2) -> str:
+    return "-" if value is None else f"{value:.{digits}f}"
 
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Plain columns: the first flush left, the rest flush right."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[for_terminal(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(
         "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 
 import bicrcl
 from bicrcl.cli import common
@@ -16,10 +16,17 @@ app = common.new_app()
 @app.command(epilog="Example: bicrcl-train blood/ --out run --tasks 4")
 @common.reporting
 def main(
-    data: common.DataArgument,
     out: Annotated[Path, Option(metavar="RUN", help="The new run's folder.")],
+    data: Annotated[Path | None, Argument(metavar="[DATA]", help=common.DATA)] = None,
     from_run: Annotated[
         Path | None, Option("--from", metavar="RUN", help="Go on from this run, with its settings.")
+    ] = None,
+    rename: Annotated[
+        list[str] | None,
+        Option(metavar="OLD=NEW", help="With --from: rename a class, or merge it into NEW."),
+    ] = None,
+    retire: Annotated[
+        list[str] | None, Option(metavar="NAME", help="With --from: withdraw a class.")
     ] = None,
     tasks: Annotated[int | None, Option(help="Split the classes into this many tasks.")] = None,
     task_sizes: common.TaskSizesOption = None,
@@ -62,6 +69,8 @@ def main(
         data,
         out,
         from_run=from_run,
+        rename=rename,
+        retire=retire,
         tasks=tasks,
         task_sizes=None if task_sizes is None else common.split_numbers(task_sizes, "--task-sizes"),
         class_order=common.split_names(class_order),
@@ -84,8 +93,9 @@ def main(
         seed=seed,
     )
     if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
-        print(describe(model.metrics))
-        print(f"Saved {out}: {len(model.classes)} classes")
+        if data is not None:
+            print(describe(model.metrics))
+        print(f"Saved {out}: {len(model.classes)} classes; see {out / 'report.html'}")
 
 
 def describe(metrics: dict[str, Any]) -> str:

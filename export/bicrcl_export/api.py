@@ -55,6 +55,7 @@ def export(
 
     from bicrcl.datasets import read_dataset
     from bicrcl.model import Model
+    from bicrcl.progress import log
     from bicrcl_export import releases
     from bicrcl_export.builder import build_if_possible
     from bicrcl_export.choice import Chooser
@@ -68,7 +69,11 @@ def export(
         )
     )
     model = run.on_cpu() if isinstance(run, Model) else Model.open(run, "cpu", backbone=backbone)
-    real = None if dataset is None else images_to_check(dataset, model.classes)
+    real = None if dataset is None else images_to_check(dataset, model)
+    if not model.learners.heads.familiarity.sensitivity:
+        log.warning(
+            "no image will be flagged unfamiliar: the run has no threshold until its next task"
+        )
     options = options.on(torch.cuda.is_available())
     with releases.new_version(Path(out), options.name, update) as (version, scratch):
         chosen = Chooser(model, options, scratch, version.number).choose(real, max_drop)

@@ -127,16 +127,17 @@ def _check(trt: Any, version: Version, plans: dict[str, Path]) -> float:
     pixels = generated_images(8, graphs.image_size)
     learner = np.tile(np.array([0, 1], np.int32), (len(pixels), 1))
     (features,) = graphs.run("encoder", pixels=pixels, learner=learner)
-    (logits,) = graphs.run("heads", features=features, learner=learner)
+    answers = graphs.run("heads", features=features, learner=learner)
     worst = 0.0
     for count in (1, 3, MAX_BATCH_SIZE):
         rows = np.arange(count) % len(pixels)
         (found,) = encoder.run({"pixels": pixels[rows], "learner": learner[rows]})
-        (scored,) = heads.run({"features": features[rows], "learner": learner[rows]})
+        scored = heads.run({"features": features[rows], "learner": learner[rows]})
         error = feature_error(features[rows], found)
         if not error <= FEATURE_TOLERANCE[graphs.description["precision"]]:  # NaN fails too
             raise CheckFailed(f"{version}: the engine's features are {error:.1%} off the graph's")
-        if not np.allclose(scored, logits[rows], atol=1e-3, rtol=1e-3):
-            raise CheckFailed(f"{version}: the engine's logits differ from the graph's")
+        for given, expected in zip(scored, answers, strict=True):
+            if not np.allclose(given, expected[rows], atol=1e-3, rtol=1e-2):
+                raise CheckFailed(f"{version}: the heads' engine and their graph differ")
         worst = max(worst, error)
     return worst

@@ -26,10 +26,10 @@ class GraphCheck:
         learner = torch.from_numpy(self.learner)
         with torch.inference_mode():
             features = model.learners.encoder(torch.from_numpy(self.pixels), learner)
-            logits = model.learners.heads(features, learner)
+            logits, unfamiliarity = model.learners.heads(features, learner)
             probabilities, _ = model.learners.fusion(logits)
         self.features, self.logits = features.numpy(), logits.numpy()
-        self.probabilities = probabilities.numpy()
+        self.probabilities, self.unfamiliarity = probabilities.numpy(), unfamiliarity.numpy()
 
     def __call__(self, bundle: Bundle) -> dict[str, Any]:
         """What was found. Raises `CheckFailed` on NaN or a difference beyond the tolerance."""
@@ -51,9 +51,12 @@ class GraphCheck:
                 f"the features differ from the run's by {error:.1%}, "
                 f"and {precision} allows {FEATURE_TOLERANCE[precision]:.1%}"
             )
-        (from_exact,) = bundle.run("heads", features=self.features, learner=learner)
+        from_exact, unfamiliarity = bundle.run("heads", features=self.features, learner=learner)
         size = max(float(np.abs(self.logits).max()), 1)
         within("heads' logits", self.logits, from_exact, HEAD_TOLERANCE[precision] * size)
+        # It spans many powers of ten, and goes with the fourth power of the projection's scale.
+        expected, found = (np.log1p(x) for x in (self.unfamiliarity, unfamiliarity))
+        within("unfamiliarities' logs", expected, found, 10 * HEAD_TOLERANCE[precision] * size)
         # The gate is a step, so fusion is compared on the very same logits.
         probabilities, _ = bundle.run("fusion", logits=self.logits)
         within("probabilities", self.probabilities, probabilities, TOLERANCE)

@@ -1,7 +1,7 @@
 """Write each candidate bundle, and take the fastest that passes its checks."""
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -138,6 +138,10 @@ class Chooser:
             "options": asdict(options),
             "backbone": model.config.backbone,
             "backbone_sha256": model.backbone_sha256,
+            "backbone_licence": model.backbone_licence,
+            # Without what could tie the bundle to a set of files.
+            "tasks": [asdict(replace(t, fingerprints={}, evaluation=None)) for t in model.tasks],
+            "calibration_images": len(model.learners.calibration.offsets),
             "depth": model.config.depth,
             "operations": self.operations,
             "engines": self.engines.get(candidate.precision),

@@ -36,7 +36,9 @@ def write_graphs(learners: Learners, version: Version, precision: str, target: s
     encoder = _encoder(learners, precision, target)
     graphs = {
         "encoder": _trace(encoder, ["features"], pixels=pixels, learner=learner),
-        "heads": _trace(learners.heads, ["logits"], features=features, learner=learner),
+        "heads": _trace(
+            learners.heads, ["logits", "unfamiliarity"], features=features, learner=learner
+        ),
         "fusion": _trace(learners.fusion, ["probabilities", "disagreement"], logits=logits),
     }
     if precision != "fp32":

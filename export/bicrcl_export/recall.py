@@ -7,19 +7,22 @@ import numpy as np
 from bicrcl.bundle import Bundle
 from bicrcl.datasets import Dataset, ImageSet
 from bicrcl.errors import CheckFailed
-from bicrcl.evaluation import known_images
-from bicrcl.loading import chunks, pixel_batches
+from bicrcl.evaluation import known_images, under_current_names
 from bicrcl.metrics import accuracy, balanced_accuracy, confusion_matrix
 from bicrcl.predictor import Scorer, Scores
-from bicrcl.progress import log, progress_bar
+from bicrcl.progress import log
 from bicrcl.survey import check_readable
 from bicrcl_export.check import TOLERANCE, within
 
 CLASS_ALLOWANCE = 4  # times --max-drop: one class has fewer images than the whole, so more noise
 
 
-def images_to_check(dataset: Dataset, classes: list[str]) -> ImageSet:
-    images = known_images(dataset.part("val", "train", "test"), classes, dataset.path)
+def images_to_check(dataset: Dataset, model: Scorer) -> ImageSet:
+    images, classes = (
+        under_current_names(dataset.part("val", "train", "test"), model),
+        model.classes,
+    )
+    images = known_images(images, classes, dataset.path)
     if lacking := [name for name in classes if name not in images.classes]:
         log.warning("%s: has no image to check for %s", dataset.path, ", ".join(lacking))
     check_readable(images.sources)
@@ -27,12 +30,7 @@ def images_to_check(dataset: Dataset, classes: list[str]) -> ImageSet:
 
 
 def score_all(model: Scorer, images: ImageSet, description: str) -> Scores:
-    parts = []
-    batches = list(chunks(images.sources, model.batch_size))
-    with progress_bar(description, len(images)) as bar:
-        for pixels in pixel_batches(batches, model.image_size):
-            parts.append(model.scores(pixels))
-            bar.update(len(pixels))
+    parts = list(model.score_all(images.sources, description))
     if not all(np.isfinite(part.probabilities).all() for part in parts):
         raise CheckFailed("the model gives NaN or infinite values")
     return Scores(*map(np.concatenate, zip(*parts, strict=True)))
@@ -49,6 +47,8 @@ def compare(run: Scores, bundle: Bundle, images: ImageSet) -> dict[str, Any]:
         "images": len(images),
         "same_label": int((labels[0] == labels[1]).sum()),
         "radical_ran": int(found.radical_ran.sum()),
+        "run_unfamiliar": int((run.unfamiliarity > 1).sum()),
+        "bundle_unfamiliar": int((found.unfamiliarity > 1).sum()),
         "run_accuracy": accuracy(before),
         "bundle_accuracy": accuracy(after),
         "run_balanced_accuracy": balanced_accuracy(before),

@@ -26,6 +26,7 @@ from bicrcl.storage import (
     write_manifest,
 )
 from bicrcl.versions import ENGINES, Version, read_index, version_numbers
+from bicrcl_export.card import CARD, render_card
 from bicrcl_export.probes import generated_images
 from bicrcl_export.repository import entries, entry_config, steps
 
@@ -61,6 +62,7 @@ def new_version(bundle: Path, name: str, update: bool) -> Iterator[tuple[Version
 
 def adopt(draft: Version, version: Version) -> None:
     """Move a finished version into its bundle. It exists once its manifest does."""
+    (draft.shelf / CARD).write_bytes(render_card(draft))
     flush_tree(draft.bundle)
     shutil.rmtree(version.shelf, ignore_errors=True)
     version.shelf.parent.mkdir(exist_ok=True)
@@ -98,6 +100,7 @@ def make_live(version: Version, history: list[int] | None = None) -> None:
         version.folder(step).rename(repository / version.step(step))
     for entry, model in entries(version.name).items():
         write_entry(repository / model, entry_config(version, entry).read_bytes(), version.shelf)
+    replace_file(bundle / CARD, render_card(version), version.shelf)
     if history is None:
         earlier = [*index["history"], before.number]
         history = [number for number in earlier if number != version.number]

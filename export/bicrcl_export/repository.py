@@ -93,6 +93,7 @@ def render(model: str, version: Version, description: dict[str, Any]) -> str:
         feature_width=description["feature_width"],
         cascade=description["learners"] == "cascade",
         always_run=len(ALWAYS_RUN[description["learners"]]),
+        flags=description["format"] >= 2,  # else its steps know nothing of unfamiliar images
         gpu=device == "cuda",
         plan=bool(engines) and engines["builder"] == "tensorrt",
         queue=QUEUE[device],

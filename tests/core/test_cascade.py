@@ -23,7 +23,7 @@ def test_the_radical_learner_is_asked_for_just_the_unsure_rows(seed, classes, ma
 
 def test_a_bundle_says_where_the_radical_learner_was_skipped(versions):
     model, pixels = bicrcl.load(f"{versions}@2", device="cpu"), mixed_pixels(30)
-    results, both = model.predict(pixels), model.logits(pixels, [0, 1])
+    results, both = model.predict(pixels), model.heads(pixels, [0, 1])[0]
     assert {result["radical_ran"] for result in results} == {False, True}
     fused, _ = model.run("fusion", logits=both)
     alone, _ = model.run("fusion", logits=both[:, :1])

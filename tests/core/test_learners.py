@@ -80,7 +80,7 @@ def test_a_constant_drift_of_the_radical_learner_is_undone(train, data):
     assert heads.drift.any()
     heads.weights[RADICAL] = heads.weights[CONSERVATIVE]
     phi = heads.centre + heads.spread * torch.randn(4, len(heads.drift))
-    logits = heads(torch.stack([phi, phi + heads.drift], 1), torch.tensor([[0, 1]]))
+    logits, _ = heads(torch.stack([phi, phi + heads.drift], 1), torch.tensor([[0, 1]]))
     torch.testing.assert_close(logits[:, 0], logits[:, 1], atol=1e-4, rtol=0)
 
 
@@ -221,7 +221,7 @@ def test_a_later_task_may_mix_known_and_new_classes(train, tmp_path, preset, cap
     model.learn(write_classes(tmp_path / "3", ["dog"], 3, "more"))
     assert model.classes == [*known, "ant"]
     test = write_classes(tmp_path / "test", model.classes, 30, "test")
-    result = evaluate(model, read_dataset(test).part("test"), test)
+    result = evaluate(model, read_dataset(test).part("test"), test).summary()
     assert min(scores["recall"] for scores in result["per_class"].values()) > 80
 
 

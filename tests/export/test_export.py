@@ -38,7 +38,7 @@ def test_each_row_can_choose_its_learner(bundle):
     model, pixels = bicrcl.load(bundle, device="cpu"), some_pixels(3)
     learner = np.array([[1], [0], [1]], np.int32)
     (features,) = model.run("encoder", pixels=pixels, learner=learner)
-    (logits,) = model.run("heads", features=features, learner=learner)
+    logits, _ = model.run("heads", features=features, learner=learner)
     np.testing.assert_allclose(
         logits[:, 0], model.scores(pixels).logits[[0, 1, 2], [1, 0, 1]], atol=1e-4
     )

@@ -124,6 +124,8 @@ def _describe_check(check: dict[str, Any]) -> str:
     lines.append(
         f"Same label on {data['same_label']} of {data['images']} images; accuracy "
         f"{data['run_accuracy']:.2f} for the run, {data['bundle_accuracy']:.2f} for the bundle; "
-        f"the radical learner ran on {data['radical_ran']}"
+        f"the radical learner ran on {data['radical_ran']}\n"
+        f"Unfamiliar: {data['run_unfamiliar']} for the run, "
+        f"{data['bundle_unfamiliar']} for the bundle"
     )
     return "\n".join(lines)

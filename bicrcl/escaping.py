@@ -1,0 +1,25 @@
+"""A class or file name stays text wherever it is shown. Jinja does this for HTML."""
+
+import re
+
+# Control characters, line breaks, and the marks that turn the direction of writing round.
+UNSAFE = "\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff"
+
+
+def for_terminal(text: object, lines: bool = False) -> str:
+    """With `lines`, line feeds stay."""
+    pattern = f"[{UNSAFE}]" if lines else f"[{UNSAFE}\n]"
+    return re.sub(pattern, lambda found: ascii(found[0])[1:-1], str(text))
+
+
+def for_csv(text: str) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    text = for_terminal(text)
+    return f"'{text}" if re.match(r"\s*[=+\-@]", text) else text
+
+
+def for_markdown(text: object) -> str:
+    """An underscore within a word means nothing, and is common in names, so it stays."""
+    marks = r"[\\`*\[\]<>|&~#!$@]|:(?=/)|(?<![^\W_])_|_(?![^\W_])"
+    entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+    return re.sub(marks, lambda found: entities.get(found[0], "\\" + found[0]), for_terminal(text))
