@@ -87,11 +87,14 @@ def train(
 def _relabel(
     base: Path, changes: "Changes", config: "Config", out: Path | None, device: str
 ) -> "Model":
-    if out is not None:
-        check_output(out)
-
     from bicrcl.model import Model
 
+    if out is not None and (out / RUN_MANIFEST).is_file():  # --resume, with nothing left to do
+        done = Model.open(out, device, backbone=config.backbone)
+        if done.tasks[-1].relabelled[-1:] == [changes]:
+            return done
+    if out is not None:
+        check_output(out)
     model = Model.open(base, device, config=config)
     model.apply(changes)
     if out is not None:

@@ -1,22 +1,24 @@
 """Set the temperature of `confidence` and the threshold of `unfamiliar`, with no old image.
 
-Both need scores of images that the head has not seen, from every class. For old classes the
-held-out fold's sums give the exact mean and spread of those scores under the newest head.
+Both need the scores of images that the head has not seen, from every class. The newest task's are
+at hand. The rest are simulated: the held-out fold's sums give their exact means and pooled spread.
 """
 
 import math
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
-from bicrcl.analytic import FIT, HELD_OUT, Statistics
-from bicrcl.familiarity import LEVERAGE_WEIGHT, Familiarity
+from bicrcl.analytic import FIT, HELD_OUT, Statistics, folds_of
+from bicrcl.familiarity import LEVERAGE_WEIGHT, Familiarity, score
 from bicrcl.fusion import Fusion
+from bicrcl.simulation import LogitModel
 
 FALSE_FLAGS = 0.05
 SIMULATED = 4096
+QUANTILES = 128
 TEMPERATURES = (0.01, 10.0)
 
 
@@ -29,16 +31,24 @@ class Unseen(NamedTuple):
     counts: Tensor  # [classes]: the task's images, for which these stand
 
 
-class Calibration(nn.Module):
-    """Remembers one number for each held-out image: its unfamiliarity, less its class's level."""
+class Sample(NamedTuple):
+    """Held-out images, real or simulated. Each row stands for `weights` training images."""
 
-    offsets: Tensor  # [N]
-    owners: Tensor  # [N], their classes
+    conservative: Tensor  # logits [N, classes]
+    fused: Tensor  # the same shape
+    leverages: Tensor
+    targets: Tensor
+    weights: Tensor
+
+
+class Calibration(nn.Module):
+    leverages: Tensor  # quantiles over all held-out images so far; the sums give only the mean
+    rivalry: Tensor  # of `LogitModel`, averaged over the tasks
 
     def __init__(self) -> None:
         super().__init__()
-        self.register_buffer("offsets", torch.zeros(0))
-        self.register_buffer("owners", torch.zeros(0, dtype=torch.int64))
+        self.register_buffer("leverages", torch.ones(QUANTILES))
+        self.register_buffer("rivalry", torch.tensor(0.5))
 
     def fit(
         self,
@@ -51,42 +61,45 @@ class Calibration(nn.Module):
         unseen: Unseen | None = None,
     ) -> None:
         """`trial` is the head without the held-out fold, and `counts` each class's images."""
-        mass = sums.mass[HELD_OUT]
-        if not mass.any():
+        if not sums.mass[HELD_OUT].any():
             familiarity.sensitivity.zero_()
             return
-        means = (sums.cross[HELD_OUT].T @ trial) / mass.clamp_min(1e-30)[:, None]
-        levels = (1 - means.diagonal()).float()
         familiarity.summarise(sums.gram[FIT], ridge, int(counts.sum()))
         familiarity.set_typical(sums.gram[HELD_OUT], float(sums.total[HELD_OUT]))
-        if unseen is not None:
-            scores = familiarity.score(unseen.hidden, unseen.logits[:, 0])[:, 0]
-            self.offsets = torch.cat([self.offsets, scores - levels[unseen.targets]])
-            self.owners = torch.cat([self.owners, unseen.targets])
-        familiarity.sensitivity.fill_(self._sensitivity(levels, counts))
-
-        old = (counts if unseen is None else counts - unseen.counts) * (mass > 0)
-        samples = [_simulate(means, _variance(sums, trial, means), old)] if old.any() else []
+        samples, model = [], LogitModel(sums, trial)
+        if unseen and (found := model.rivalry(unseen.logits[:, 0], unseen.targets)) is not None:
+            self.rivalry.lerp_(self.rivalry.new_tensor(found), unseen.counts.sum() / counts.sum())
+        old = (counts if unseen is None else counts - unseen.counts) * (sums.mass[HELD_OUT] > 0)
+        if old.any():
+            classes = torch.arange(len(old), device=old.device)
+            targets = _quantiles(classes, old, _levels(SIMULATED, old))
+            # Mistakes lie further out than the threshold, where real tails are heavier than
+            # Gaussian ones. More rival noise makes up for that.
+            logits, fused = (
+                model.draw(targets, float(self.rivalry) ** power) for power in (1, 0.5)
+            )
+            leverages = self.leverages.repeat(SIMULATED // QUANTILES)
+            samples.append(Sample(logits, fused, leverages, targets, _shares(targets, old)))
         if unseen is not None and len(unseen.targets):
-            weights = _shares(unseen.targets, unseen.counts)
-            samples.append((fusion.fused(unseen.logits)[0], unseen.targets, weights))
-        logits, targets, weights = map(torch.cat, zip(*samples, strict=True))
-        fusion.calibrated.fill_(fit_temperature(logits, targets, weights, len(self.offsets)))
+            fused, _ = fusion.fused(unseen.logits)
+            leverages, targets = familiarity.leverage(unseen.hidden)[:, 0], unseen.targets
+            weights = _shares(targets, unseen.counts)
+            samples.append(Sample(unseen.logits[:, 0], fused, leverages, targets, weights))
+        sample = Sample(*map(torch.cat, zip(*samples, strict=True)))
 
-    def regroup(self, destinations: Tensor) -> None:
-        """`destinations` [classes] gives each class's new index, or -1 if it is retired."""
-        owners = destinations[self.owners]
-        self.offsets, self.owners = self.offsets[owners >= 0], owners[owners >= 0]
-
-    def _sensitivity(self, levels: Tensor, counts: Tensor) -> float:
-        if not (size := len(self.offsets)):
-            return 0.0
-        scores, order = (self.offsets + levels[self.owners]).sort(stable=True)
-        below = _shares(self.owners, counts)[order].double().cumsum(0)
-        # A new image is as likely to fall in any of the size + 1 gaps between these.
-        wanted = (1 - FALSE_FLAGS) * (size + 1) / size * below[-1]
-        threshold = scores[min(int(torch.searchsorted(below, wanted)), size - 1)]
-        return 1 / max(float(threshold), LEVERAGE_WEIGHT)
+        folds = np.concatenate([folds_of(np.arange(count)) for count in counts.tolist()])
+        evidence = max(int((folds == HELD_OUT).sum()), 1)
+        fusion.calibrated.fill_(
+            fit_temperature(sample.fused, sample.targets, sample.weights, evidence)
+        )
+        # A new image is as likely to fall in any of the n + 1 gaps between n held-out ones.
+        level = counts.new_tensor(
+            [(1 - FALSE_FLAGS) * (evidence + 1) / evidence], dtype=torch.float
+        )
+        scores = score(sample.conservative, sample.leverages[:, None])[:, 0]
+        threshold = _quantiles(scores, sample.weights, level.clamp_max(0.995))[0]
+        familiarity.sensitivity.fill_(1 / max(float(threshold), LEVERAGE_WEIGHT))
+        self.leverages = _quantiles(sample.leverages, sample.weights, _levels(QUANTILES, counts))
 
 
 def fit_temperature(logits: Tensor, targets: Tensor, weights: Tensor, evidence: int) -> float:
@@ -110,29 +123,11 @@ def _shares(targets: Tensor, counts: Tensor) -> Tensor:
     return (counts[targets] / torch.bincount(targets, minlength=len(counts))[targets]).float()
 
 
-def _variance(sums: Statistics, trial: Tensor, means: Tensor) -> Tensor:
-    """The scale of `_simulate`'s noise that gives the held-out logits' spread within classes."""
-    mass = sums.mass[HELD_OUT]
-    within = (trial * (sums.gram[HELD_OUT] @ trial)).sum() - mass @ means.square().sum(1)
-    shape = 1 - _odds(means).square().sum(1)
-    return within.clamp_min(0) / sums.total[HELD_OUT] * mass.sum() / (mass @ shape + 1e-12)
+def _levels(count: int, like: Tensor) -> Tensor:
+    return (torch.arange(count, device=like.device) + 0.5) / count
 
 
-def _odds(means: Tensor) -> Tensor:
-    return functional.normalize(means.clamp_min(0.04 / len(means)), p=1)
-
-
-def _simulate(means: Tensor, variance: Tensor, counts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Logits, targets and weights that stand in for `counts` images of each class.
-
-    The noise has a multinomial's covariance, diag(p) - ppᵀ, so it lies between a class and those
-    that it is confused with. One covariance for all would hide the errors of the hard classes.
-    """
-    quantiles = (torch.arange(SIMULATED, device=counts.device) + 0.5) / SIMULATED
-    targets = torch.searchsorted(counts.cumsum(0) / counts.sum(), quantiles)
-    odds = _odds(means).float()[targets]
-    noise = torch.randn(odds.shape, generator=torch.Generator().manual_seed(0)).to(odds)
-    noise *= odds.sqrt()
-    noise -= odds * noise.sum(1, keepdim=True)
-    logits = means.float()[targets] + float(variance.sqrt()) * noise
-    return logits, targets, _shares(targets, counts)
+def _quantiles(values: Tensor, weights: Tensor, levels: Tensor) -> Tensor:
+    values, order = values.sort(stable=True)
+    below = weights[order].double().cumsum(0)
+    return values[torch.searchsorted(below, levels.double() * below[-1])]

@@ -8,9 +8,15 @@ IMAGES_PER_DIRECTION = 10  # so that no direction in a bundle stands for one pat
 LEVERAGE_WEIGHT = 0.05
 
 
-class Familiarity(nn.Module):
-    """Two signals: a low top logit finds new classes, and a high leverage finds other imaging."""
+def score(logits: Tensor, leverage: Tensor) -> Tensor:
+    """A low top logit finds new classes, and a high leverage finds other kinds of image.
 
+    Squared, leverage adds little noise among the known classes, yet decides far from them.
+    """
+    return torch.relu(1 - logits.amax(-1, keepdim=True)) + LEVERAGE_WEIGHT * leverage.square()
+
+
+class Familiarity(nn.Module):
     basis: Tensor  # [width, rank]: ‖h - h B Bᵀ‖² is proportional to the leverage
     typical: Tensor  # that quantity's mean over the held-out images
     sensitivity: Tensor  # 1 / the threshold, or 0 while there is none
@@ -23,13 +29,12 @@ class Familiarity(nn.Module):
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
         """h [N, width] and logits [N, classes] → [N, 1], which is above 1 if unfamiliar."""
-        return self.score(hidden, logits) * self.sensitivity
+        return score(logits, self.leverage(hidden)) * self.sensitivity
 
-    def score(self, hidden: Tensor, logits: Tensor) -> Tensor:
+    def leverage(self, hidden: Tensor) -> Tensor:
+        """[N, 1], as a multiple of the typical one."""
         whitened = hidden - (hidden @ self.basis) @ self.basis.T
-        leverage = whitened.square().sum(-1, keepdim=True) / self.typical
-        # Squared, leverage adds little noise among known classes, yet decides far from them.
-        return torch.relu(1 - logits.amax(-1, keepdim=True)) + LEVERAGE_WEIGHT * leverage.square()
+        return whitened.square().sum(-1, keepdim=True) / self.typical
 
     def summarise(self, gram: Tensor, ridge: float, images: int) -> None:
         """Stand for hᵀ(G + βI)⁻¹h with G's largest directions, and one value for all the rest."""

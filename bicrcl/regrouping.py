@@ -20,7 +20,6 @@ def regroup(learners: Learners, changes: Changes) -> None:
     for head in (learners.conservative_head, learners.radical_head):
         head.weight.data = merge.T @ head.weight
     heads.weights = heads.weights @ merge
-    learners.calibration.regroup(destinations)
     for sums in learners.statistics:
         sums.remove_means(destinations < 0)
         sums.regroup(merge.double())

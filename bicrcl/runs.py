@@ -52,8 +52,6 @@ def restore(learners: Learners, tasks: list[Task], tensors: Tensors) -> None:
         for name, tensor in tensors.items()
         if name.startswith(RANGES)
     }
-    for name, empty in learners.calibration.state_dict().items():
-        setattr(learners.calibration, name, empty.new_zeros(len(tensors[f"calibration.{name}"])))
     classes, heads = len(learners.classes), learners.heads
     heads.weights = heads.weights.new_zeros(2, heads.width, classes)
     for head in (learners.conservative_head, learners.radical_head):

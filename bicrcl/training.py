@@ -12,7 +12,7 @@ from bicrcl.course import Course, prepare
 from bicrcl.errors import BicrclError, Diverged
 from bicrcl.model import Model
 from bicrcl.progress import log
-from bicrcl.relabelling import Changes
+from bicrcl.relabelling import Changes, history
 from bicrcl.storage import RUN_MANIFEST, read_json
 from bicrcl.survey import describe
 from bicrcl.tasks import Lesson
@@ -54,7 +54,7 @@ def train_lesson(
         if not team.agree(hashlib.sha256(json.dumps(state).encode()).hexdigest()):
             raise BicrclError("the processes see different data or settings, or do not share --out")
         if space.finished:
-            _check_finished(model, course, config, out)
+            _check_finished(model, course, changes, config, out)
             done = len(course.tasks)
         else:
             if resume and not (space.state / PLAN).exists():
@@ -96,7 +96,9 @@ def _plan(course: Course, lesson: Lesson, config: Config, model: Model) -> dict[
     return json.loads(json.dumps(plan))
 
 
-def _check_finished(model: Model, course: Course, config: Config, out: object) -> None:
+def _check_finished(
+    model: Model, course: Course, changes: Changes, config: Config, out: object
+) -> None:
     """A scheduler may run a job again that had just ended. That is no error if it is the same."""
     learnt = {pair for task in model.learners.tasks for pair in task.fingerprints.items()}
     given = describe(course.train, course.train.classes)[1].items()
@@ -105,7 +107,7 @@ def _check_finished(model: Model, course: Course, config: Config, out: object) -
         *(k for k, v in asdict(config).items() if v in ("auto", "all", "two-thirds")),
     }
     same = all(getattr(model.config, k) == v for k, v in asdict(config).items() if k not in settled)
-    if not same or not given <= learnt:
+    if not same or not given <= learnt or changes not in [{}, *history(model.tasks)]:
         raise BicrclError(
             f"{out}: is a finished run with other data or settings; choose another output folder"
         )

@@ -14,7 +14,7 @@ MAX_BATCH_SIZE = 64  # of Triton's configs and TensorRT's profiles
 NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 DESCRIBED = {"classes", "image_size", "feature_width", "precision", "learners", "margin"}
 DESCRIBED |= {"target", "device", "options", "engines", "backbone"}
-SINCE_FORMAT_2: dict[str, Any] = {"tasks": [], "backbone_licence": None, "calibration_images": 0}
+SINCE_FORMAT_2: dict[str, Any] = {"tasks": [], "backbone_licence": None, "calibrated": False}
 # The learners that run on every image.
 ALWAYS_RUN = {"both": [0, 1], "cascade": [0], "conservative": [0]}
 

@@ -141,7 +141,7 @@ class Chooser:
             "backbone_licence": model.backbone_licence,
             # Without what could tie the bundle to a set of files.
             "tasks": [asdict(replace(t, fingerprints={}, evaluation=None)) for t in model.tasks],
-            "calibration_images": len(model.learners.calibration.offsets),
+            "calibrated": bool(model.learners.heads.familiarity.sensitivity),
             "depth": model.config.depth,
             "operations": self.operations,
             "engines": self.engines.get(candidate.precision),

@@ -39,7 +39,7 @@ def test_any_division_into_tasks_gives_the_ridge_solution(seed, cuts, beta):
     h, targets = random.normal(size=(40, 25)), np.sort(random.integers(0, 5, 40))
     weights, folds = random.uniform(0.1, 1, 40), random.integers(0, 2, 40)
     statistics = summed(h, targets, weights, folds, sorted(cuts))
-    stored = Statistics.unpack(**statistics.pack(), device=CPU)
+    stored = Statistics.unpack(statistics.pack(), CPU)
     expected = ridge(h, np.eye(targets.max() + 1)[targets], weights, beta)
     np.testing.assert_allclose(stored.solve(beta), expected, atol=1e-8)
     torch.testing.assert_close(stored.gram, statistics.gram)

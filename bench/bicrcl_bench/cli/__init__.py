@@ -8,6 +8,6 @@ app.add_typer(speed.app)
 app.add_typer(studies.app)
 
 
-@app.callback()
+@app.callback(epilog="Example: bicrcl-bench latency bundle --images blood/test")
 def main(version: common.VersionOption = False) -> None:
     """Measure speed and accuracy."""
