@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -94,12 +94,9 @@ def _split(text: str, columns: Columns) -> list[Row]:
     return list(text_rows(text, max(headers, key=headers.__getitem__))) if headers else []
 
 
-def _header_at(rows: Iterable[Row], columns: Columns) -> int | None:
+def _header_at(rows: list[Row], columns: Columns) -> int | None:
     """A title can look like a header ("File, labels.csv"), so the last that does is taken."""
-    found = [
-        at for at, (_, cells) in enumerate(islice(rows, TITLE_ROWS)) if columns.is_header(cells)
-    ]
-    rows = list(islice(rows, TITLE_ROWS))
+    found = [at for at, (_, cells) in enumerate(rows[:TITLE_ROWS]) if columns.is_header(cells)]
     # The same header again is from files that were joined, and has images above it.
     return next((at for at in found if rows[at][1] == rows[found[-1]][1]), None)
 
@@ -147,7 +144,6 @@ def _list_entries(text: str) -> Iterator[Entry]:
         if end := _END_OF_PATH.search(line):
             image, label = line[: end.end()], line[end.end() :]
         else:
-            image, label = [*(line.rsplit("\t", 1) if "\t" in line else line.rsplit(None, 1)), ""][
-                :2
-            ]
+            image, *rest = line.rsplit("\t" if "\t" in line else None, 1)
+            label = "".join(rest)
         yield Entry(number, image.strip(), label.strip())

@@ -15,6 +15,7 @@ from bicrcl.datasets import Source
 from bicrcl.encoder import Trunk
 from bicrcl.errors import BicrclError
 from bicrcl.features import Extractor
+from bicrcl.images import Frame
 from bicrcl.loading import chunks
 
 
@@ -26,6 +27,8 @@ def fingerprint(source: Source) -> str:
     """Changes when the image's file does."""
     path, row = (Path(source), "") if isinstance(source, str) else (source.array.path, str(source))
     status = path.stat()
+    if isinstance(source, Frame):
+        row = f"frame {source.frame}"
     return digest(str(path.resolve()), row.rpartition(":")[2], status.st_size, status.st_mtime_ns)
 
 

@@ -17,7 +17,7 @@ from bicrcl.datasets import ImageSet, read_dataset
 from bicrcl.errors import BicrclError
 from bicrcl.images import decode
 from bicrcl.npz import ArrayRow
-from bicrcl_bench.protocols import hold_out
+from bicrcl_bench.protocols import split_by_name
 
 BACKBONE = ["--backbone", "facebook/dinov2-small"]
 DIGITS = ["--depth", "4", "--image-size", "56"]
@@ -38,7 +38,7 @@ def main(data: Annotated[Path | None, typer.Argument(help="Else digits.")] = Non
     train, test = dataset.part("train"), dataset.parts.get("test")
     if test is None:
         print(f"{dataset.path} has no test part, so 30% of each class is held out.")
-        train, test = hold_out(train, 0.3)
+        train, test = split_by_name(train, 0.3)
         lists = [_write_list(folder / "train.csv", train), _write_list(folder / "test.csv", test)]
         source: list[object] = [lists[0], "--test", lists[1]]
     else:

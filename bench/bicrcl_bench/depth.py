@@ -1,6 +1,5 @@
 """Score every depth of a backbone from one frozen pass, on validation images."""
 
-from collections import Counter
 from dataclasses import replace
 from typing import Any
 
@@ -35,7 +34,8 @@ def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, An
     encoder = Encoder(backbone, whole, torch.Generator()).to(compute.device)
     extractor = Extractor(encoder, backbone.image_size, compute)
     train, scored = (_summaries(extractor, images) for images in (split.train, split.test))
-    classes, counts = split.train.classes, Counter(split.train.labels)
+    classes = split.train.classes
+    counts = {name: len(split.train.of([name])) for name in classes}
     targets = torch.from_numpy(split.train.targets(classes)).to(compute.device)
     rows = []
     with progress_bar("fitting heads", encoder.depth, "depth") as bar:
@@ -47,9 +47,7 @@ def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, An
             if config.standardise:
                 heads.fit_standardiser(features[:, 0])
             lot = Lot(features, targets, slice(None))
-            fit_heads(
-                heads, [], [lot], split.train, {c: counts[c] for c in classes}, config, Team()
-            )
+            fit_heads(heads, [], [lot], split.train, counts, config, Team())
             predicted = (heads.project(unseen[:, 0]) @ heads.weights[0]).argmax(1).cpu().numpy()
             confusion = confusion_matrix(split.test.targets(classes), predicted, len(classes))
             scores = {

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from bicrcl.cli.common import number, table
+from bicrcl.formatting import number, table
 from bicrcl.storage import write_json
 
 FIGURES = ("p50_ms", "p95_ms", "p99_ms", "images_per_second", "speedup")

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bicrcl.datasets import ImageSet, read_dataset
+from bicrcl.datasets import Dataset, ImageSet, read_dataset
 from bicrcl.errors import BicrclError, suggestion
 from bicrcl.evaluation import known_images
 from bicrcl.progress import log
 from bicrcl.tasks import plan_tasks
+
+Reader = Callable[[Path], Dataset]
 
 
 @dataclass(frozen=True)
@@ -55,10 +57,10 @@ class Split:
 def validation_split(train: ImageSet, val: ImageSet | None) -> Split:
     """Score on the validation images, or else on a fifth of the training images."""
     val = val and val.of(train.classes)
-    return Split(train, val) if val else Split(*hold_out(train, 0.2))
+    return Split(train, val) if val else Split(*split_by_name(train, 0.2))
 
 
-def hold_out(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
+def split_by_name(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
     """The rest, and the first `share` of each class in the order of its file names' SHA-256."""
     hashes = [
         hashlib.sha256(Path(str(s)).name.encode(errors="replace")).hexdigest()
@@ -71,13 +73,13 @@ def hold_out(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
     return images.take(np.flatnonzero(~held)), images.take(np.flatnonzero(held))
 
 
-def read_split(data: Path, images: Path | None = None, test: Path | None = None) -> Split:
-    dataset = read_dataset(data, images)
+def read_split(data: Path, read: Reader = read_dataset, test: Path | None = None) -> Split:
+    dataset = read(data)
     train = dataset.part("train")
-    scored = dataset.parts.get("test") if test is None else read_dataset(test, images).part("test")
+    scored = dataset.parts.get("test") if test is None else read(test).part("test")
     if scored is None:
         log.info("%s: has no test part, so 30%% of each class is held out", data)
-        train, scored = hold_out(train, 0.3)
+        train, scored = split_by_name(train, 0.3)
     return Split(train, known_images(scored, train.classes, test or data), dataset.parts.get("val"))
 
 
@@ -96,13 +98,13 @@ def join(splits: dict[str, Split]) -> Split:
     )
 
 
-def read_protocol(name: str, data: Path, images: Path | None, test: Path | None) -> Split:
+def read_protocol(name: str, data: Path, read: Reader, test: Path | None) -> Split:
     if name not in PROTOCOLS:
         raise BicrclError(f"unknown protocol {name!r}; {suggestion(name, PROTOCOLS)}")
     if name == "medmnist-sub":
         split = join({part: read_split(data / f"{part}.npz") for part in MEDMNIST_SUB})
     else:
-        split = read_split(data, images, test)
+        split = read_split(data, read, test)
     protocol, classes = PROTOCOLS[name], len(split.train.classes)
     if classes != sum(protocol.task_sizes):
         raise BicrclError(
@@ -122,7 +124,7 @@ def read_protocol(name: str, data: Path, images: Path | None, test: Path | None)
 def read_study_data(
     data: Sequence[Path],
     protocol: str | None,
-    images: Path | None,
+    read: Reader,
     test: Path | None,
     tasks: int | None,
     task_sizes: Sequence[int] | None,
@@ -134,14 +136,14 @@ def read_study_data(
                 "several data sets take no --protocol, --test, --tasks or --task-sizes"
             )
         splits = {
-            f"{n}-{path.resolve().stem}": read_split(path, images) for n, path in enumerate(data, 1)
+            f"{n}-{path.resolve().stem}": read_split(path, read) for n, path in enumerate(data, 1)
         }
         plan = [[f"{name}/{c}" for c in split.train.classes] for name, split in splits.items()]
         return join(splits), lambda seed: plan
     split = (
-        read_protocol(protocol, data[0], images, test)
+        read_protocol(protocol, data[0], read, test)
         if protocol
-        else read_split(data[0], images, test)
+        else read_split(data[0], read, test)
     )
     classes = split.train.classes
     if tasks is None and task_sizes is None:

@@ -71,7 +71,14 @@ def plot(report: dict[str, Any]) -> Figure:
         scores = np.array([seed["accuracies"] for seed in row["seeds"]], float)
         spread = scores.std(0, ddof=1) if len(scores) > 1 else None
         style = "o-" if index < 10 else "s--"  # the colours repeat after ten
-        axes.errorbar(seen, scores.mean(0), spread, fmt=style, capsize=3, label=_label(row, report))
+        axes.errorbar(
+            seen,
+            scores.mean(0),
+            spread,
+            fmt=style,
+            capsize=3,
+            label=_label(row, report).replace("$", r"\$"),
+        )
     axes.set(xlabel="Classes learnt", ylabel="Accuracy on all classes so far (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

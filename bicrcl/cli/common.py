@@ -5,7 +5,7 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -115,17 +115,3 @@ def split_numbers(text: str, flag: str, least: int = 1) -> list[int]:
             f"{flag} takes whole numbers from {least}, with commas between, not {text!r}"
         )
     return [int(part) for part in parts]
-
-
-def number(value: float | None, digits: int = 2) -> str:
-    return "-" if value is None else f"{value:.{digits}f}"
-
-
-def table(rows: Sequence[Sequence[object]]) -> str:
-    """Plain columns: the first flush left, the rest flush right."""
-    cells = [[for_terminal(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "  ".join([first.ljust(widths[0]), *map(str.rjust, rest, widths[1:])]).rstrip()
-        for first, *rest in cells
-    )

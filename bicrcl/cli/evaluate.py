@@ -9,8 +9,8 @@ from typer import Option
 
 import bicrcl
 from bicrcl.cli import common
-from bicrcl.cli.common import number
 from bicrcl.errors import BicrclError, CheckFailed, listing
+from bicrcl.formatting import number, table
 from bicrcl.storage import RUN_MANIFEST, check_output_file, write_output_file
 
 app = common.new_app()
@@ -100,7 +100,7 @@ def _describe(result: dict[str, Any]) -> str:
         for name, c in result["per_class"].items()
     ]
     lines = [
-        common.table([["class", "images", "sensitivity", "specificity", "F1", "AUROC"], *rows]),
+        table([["class", "images", "sensitivity", "specificity", "F1", "AUROC"], *rows]),
         f"{result['images']} images: accuracy {number(result['accuracy'])}, "
         f"balanced accuracy {number(result['balanced_accuracy'])}, "
         f"expected calibration error {number(result['ece'], 3)}",
@@ -124,7 +124,7 @@ def _describe_update(update: dict[str, Any]) -> list[str]:
 
     keys = ("before", "after", "change")
     rows = [[n, c["images"], *(ranged(c, k) for k in keys)] for n, c in update["per_class"].items()]
-    lines = [common.table([["recall (95% interval)", "images", *keys], *rows])]
+    lines = [table([["recall (95% interval)", "images", *keys], *rows])]
     for kind in ("new", "retired"):
         if names := update[f"{kind}_classes"]:
             lines.append(f"{kind.capitalize()} classes:{listing(names)}")

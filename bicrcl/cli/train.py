@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import bicrcl
 from bicrcl.cli import common
-from bicrcl.cli.common import number
+from bicrcl.formatting import number, table
 
 app = common.new_app()
 
@@ -109,7 +109,7 @@ def describe(metrics: dict[str, Any]) -> str:
         accuracy = number(metrics["tasks"][t]["accuracy"])
         rows.append([f"task {t + 1}", accuracy, *map(number, scores), *[""] * (count - t - 1)])
     return (
-        f"{common.table(rows)}\nAcc_Last {number(metrics['acc_last'])}  "
+        f"{table(rows)}\nAcc_Last {number(metrics['acc_last'])}  "
         f"Acc_Avg {number(metrics['acc_avg'])}  forgetting {number(metrics['forgetting'])}"
     )
 

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 from PIL import Image
 
@@ -14,6 +13,7 @@ from bicrcl.escaping import for_terminal
 from bicrcl.evaluation import Evaluation
 from bicrcl.loading import decode_ahead
 from bicrcl.metrics import Task, summarise
+from bicrcl.templates import fill
 
 REPORT = "report.html"
 LARGEST_MATRIX = 64  # classes; beyond that, the commonest confusions stand for it
@@ -29,26 +29,17 @@ def render_report(
     """It names no file and shows no image, but for the `mistakes` that it is given."""
     from bicrcl.report import charts  # matplotlib is slow to import
 
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters["text"] = for_terminal
-    templates.filters["number"] = lambda x, digits=2: "–" if x is None else f"{x:.{digits}f}"
-    page = templates.get_template("report.html.j2").render(
-        tasks=tasks,
-        metrics=summarise(tasks) if tasks else None,
-        scores=evaluation,
-        confusions=_commonest_confusions(evaluation) if evaluation else [],
-        largest_matrix=LARGEST_MATRIX,
-        comparison=comparison,
-        mistakes=mistakes,
-        charts=charts,
-    )
-    return page.encode()
+    values = {
+        "tasks": tasks,
+        "metrics": summarise(tasks) if tasks else None,
+        "scores": evaluation,
+        "confusions": _commonest_confusions(evaluation) if evaluation else [],
+        "largest_matrix": LARGEST_MATRIX,
+        "comparison": comparison,
+        "mistakes": mistakes,
+        "charts": charts,
+    }
+    return fill(Path(__file__).with_name("report.html.j2"), values, text=for_terminal).encode()
 
 
 def worst_mistakes(evaluation: Evaluation, count: int) -> list[dict[str, Any]]:

@@ -19,7 +19,7 @@ LEGEND_LIMIT = 8  # tasks; more are told apart by shade alone
 
 def accuracy(tasks: Sequence[Task]) -> Markup:
     axes, numbers = _axes("after task", "% of test images"), np.arange(1, len(tasks) + 1)
-    for figure, style, colour in (("accuracy", "o-", BLUE), ("balanced_accuracy", "s--", ORANGE)):
+    for figure, style, colour in (("accuracy", "o-", BLUE), ("balanced_accuracy", "x--", ORANGE)):
         values = np.array([getattr(task, figure) for task in tasks], float)
         axes.plot(numbers, values, style, color=colour, ms=4, label=figure.replace("_", " "))
     low = min(axes.get_ylim()[0], 90)
@@ -54,7 +54,7 @@ def reliability(bins: Sequence[dict[str, float]]) -> Markup:
 
 def _axes(x: str, y: str) -> Axes:
     figure = Figure(figsize=(5, 3))
-    axes = figure.add_axes((0.14, 0.16, 0.83, 0.8), xlabel=x, ylabel=y)
+    axes = figure.add_axes((0.14, 0.16, 0.83, 0.77), xlabel=x, ylabel=y)
     axes.spines[["top", "right"]].set_visible(False)
     return axes
 

@@ -4,10 +4,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from bicrcl import cascade, images
 from bicrcl.storage import checksum, replace_file, write_json, write_manifest
+from bicrcl.templates import fill
 from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version
 
 # Requests that may wait at a step before the next is refused.
@@ -77,28 +76,23 @@ def write_configs(version: Version, description: dict[str, Any]) -> None:
 
 def render(model: str, version: Version, description: dict[str, Any]) -> str:
     """The config of one step, or of one entry."""
-    templates = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(triton_models()),
-        undefined=jinja2.StrictUndefined,
-        keep_trailing_newline=True,
-        trim_blocks=True,
-    )
     device, engines = description["device"], description["engines"]
-    return templates.get_template(f"{model}.pbtxt.j2").render(
-        name=entries(version.name).get(model) or version.step(model),
-        step=version.step,
-        max_batch_size=MAX_BATCH_SIZE,
-        size=description["image_size"],
-        classes=len(description["classes"]),
-        feature_width=description["feature_width"],
-        cascade=description["learners"] == "cascade",
-        always_run=len(ALWAYS_RUN[description["learners"]]),
-        flags=description["format"] >= 2,  # else its steps know nothing of unfamiliar images
-        gpu=device == "cuda",
-        plan=bool(engines) and engines["builder"] == "tensorrt",
-        queue=QUEUE[device],
-        decoders=description["options"]["decoders"] or DECODERS[device],
-    )
+    values = {
+        "name": entries(version.name).get(model) or version.step(model),
+        "step": version.step,
+        "max_batch_size": MAX_BATCH_SIZE,
+        "size": description["image_size"],
+        "classes": len(description["classes"]),
+        "feature_width": description["feature_width"],
+        "cascade": description["learners"] == "cascade",
+        "always_run": len(ALWAYS_RUN[description["learners"]]),
+        "flags": description["format"] >= 2,  # format 1 has no `unfamiliar`
+        "gpu": device == "cuda",
+        "plan": bool(engines) and engines["builder"] == "tensorrt",
+        "queue": QUEUE[device],
+        "decoders": description["options"]["decoders"] or DECODERS[device],
+    }
+    return fill(triton_models() / f"{model}.pbtxt.j2", values)
 
 
 def _python_step(version: Version, step: str, settings: dict[str, Any], *modules: Path) -> None:

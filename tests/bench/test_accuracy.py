@@ -17,7 +17,7 @@ from bicrcl_bench.cache import Cache
 from bicrcl_bench.cli import app
 from bicrcl_bench.depth import recommend
 from bicrcl_bench.methods import METHODS
-from bicrcl_bench.protocols import MEDMNIST_SUB, PROTOCOLS, hold_out, read_study_data
+from bicrcl_bench.protocols import MEDMNIST_SUB, PROTOCOLS, read_study_data, split_by_name
 from bicrcl_bench.report import quoted_figures
 from support import CLASSES, QUICK, picture, write_classes, write_timm_backbone
 
@@ -114,7 +114,7 @@ def test_protocols_check_their_data_and_have_quoted_figures(data):
     for name in PROTOCOLS:
         assert sum(row["table"] == "II" for row in quoted_figures(name)) == 18
     with pytest.raises(BicrclError, match="has 6 classes, but blood has 8"):
-        read_study_data([data], "blood", None, None, None, None)
+        read_study_data([data], "blood", read_dataset, None, None, None)
 
 
 def test_validation_never_touches_a_test_image(bench, tmp_path):
@@ -128,10 +128,10 @@ def test_validation_never_touches_a_test_image(bench, tmp_path):
 
 def test_a_hold_out_is_stratified_and_ignores_the_order(data):
     images = read_dataset(data).part("train")
-    rest, held = hold_out(images, 0.25)
+    rest, held = split_by_name(images, 0.25)
     assert sorted(held.labels) == sorted(CLASSES * 3)
     assert sorted([*rest.sources, *held.sources]) == sorted(images.sources)
-    assert set(hold_out(images.take(range(71, -1, -1)), 0.25)[1].sources) == set(held.sources)
+    assert set(split_by_name(images.take(range(71, -1, -1)), 0.25)[1].sources) == set(held.sources)
 
 
 def test_one_pass_scores_each_depth_as_a_model_of_that_depth_would(bench, data):

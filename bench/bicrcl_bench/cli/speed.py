@@ -8,8 +8,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from bicrcl.cli import common
-from bicrcl.cli.common import number
 from bicrcl.errors import BicrclError
+from bicrcl.formatting import number, table
 from bicrcl.storage import atomic_folder, check_output
 from bicrcl.versions import MAX_BATCH_SIZE
 
@@ -112,13 +112,13 @@ def serve(
         for r in runs
     ]
     titles = ["concurrency", "requests", "errors", "images/s", "p50 ms", "p95 ms", "p99 ms"]
-    print(common.table([titles, *rows]), end="\n\n")
+    print(table([titles, *rows]), end="\n\n")
     rows = [
         [step, run["concurrency"], *map(number, spent.values())]
         for run in runs
         for step, spent in run["steps"].items()
     ]
-    print(common.table([["step", "concurrency", "queue ms", "compute ms", "mean batch"], *rows]))
+    print(table([["step", "concurrency", "queue ms", "compute ms", "mean batch"], *rows]))
     for run in runs:
         for cause, count in run["causes"].items():
             print(f"At concurrency {run['concurrency']}, {count} times: {cause}")

@@ -1,13 +1,14 @@
 """bicrcl-bench accuracy and depth"""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
 from bicrcl.cli import common
-from bicrcl.cli.common import number
+from bicrcl.formatting import number, table
 
 app = common.new_app()
 
@@ -51,6 +52,9 @@ def accuracy(
     ] = False,
     last_only: Annotated[bool, Option("--last-only", help="Score only the last task.")] = False,
     images: common.ImagesOption = None,
+    image_column: common.ImageColumnOption = None,
+    label_column: common.LabelColumnOption = None,
+    frame: common.FrameOption = None,
     test: common.TestOption = None,
     cache: Annotated[Path | None, Option(help="For features; OUT/cache unless set.")] = None,
     cache_gb: Annotated[float, Option(min=0, help="The cache stops growing at this size.")] = 20,
@@ -59,6 +63,7 @@ def accuracy(
 ) -> None:
     """Run a study, and write its JSON, Markdown table and plot."""
     from bicrcl.config import new_config
+    from bicrcl.datasets import read_dataset
     from bicrcl_bench.protocols import PROTOCOLS, read_study_data
 
     chosen = new_config(
@@ -66,7 +71,14 @@ def accuracy(
     )
     seed_list = [chosen.seed] if seeds is None else common.split_numbers(seeds, "--seeds", least=0)
     sizes = None if task_sizes is None else common.split_numbers(task_sizes, "--task-sizes")
-    whole, plan = read_study_data(data, protocol, images, test, tasks, sizes)
+    read = partial(
+        read_dataset,
+        images=images,
+        image_column=image_column,
+        label_column=label_column,
+        frame=frame,
+    )
+    whole, plan = read_study_data(data, protocol, read, test, tasks, sizes)
     whole = whole.for_validation() if validation else whole
     splits = {seed: whole.drawn(seed, per_class, test_per_class) for seed in seed_list}
     plans = {seed: plan(seed) for seed in seed_list}
@@ -101,6 +113,9 @@ def depth(
     image_size: common.ImageSizeOption = None,
     per_class: Annotated[int, Option(min=1, help="Images to fit, and to score, at most.")] = 200,
     images: common.ImagesOption = None,
+    image_column: common.ImageColumnOption = None,
+    label_column: common.LabelColumnOption = None,
+    frame: common.FrameOption = None,
     device: common.DeviceOption = "auto",
     as_json: common.JsonOption = False,
 ) -> None:
@@ -110,7 +125,9 @@ def depth(
     from bicrcl_bench.protocols import validation_split
 
     chosen = new_config(config, {"preset": preset, "backbone": backbone, "image_size": image_size})
-    dataset = read_dataset(data, images)
+    dataset = read_dataset(
+        data, images, image_column=image_column, label_column=label_column, frame=frame
+    )
     split = validation_split(dataset.part("train"), dataset.parts.get("val"))
 
     from bicrcl.compute import Compute
@@ -125,7 +142,7 @@ def depth(
         [r["depth"], number(r["accuracy"]), number(r["balanced_accuracy"])]
         for r in report["depths"]
     ]
-    print(common.table([["depth", "accuracy", "balanced"], *rows]))
+    print(table([["depth", "accuracy", "balanced"], *rows]))
     print(
         f"Recommended: --depth {report['recommended']}, the shallowest within {TIE} points of the "
         f"best balanced accuracy on {report['validation_images']} validation images"

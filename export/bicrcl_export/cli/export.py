@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bicrcl.cli import common
-from bicrcl.cli.common import number
+from bicrcl.formatting import number, table
 from bicrcl.machine import Device
 from bicrcl_export.api import export
 from bicrcl_export.options import BundlePrecision, LearnersOption, Target
@@ -115,12 +115,12 @@ def _describe_check(check: dict[str, Any]) -> str:
             ]
             for c in check["candidates"]
         ]
-        lines.append(common.table([["candidate", "images/s", ""], *rows]))
+        lines.append(table([["candidate", "images/s", ""], *rows]))
     rows = [
         [name, row["images"], number(row["run_recall"]), number(row["bundle_recall"])]
         for name, row in data["per_class"].items()
     ]
-    lines.append(common.table([["class", "images", "run's recall", "bundle's recall"], *rows]))
+    lines.append(table([["class", "images", "run's recall", "bundle's recall"], *rows]))
     lines.append(
         f"Same label on {data['same_label']} of {data['images']} images; accuracy "
         f"{data['run_accuracy']:.2f} for the run, {data['bundle_accuracy']:.2f} for the bundle; "

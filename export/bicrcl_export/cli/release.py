@@ -8,6 +8,7 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError
+from bicrcl.formatting import table
 from bicrcl.versions import Version, split_version
 from bicrcl_export.cli.export import describe_engines
 
@@ -90,4 +91,4 @@ def _table(rows: list[dict[str, Any]]) -> str:
             )
         kind = [row["precision"], row["learners"], runtime, f"{row['bytes'] / 1e6:.1f}"]
         lines.append([row["version"], row["state"], len(row["classes"]), *kind])
-    return common.table(lines)
+    return table(lines)
