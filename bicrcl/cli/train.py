@@ -17,7 +17,7 @@ app = common.new_app()
 @common.reporting
 def main(
     out: Annotated[Path, Option(metavar="RUN", help="The new run's folder.")],
-    data: Annotated[Path | None, Argument(metavar="[DATA]", help=common.DATA)] = None,
+    data: Annotated[Path | None, Argument(metavar="DATA", help=common.DATA)] = None,
     from_run: Annotated[
         Path | None, Option("--from", metavar="RUN", help="Go on from this run, with its settings.")
     ] = None,

@@ -133,3 +133,10 @@ def test_what_cannot_be_a_backbone(tmp_path, backbone):
     save_file({"cls_token": torch.zeros(1, 1, 32)}, tmp_path / "model.safetensors")
     with pytest.raises(BicrclError, match="lack 'pos_embed'"):
         load_backbone(str(tmp_path))
+
+
+def test_the_licence_comes_from_the_backbone(tmp_path):
+    write_timm_backbone(tmp_path)
+    assert load_backbone(str(tmp_path)).licence is None
+    (tmp_path / "README.md").write_text("---\ntags: [vision]\nlicense: cc-by-nc-4.0\n---\n")
+    assert load_backbone(str(tmp_path)).licence == "cc-by-nc-4.0"

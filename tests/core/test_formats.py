@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import bicrcl
+from bicrcl.versions import Version
 from bicrcl_export import export, releases
+from bicrcl_export.repository import entry_config, render, steps
 from support import CLASSES, ROOT, picture, probabilities, write_classes
 
 pytestmark = pytest.mark.parametrize(
@@ -22,6 +24,26 @@ def test_they_give_the_answers_that_they_gave(folder):
     for model in (run, bicrcl.load(folder / "bundle", device="cpu")):
         found = model.predict([picture(label, "fixture") for label in CLASSES])
         np.testing.assert_allclose(probabilities(found), expected, atol=1e-3)
+        scores = folder / "unfamiliarity.json"  # format 1 has none
+        flags = json.loads(scores.read_text()) if scores.exists() else [None] * len(found)
+        assert [result["unfamiliarity"] for result in found] == pytest.approx(flags, rel=1e-2)
+
+
+def test_their_configs_can_be_written_again(folder):
+    version = Version.find(folder / "bundle")
+    description = version.describe()
+    for step in steps(description):
+        stored = (version.folder(step) / "config.pbtxt").read_text()
+        assert render(step, version, description) == stored
+    assert render("image", version, description) == entry_config(version, "image").read_text()
+
+
+def test_their_sums_have_the_weights_of_a_new_run(folder, train, tmp_path):
+    old = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
+    new = train(write_classes(tmp_path, CLASSES[:4], 12), tasks=2)
+    found, expected = (m.relabel({"ant": "cat"}).learners.statistics[0] for m in (old, new))
+    np.testing.assert_allclose(found.mass, expected.mass)
+    np.testing.assert_allclose(found.total, expected.total)
 
 
 def test_they_can_learn_and_be_updated(folder, tmp_path):
@@ -32,4 +54,6 @@ def test_they_can_learn_and_be_updated(folder, tmp_path):
     labels = ["gnu", *CLASSES[:4]]
     found = bicrcl.load(bundle).predict([picture(label, "fixture") for label in labels])
     assert [result["label"] for result in found] == labels
+    assert all(result["unfamiliarity"] > 0 for result in found)
     assert releases.roll_back(bundle).number == 1
+    assert "version 1" in (bundle / "MODEL_CARD.md").read_text()

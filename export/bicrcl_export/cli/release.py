@@ -25,7 +25,7 @@ def main(
     ],
     number: Annotated[
         int | None,
-        Argument(metavar="[VERSION]", help="To build or promote; else the newest staged one."),
+        Argument(metavar="VERSION", help="To build or promote; else the newest staged one."),
     ] = None,
     keep: Annotated[int, Option(min=0, help="prune: versions to keep for rolling back.")] = 1,
     builder: Annotated[
