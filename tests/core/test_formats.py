@@ -25,8 +25,9 @@ def test_they_give_the_answers_that_they_gave(folder):
         found = model.predict([picture(label, "fixture") for label in CLASSES])
         np.testing.assert_allclose(probabilities(found), expected, atol=1e-3)
         scores = folder / "unfamiliarity.json"  # format 1 has none
-        flags = json.loads(scores.read_text()) if scores.exists() else [None] * len(found)
-        assert [result["unfamiliarity"] for result in found] == pytest.approx(flags, rel=1e-2)
+        flags = json.loads(scores.read_text()) if scores.exists() else np.nan
+        given = np.array([result["unfamiliarity"] for result in found], float)
+        np.testing.assert_allclose(given, flags, rtol=1e-2)
 
 
 def test_their_configs_can_be_written_again(folder):
