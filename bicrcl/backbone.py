@@ -1,6 +1,7 @@
 """Load a frozen ViT from the Hugging Face hub or a folder."""
 
 import contextlib
+import fnmatch
 import hashlib
 import json
 import pickle
@@ -105,10 +106,9 @@ def _download(name: str) -> Path:
     try:
         # The small files come first, so cached weights mean that the download is whole.
         huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "README.md"])
-        for pattern in WEIGHT_FILES:
-            folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=pattern))
-            if _weight_files(folder):
-                break
+        files = huggingface_hub.list_repo_files(name)
+        pattern = next((p for p in WEIGHT_FILES if fnmatch.filter(files, p)), "*.json")
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=pattern))
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         cause = str(error).strip().partition("\n")[0]
         raise BicrclError(

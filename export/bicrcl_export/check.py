@@ -1,15 +1,18 @@
 """Compare a new bundle with its run in PyTorch, before the bundle is published."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from bicrcl.analytic import AnalyticHeads
 from bicrcl.bundle import Bundle
 from bicrcl.errors import CheckFailed
 from bicrcl.machine import cores
 from bicrcl.model import Model
 from bicrcl.sessions import Session
+from bicrcl.versions import Version
 from bicrcl_export.probes import FEATURE_TOLERANCE, feature_error, generated_images
 
 TOLERANCE = 1e-3  # in a logit or a probability, wherever nothing was rounded
@@ -26,19 +29,22 @@ class GraphCheck:
         learner = torch.from_numpy(self.learner)
         with torch.inference_mode():
             features = model.learners.encoder(torch.from_numpy(self.pixels), learner)
-            logits, unfamiliarity = model.learners.heads(features, learner)
+            logits, _ = model.learners.heads(features, learner)
             probabilities, _ = model.learners.fusion(logits)
         self.features, self.logits = features.numpy(), logits.numpy()
-        self.probabilities, self.unfamiliarity = probabilities.numpy(), unfamiliarity.numpy()
+        self.probabilities = probabilities.numpy()
 
-    def __call__(self, bundle: Bundle) -> dict[str, Any]:
+    def encode(self, version: Version, sizes: Sequence[int] = BATCH_SIZES) -> list[np.ndarray]:
+        """The graph's features, for batches of these sizes. Each is one pass, as on a GPU."""
+        encoder = Session(version.graph("encoder"), cores())
+        return [
+            encoder.run({"pixels": self.pixels[:n], "learner": self.learner[:n]})[0] for n in sizes
+        ]
+
+    def __call__(self, bundle: Bundle, heads: AnalyticHeads) -> dict[str, Any]:
         """What was found. Raises `CheckFailed` on NaN or a difference beyond the tolerance."""
         precision, learner = bundle.description["precision"], self.learner
-        # One pass for the whole batch, as on a GPU.
-        encoder = Session(bundle.version.graph("encoder"), cores())
-        batches = [
-            encoder.run({"pixels": self.pixels[:n], "learner": learner[:n]})[0] for n in BATCH_SIZES
-        ]
+        batches = self.encode(bundle.version)
         logits = [bundle.run("heads", features=f, learner=learner[: len(f)])[0] for f in batches]
         if not all(np.isfinite(values).all() for values in (self.logits, *logits)):
             raise CheckFailed("the model gives NaN or infinite values")
@@ -54,8 +60,10 @@ class GraphCheck:
         from_exact, unfamiliarity = bundle.run("heads", features=self.features, learner=learner)
         size = max(float(np.abs(self.logits).max()), 1)
         within("heads' logits", self.logits, from_exact, HEAD_TOLERANCE[precision] * size)
+        with torch.inference_mode():
+            _, wanted = heads(torch.tensor(self.features), torch.tensor(learner))
         # It spans many powers of ten, and goes with the fourth power of the projection's scale.
-        expected, found = (np.log1p(x) for x in (self.unfamiliarity, unfamiliarity))
+        expected, found = (np.log1p(x) for x in (wanted.numpy(), unfamiliarity))
         within("unfamiliarities' logs", expected, found, 10 * HEAD_TOLERANCE[precision] * size)
         # The gate is a step, so fusion is compared on the very same logits.
         probabilities, _ = bundle.run("fusion", logits=self.logits)

@@ -21,10 +21,11 @@ from bicrcl.storage import BUNDLE_FORMAT
 from bicrcl.versions import Version
 from bicrcl_export.builder import build_engines, find_builder
 from bicrcl_export.check import GraphCheck
-from bicrcl_export.graphs import write_graphs
+from bicrcl_export.graphs import write_encoder, write_heads
 from bicrcl_export.options import Candidate, Options
 from bicrcl_export.recall import compare, losses, score_all
 from bicrcl_export.repository import write_version
+from bicrcl_export.rounding import allow_for_rounding
 
 TIMED_BATCHES = 4
 CLEAR_WIN = 1.05  # a smaller lead is noise, and the order of preference stands
@@ -107,13 +108,21 @@ class Chooser:
         """Write and check its graphs, once for each precision. Returns what the check found."""
         precision = candidate.precision
         if precision not in self.checked:
-            write_graphs(
-                self.model.learners, self._version(precision), precision, self.options.target
+            version, check, learners = (
+                self._version(precision),
+                self.graph_check,
+                self.model.learners,
             )
+            write_encoder(learners, version, precision, self.options.target)
+            heads = learners.heads
+            if precision == "int8":
+                (rounded,) = check.encode(version, [len(check.pixels)])
+                heads = allow_for_rounding(heads, check.features[:, 0], rounded[:, 0])
+            write_heads(heads, learners.fusion, version, precision, self.options.target)
             try:
-                self.checked[precision] = self.graph_check(Bundle(self._write(candidate), "cpu"))
+                self.checked[precision] = check(Bundle(self._write(candidate), "cpu"), heads)
                 if self.options.target == "tensorrt" and self.runs_here:
-                    self.engines[precision] = build_engines(self._version(precision))
+                    self.engines[precision] = build_engines(version)
             except CheckFailed as cause:
                 self.checked[precision] = cause
         if isinstance(found := self.checked[precision], CheckFailed):

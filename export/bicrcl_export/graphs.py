@@ -13,8 +13,10 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 from onnxscript import optimizer
 from torch import Tensor, nn
 
+from bicrcl.analytic import AnalyticHeads
 from bicrcl.encoder import Encoder
 from bicrcl.fold import fold
+from bicrcl.fusion import Fusion
 from bicrcl.halving import halve
 from bicrcl.learners import Learners
 from bicrcl.progress import log
@@ -26,31 +28,38 @@ OPSET = 20  # the newest that every ONNX Runtime and TensorRT we support can rea
 LARGE = 100_000  # weights in a matrix that is worth storing small
 
 
-def write_graphs(learners: Learners, version: Version, precision: str, target: str) -> None:
+def write_encoder(learners: Learners, version: Version, precision: str, target: str) -> None:
     log.info("Tracing the graphs in %s", precision)
     size = learners.extractor.image_size
     pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
     learner = torch.zeros(3, 2, dtype=torch.int32)
-    features = torch.zeros(3, 2, learners.encoder.width)
-    logits = torch.zeros(3, 2, len(learners.classes))
     encoder = _encoder(learners, precision, target)
-    graphs = {
-        "encoder": _trace(encoder, ["features"], pixels=pixels, learner=learner),
-        "heads": _trace(
-            learners.heads, ["logits", "unfamiliarity"], features=features, learner=learner
-        ),
-        "fusion": _trace(learners.fusion, ["probabilities", "disagreement"], logits=logits),
-    }
+    model = _trace(encoder, ["features"], pixels=pixels, learner=learner)
     if precision != "fp32":
-        for value in list(graphs["encoder"].graph.initializers.values()):
+        for value in list(model.graph.initializers.values()):
             if value.dtype == ir.DataType.FLOAT and value.const_value.size >= LARGE:  # type: ignore[union-attr]
                 _store_small(value, "fp16")
+    _save(model, version, "encoder")
+
+
+def write_heads(
+    heads: AnalyticHeads, fusion: Fusion, version: Version, precision: str, target: str
+) -> None:
+    learner = torch.zeros(3, 2, dtype=torch.int32)
+    features = torch.zeros(3, 2, len(heads.projection))
+    model = _trace(heads, ["logits", "unfamiliarity"], features=features, learner=learner)
+    if precision != "fp32":
         # TensorRT takes an int8 constant only as a quantised weight.
         stored = "fp16" if target == "tensorrt" else precision
-        _store_small(graphs["heads"].graph.initializers["projection"], stored)
-    for step, graph in graphs.items():
-        version.files(step).mkdir(parents=True)
-        ir.save(graph, version.graph(step))
+        _store_small(model.graph.initializers["projection"], stored)
+    _save(model, version, "heads")
+    logits = torch.zeros(3, 2, heads.weights.shape[-1])
+    _save(_trace(fusion, ["probabilities", "disagreement"], logits=logits), version, "fusion")
+
+
+def _save(model: ir.Model, version: Version, step: str) -> None:
+    version.files(step).mkdir(parents=True)
+    ir.save(model, version.graph(step))
 
 
 def _encoder(learners: Learners, precision: str, target: str) -> Encoder:

@@ -14,6 +14,7 @@ from bicrcl_export.options import Options
 from bicrcl_export.probes import FEATURE_TOLERANCE
 from bicrcl_export.quantise import round_weights
 from bicrcl_export.recall import losses
+from bicrcl_export.rounding import allow_for_rounding
 from support import assert_configs_fit, logit_error, some_pixels, write_timm_backbone
 
 
@@ -156,3 +157,17 @@ def test_the_fast_path_for_each_device(options, gpu_here, radical_cost, expected
 def test_wrong_options_are_refused_at_once(tmp_path, options, message):
     with pytest.raises(bicrcl.BicrclError, match=message):
         export(tmp_path / "no run", tmp_path / "bundle", **options)
+
+
+def test_the_typical_leverage_grows_by_that_of_the_rounding(run):
+    model = bicrcl.load(run, device="cpu")
+    heads, random = model.learners.heads, np.random.default_rng(0)
+    exact = random.normal(size=(8, len(heads.projection))).astype(np.float32)
+    before = float(heads.familiarity.typical)
+    growth = [
+        float(allow_for_rounding(heads, exact, exact + np.float32(noise)).familiarity.typical)
+        - before
+        for noise in (0, 0.01, 0.02)
+    ]
+    assert growth[0] == 0 < growth[1] == pytest.approx(growth[2] / 4, rel=0.1)
+    assert heads.familiarity.typical == before

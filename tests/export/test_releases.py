@@ -88,7 +88,7 @@ def test_a_damaged_live_version_can_be_rolled_back(staged):
 def test_a_failed_update_leaves_nothing(staged, run, monkeypatch):
     before = contents(staged)
     full = Mock(side_effect=OSError(28, "No space left on device"))
-    monkeypatch.setattr("bicrcl_export.choice.write_graphs", full)
+    monkeypatch.setattr("bicrcl_export.choice.write_encoder", full)
     with pytest.raises(BicrclError, match="cannot be written: No space"):
         export(run, staged, update=True)
     assert contents(staged) == before
