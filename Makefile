@@ -14,7 +14,8 @@ demo: install
 	$(BIN)/python -m bicrcl_bench.demo $(if $(DATA),"$(DATA)")
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not gpu'
+	$(BIN)/python -m pytest -m gpu --quiet
 
 lint: install
 	$(BIN)/ruff check .

@@ -29,13 +29,13 @@ class Accelerated:
         encoder: Encoder,
         learners: list[int],
         compute: Compute,
-        compile_after: int = COMPILE_AFTER,
+        compile_after: int | None = COMPILE_AFTER,
     ) -> None:
         folded = fold(encoder, compute.dtype)
         lowered = folded if compute.dtype == torch.float32 else halve(folded, compute.dtype)
         self._encoder: Callable[[Tensor, Tensor], Tensor] = lowered
         self._learner = torch.tensor([learners], device=compute.device)
-        self._until_compiling: int | None = compile_after
+        self._until_compiling = compile_after
         self._captures: dict[int, _Capture] = {}
         self.compiled = False
 
@@ -45,8 +45,8 @@ class Accelerated:
         count, device = len(pixels), self._learner.device
         if self._until_compiling is not None:
             self._until_compiling -= count
-            if self._until_compiling < 0:
-                self._compile(pixels.to(device))
+            if self._until_compiling < 0 and (cause := self.compile(pixels)):
+                log.warning("torch.compile failed, so the encoder runs without it: %s", cause)
         if device.type != "cuda":
             return self._encoder(pixels, self._learner)
         # A graph is fixed to one batch size, so a few padded sizes serve for all.
@@ -74,14 +74,16 @@ class Accelerated:
             features = self._encoder(pixels, self._learner)
         return _Capture(graph, pixels, features)
 
-    def _compile(self, pixels: Tensor) -> None:
+    @torch.inference_mode()
+    def compile(self, pixels: Tensor) -> str | None:
+        """For any batch size. Returns the cause if that fails, and goes on as it was."""
         log.info("Compiling the encoder")
         self._until_compiling = None
-        compiled = torch.compile(self._encoder)
+        compiled, pixels = torch.compile(self._encoder), pixels.to(self._learner.device, copy=True)
+        torch._dynamo.maybe_mark_dynamic(pixels, 0)
         try:
             compiled(pixels, self._learner)
         except Exception as error:  # a missing compiler is reported as any of several types
-            cause = str(error).strip().partition("\n")[0]
-            log.warning("torch.compile failed, so the encoder runs without it: %s", cause)
-            return
+            return str(error).strip().partition("\n")[0] or type(error).__name__
         self._encoder, self._captures, self.compiled = compiled, {}, True
+        return None

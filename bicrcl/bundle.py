@@ -6,6 +6,7 @@ import numpy as np
 
 from bicrcl.cascade import cascade
 from bicrcl.errors import BicrclError
+from bicrcl.loading import settled_resize
 from bicrcl.machine import check_device, cores
 from bicrcl.metrics import Task
 from bicrcl.predictor import Scorer, Scores
@@ -26,6 +27,7 @@ class Bundle(Scorer):
         self.version, self.description = version, version.describe()
         version.verify()
         self.classes, self.image_size = self.description["classes"], self.description["image_size"]
+        self.resize = settled_resize(self.description["resize"])
         self.learners = self.description["learners"]
         self.tasks = [Task(**task) for task in self.description["tasks"]]
         self.graphs: dict[str, Graph] = {

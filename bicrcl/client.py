@@ -1,5 +1,6 @@
 """Triton's HTTP protocol, as far as our commands need it. It needs no extra."""
 
+import contextlib
 import http.client
 import json
 import os
@@ -28,6 +29,32 @@ class Refused(BicrclError):
         self.overloaded = status in (429, 503) or "maximum queue size" in cause
 
 
+def infer_body(files: Sequence[bytes]) -> tuple[bytes, int]:
+    """A request's JSON followed by its files, and the length of that JSON."""
+    data = b"".join(struct.pack("<I", len(file)) + file for file in files)
+    tensor = {"name": "image", "datatype": "BYTES", "shape": [len(files), 1]}
+    header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]})
+    return header.encode() + data, len(header)
+
+
+def headers(json_length: int | None) -> dict[str, str]:
+    found = {}
+    if json_length is not None:
+        found["Inference-Header-Content-Length"] = str(json_length)
+        found["Content-Type"] = "application/octet-stream"
+    if credentials := os.environ.get(AUTHORIZATION):
+        found["Authorization"] = credentials
+    return found
+
+
+def error_in(body: bytes, otherwise: str) -> str:
+    """Triton's own words for a refusal. A proxy's page has none."""
+    try:
+        return str(json.loads(body)["error"])
+    except (ValueError, KeyError, TypeError):
+        return otherwise
+
+
 class Client:
     """`url` is a server's, or one model's: http://host:8000[/v2/models/NAME[/infer]]."""
 
@@ -53,20 +80,15 @@ class Client:
 
     def call(self, route: str, body: bytes | None = None, json_length: int | None = None) -> Any:
         request = urllib.request.Request(f"{self.url}/v2/{route}".rstrip("/"), body)
-        if json_length is not None:
-            request.add_header("Inference-Header-Content-Length", str(json_length))
-            request.add_header("Content-Type", "application/octet-stream")
-        if credentials := os.environ.get(AUTHORIZATION):
-            request.add_unredirected_header("Authorization", credentials)
+        for name, value in headers(json_length).items():
+            request.add_unredirected_header(name, value)
         try:
             with self._opener.open(request, timeout=self.timeout) as response:
                 return json.load(response)
         except urllib.error.HTTPError as error:
-            with error:
-                try:
-                    cause = str(json.load(error)["error"])
-                except (ValueError, KeyError, TypeError, OSError):
-                    cause = str(error.reason)
+            cause = str(error.reason)
+            with error, contextlib.suppress(OSError, http.client.HTTPException):
+                cause = error_in(error.read(), cause)
             raise Refused(self.url, error.code, cause) from error
         except OSError as error:
             cause = str(getattr(error, "reason", error))
@@ -76,12 +98,7 @@ class Client:
 
     def infer(self, files: Sequence[bytes], model: str | None = None) -> dict[str, np.ndarray]:
         """The model's outputs by name, for images as they are on disk."""
-        data = b"".join(struct.pack("<I", len(file)) + file for file in files)
-        tensor = {"name": "image", "datatype": "BYTES", "shape": [len(files), 1]}
-        header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]})
-        answer = self.call(
-            f"models/{model or self.model}/infer", header.encode() + data, len(header)
-        )
+        answer = self.call(f"models/{model or self.model}/infer", *infer_body(files))
         try:
             return {t["name"]: np.array(t["data"]).reshape(t["shape"]) for t in answer["outputs"]}
         except (KeyError, TypeError, ValueError) as error:

@@ -32,6 +32,7 @@ class Config:
     backbone: str = "google/vit-base-patch16-224"
     depth: int | Literal["all", "two-thirds"] = _setting("all", 1, fixed=True)
     image_size: int | Literal["auto"] = _setting("auto", 1, 2048, fixed=True)
+    resize: Literal["pillow", "simd", "auto"] = _setting("pillow", fixed=True)
     read_class_token: tuple[int, ...] = _setting((0,), fixed=True)
     read_mean_token: tuple[int, ...] = _setting((), fixed=True)
 
@@ -67,6 +68,7 @@ PRESETS = {
     "default": Config(
         preset="default",
         depth="two-thirds",
+        resize="auto",
         read_class_token=(0, 2, 4),
         read_mean_token=(2, 4),
         adapted_blocks=2,

@@ -3,7 +3,7 @@
 import importlib
 import math
 import threading
-import weakref
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,13 @@ import numpy as np
 
 from bicrcl import cuda
 from bicrcl.errors import BicrclError
+from bicrcl.progress import log
 from bicrcl.storage import verify_file
 from bicrcl.versions import ENGINES, MAX_BATCH_SIZE, Version
 
 BUILDERS = ("tensorrt", "tensorrt-rtx")
+UNLOADABLE = "TensorRT cannot load it; run bicrcl-release build again"
+Shapes = tuple[tuple[int, ...], ...]
 
 
 def import_builder(builder: str) -> Any:
@@ -55,63 +58,106 @@ def open_engines(version: Version) -> dict[str, "Engine"]:
     raise BicrclError(f"{version}: this TensorRT bundle {problem}")
 
 
+def padded(rows: int) -> int:
+    """A CUDA graph is fixed to one batch size, so a few sizes serve for all."""
+    return 1 << (rows - 1).bit_length() if rows <= 8 else -(-rows // 8) * 8
+
+
 class Engine:
-    """One engine, with device memory for its largest batch."""
+    """One engine, with pinned and device memory for its largest batch."""
 
     def __init__(self, trt: Any, path: Path) -> None:
         cuda.enter_context()
         self._path, self._lock = path, threading.Lock()
         self._runtime = trt.Runtime(logger(trt))
         self._engine = engine = self._runtime.deserialize_cuda_engine(path.read_bytes())
-        self._context = None if engine is None else engine.create_execution_context()
-        if self._context is None:
-            raise BicrclError(f"{path}: TensorRT cannot load it; run bicrcl-release build again")
+        if engine is None:
+            raise BicrclError(f"{path}: {UNLOADABLE}")
+        self._stream = stream = cuda.Stream()
+        # The contexts never run at once, so they share one block of memory.
+        self._settings, self._kernels = trt.ExecutionContextAllocationStrategy.USER_MANAGED, None
+        if hasattr(trt, "CudaGraphStrategy"):
+            self._settings, self._kernels = _rtx_settings(trt, engine, self._settings)
+        context = self._new_context()
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self._types = {name: np.dtype(trt.nptype(engine.get_tensor_dtype(name))) for name in names}
-        self._outputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.OUTPUT]
-        for name in set(names) - set(self._outputs):
-            self._context.set_input_shape(name, engine.get_tensor_profile_shape(name, 0)[2])
-        self._memory = {}
-        for name in names:
-            size = math.prod(self._context.get_tensor_shape(name)) * self._types[name].itemsize
-            self._memory[name] = cuda.call("cuMemAlloc", size)
-            self._context.set_tensor_address(name, int(self._memory[name]))
-        self._stream = cuda.call("cuStreamCreate", 0)
-        weakref.finalize(self, _release, list(self._memory.values()), self._stream).atexit = False
+        self._inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        # In the graphs' order, which an engine need not keep.
+        self._outputs = sorted(set(names) - set(self._inputs))
+        for name in self._inputs:
+            context.set_input_shape(name, engine.get_tensor_profile_shape(name, 0)[2])
+        self._buffers = {
+            name: stream.buffer(
+                math.prod(context.get_tensor_shape(name)), trt.nptype(engine.get_tensor_dtype(name))
+            )
+            for name in names
+        }
+        self._activations = stream.allocate(engine.device_memory_size_v2)
+        self._passes: dict[Shapes, tuple[Any, Callable[[], object]]] = {}
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        starts = range(0, len(next(iter(inputs.values()))), MAX_BATCH_SIZE)
+        """An input that the engine holds as a constant is passed over."""
+        starts = range(0, len(inputs[self._inputs[0]]), MAX_BATCH_SIZE)
         with self._lock:
             cuda.enter_context()
             parts = [
-                self._run({name: rows[at : at + MAX_BATCH_SIZE] for name, rows in inputs.items()})
+                self._run([inputs[name][at : at + MAX_BATCH_SIZE] for name in self._inputs])
                 for at in starts
             ]
         return [np.concatenate(output) for output in zip(*parts, strict=True)]
 
-    def _run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
-        context: Any = self._context
-        inputs = {name: np.ascontiguousarray(a, self._types[name]) for name, a in inputs.items()}
-        for name, array in inputs.items():
-            if not context.set_input_shape(name, array.shape):
-                raise BicrclError(f"{self._path}: does not take {name} of shape {array.shape}")
-            where = self._memory[name], array.ctypes.data
-            cuda.call("cuMemcpyHtoDAsync", *where, array.nbytes, self._stream)
-        if not context.execute_async_v3(int(self._stream)):
-            raise BicrclError(f"{self._path}: TensorRT could not run it; its message is above")
-        outputs = []
-        for name in sorted(self._outputs):  # the graphs' order, which an engine need not keep
-            outputs.append(
-                array := np.empty(tuple(context.get_tensor_shape(name)), self._types[name])
-            )
-            where = array.ctypes.data, self._memory[name]
-            cuda.call("cuMemcpyDtoHAsync", *where, array.nbytes, self._stream)
-        cuda.call("cuStreamSynchronize", self._stream)
-        return outputs
+    def _run(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        rows = len(inputs[0])
+        shapes = tuple((padded(rows), *array.shape[1:]) for array in inputs)
+        if shapes not in self._passes:
+            self._passes[shapes] = self._prepare(shapes)
+        context, launch = self._passes[shapes]
+        for name, array in zip(self._inputs, inputs, strict=True):
+            self._buffers[name].view(array.shape)[:] = array  # the padding keeps older rows
+        launch()
+        self._stream.wait()
+        return [
+            self._buffers[name].view(context.get_tensor_shape(name))[:rows].copy()
+            for name in self._outputs
+        ]
+
+    def _prepare(self, shapes: Shapes) -> tuple[Any, Callable[[], object]]:
+        """A context for these shapes alone: a change would spoil the graph captured from it."""
+        context, stream = self._new_context(), self._stream
+        context.set_device_memory(self._activations, self._engine.device_memory_size_v2)
+        for name, shape in zip(self._inputs, shapes, strict=True):
+            if not context.set_input_shape(name, shape):
+                raise BicrclError(f"{self._path}: does not take {name} of shape {shape}")
+        for name, buffer in self._buffers.items():
+            context.set_tensor_address(name, buffer.address)
+
+        def launch() -> None:
+            for name in self._inputs:
+                stream.upload(self._buffers[name], context.get_tensor_shape(name))
+            if not context.execute_async_v3(stream.handle):
+                raise BicrclError(f"{self._path}: TensorRT could not run it; its message is above")
+            for name in self._outputs:
+                stream.download(self._buffers[name], context.get_tensor_shape(name))
+
+        if self._kernels is not None:
+            return context, launch
+        launch()  # TensorRT finishes setting up on a first run, which cannot be captured
+        stream.wait()
+        try:
+            return context, stream.capture(launch)
+        except BicrclError as error:
+            log.warning("%s runs with no CUDA graph: %s", self._path, str(error))
+            return context, launch
+
+    def _new_context(self) -> Any:
+        if (context := self._engine.create_execution_context(self._settings)) is None:
+            raise BicrclError(f"{self._path}: {UNLOADABLE}")
+        return context
 
 
-def _release(memory: list[object], stream: object) -> None:
-    cuda.enter_context()
-    for block in memory:
-        cuda.call("cuMemFree", block)
-    cuda.call("cuStreamDestroy", stream)
+def _rtx_settings(trt: Any, engine: Any, memory: object) -> tuple[Any, Any]:
+    """tensorrt-rtx compiles kernels as it runs and swaps them in, so it captures its own graphs."""
+    settings = engine.create_runtime_config()
+    settings.set_execution_context_allocation_strategy(memory)
+    settings.cuda_graph_strategy = trt.CudaGraphStrategy.WHOLE_GRAPH_CAPTURE
+    settings.set_runtime_cache(kernels := settings.create_runtime_cache())
+    return settings, kernels

@@ -11,7 +11,7 @@ from bicrcl.accelerated import Accelerated
 from bicrcl.compute import Compute
 from bicrcl.datasets import Source
 from bicrcl.encoder import Encoder, Trunk
-from bicrcl.loading import chunks, pixel_batches
+from bicrcl.loading import chunks, pixel_batches, settled_resize
 from bicrcl.progress import progress_bar
 
 KEPT_BYTES = 2**30
@@ -19,11 +19,27 @@ LONG_PASS = 1024  # images: a shorter pass is over before it has earned back a C
 
 
 class Extractor:
-    """Training passes over its images many times, so their trunks are kept, up to a limit."""
+    """Training passes over its images many times, so their trunks are kept, up to a limit.
 
-    def __init__(self, encoder: Encoder, image_size: int, compute: Compute) -> None:
+    Augmented images have no trunk to keep, and their resized pixels are kept instead.
+    """
+
+    def __init__(self, encoder: Encoder, image_size: int, resize: str, compute: Compute) -> None:
         self.encoder, self.image_size, self.compute = encoder, image_size, compute
+        self.resize = settled_resize(resize)
         self._kept: dict[Source, Trunk] = {}
+        self._kept_pixels: dict[Source, np.ndarray] = {}
+
+    def pixels(self, passes: list[list[Source]], keep: bool = False) -> Iterator[np.ndarray]:
+        """uint8 [batch, size, size, 3] for each list of images."""
+        kept, size = self._kept_pixels, self.image_size
+        missing = [[source for source in sources if source not in kept] for sources in passes]
+        decoded = pixel_batches([sources for sources in missing if sources], size, self.resize)
+        for sources, needed in zip(passes, missing, strict=True):
+            fresh = dict(zip(needed, next(decoded), strict=True)) if needed else {}
+            if keep and 3 * size**2 * len(kept) < KEPT_BYTES:
+                kept |= fresh
+            yield np.stack([fresh[s] if s in fresh else kept[s] for s in sources])
 
     def features(
         self, sources: Sequence[Source], learners: list[int], description: str
@@ -33,7 +49,7 @@ class Extractor:
             passes = list(chunks(sources, self.compute.batch_size))
             if self.compute.accelerate and len(sources) >= LONG_PASS:
                 encoder = Accelerated(self.encoder, learners, self.compute)
-                pixels = map(torch.from_numpy, pixel_batches(passes, self.image_size))
+                pixels = map(torch.from_numpy, self.pixels(passes))
                 batches = map(encoder, pixels)
             else:
                 batches = map(partial(self.branch, learners=learners), self.trunks(passes))
@@ -48,7 +64,7 @@ class Extractor:
     def trunks(self, passes: list[list[Source]]) -> Iterator[Trunk]:
         """One trunk for each list of images."""
         missing = [[source for source in sources if not self.has(source)] for sources in passes]
-        pixels = pixel_batches([sources for sources in missing if sources], self.image_size)
+        pixels = self.pixels([sources for sources in missing if sources])
         for sources, needed in zip(passes, missing, strict=True):
             fresh = {}
             if needed:
@@ -67,7 +83,7 @@ class Extractor:
     def augmented_trunks(self, passes: list[list[Source]], moves: np.ndarray) -> Iterator[Trunk]:
         """`moves` has a row for each image: whether to flip it, and its quarter turns."""
         rows = iter(moves)
-        for pixels in pixel_batches(passes, self.image_size):
+        for pixels in self.pixels(passes, keep=True):
             moved = [
                 np.rot90(image[:, ::-1] if flip else image, turns)
                 for image, (flip, turns) in zip(pixels, rows, strict=False)
@@ -81,7 +97,7 @@ class Extractor:
         """
         passes = list(chunks([s for s in sources if not self.has(s)], self.compute.batch_size))
         with progress_bar("preparing", sum(map(len, passes))) as bar:
-            for batch, pixels in zip(passes, pixel_batches(passes, self.image_size), strict=True):
+            for batch, pixels in zip(passes, self.pixels(passes), strict=True):
                 for source, row in zip(batch, _rows(self._trunk(pixels)), strict=True):
                     self.offer(source, row, wanted_again=True)
                 if not self.has(batch[-1]):
@@ -100,6 +116,7 @@ class Extractor:
 
     def forget(self) -> None:
         self._kept.clear()
+        self._kept_pixels.clear()
 
     def _trunk(self, pixels: np.ndarray) -> Trunk:
         with self.compute.autocast():

@@ -24,7 +24,7 @@ from bicrcl.features import Extractor
 from bicrcl.fitting import Lot, fit_heads
 from bicrcl.fusion import Fusion, gate_threshold
 from bicrcl.journal import Journal
-from bicrcl.loading import chunks, pixel_batches
+from bicrcl.loading import chunks
 from bicrcl.metrics import Task, image_counts
 from bicrcl.ranges import Ranges, observe, pool
 from bicrcl.team import Team
@@ -48,13 +48,14 @@ class Learners(nn.Module):
         self.conservative_head = CosineHead(self.encoder.width)
         self.radical_head = CosineHead(self.encoder.width)
         self.to(compute.device).eval()
-        self.extractor = Extractor(self.encoder, backbone.image_size, compute)
+        self.extractor = Extractor(self.encoder, backbone.image_size, config.resize, compute)
         # A run stores what its open-ended settings came to.
         self.config = replace(
             config,
             backbone=backbone.name,
             depth=self.encoder.depth,
             image_size=backbone.image_size,
+            resize=self.extractor.resize,
             projection=self.heads.projection.shape[1],
         )
         self.tasks: list[Task] = []
@@ -116,7 +117,7 @@ class Learners(nn.Module):
         sample = sample.shuffled(np.random.RandomState(self.config.seed)).per_class(OBSERVED)
         extractor = self.extractor
         passes = list(chunks(sample.sources, extractor.compute.batch_size))
-        pixels = map(torch.from_numpy, pixel_batches(passes, extractor.image_size))
+        pixels = map(torch.from_numpy, extractor.pixels(passes))
         with extractor.compute.autocast():
             seen = observe(self.encoder, pixels)
         share = len(self.tasks[-1].images) / sum(len(task.images) for task in self.tasks)

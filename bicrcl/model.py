@@ -40,7 +40,8 @@ class Model(Scorer):
         self.image_size, self.batch_size = backbone.image_size, self.compute.batch_size
         training = Compute.choose(device, config.precision, training=True)
         self.learners = Learners(backbone, config, training)
-        self.config = self.learners.config
+        self.config, self.resize = self.learners.config, self.learners.extractor.resize
+        self.accelerates = self.compute.accelerate
         self._packed_statistics: runs.Tensors = {}
         self._refresh()
 
@@ -119,7 +120,7 @@ class Model(Scorer):
         self._check_whole()
         learners, device = self.learners, self.compute.device
         learner = torch.tensor([self._running], device=device)
-        if self.compute.accelerate and self.accelerated is None:
+        if self.accelerates and self.accelerated is None:
             self.accelerated = Accelerated(learners.encoder, self._running, self.compute)
         if self.accelerated is not None:
             features = self.accelerated(torch.tensor(pixels))

@@ -94,6 +94,7 @@ class Scorer(Predictor):
     """A predictor that computes in this process."""
 
     image_size: int
+    resize: str
 
     @abstractmethod
     def scores(self, pixels: np.ndarray) -> Scores:
@@ -102,7 +103,8 @@ class Scorer(Predictor):
     def score_all(self, sources: Sequence[Source], description: str) -> Iterator[Scores]:
         """A batch at a time. An unreadable image is an error."""
         with progress_bar(description, len(sources)) as bar:
-            for pixels in pixel_batches(list(chunks(sources, self.batch_size)), self.image_size):
+            batches = list(chunks(sources, self.batch_size))
+            for pixels in pixel_batches(batches, self.image_size, self.resize):
                 yield self.scores(pixels)
                 bar.update(len(pixels))
 
@@ -110,8 +112,8 @@ class Scorer(Predictor):
         self, images: Iterable[ImageLike | ArrayRow], batch_size: int
     ) -> Iterator[Prediction]:
         named, sources = tee(images)
-        decoded = zip(named, decode_ahead(sources, self.image_size, 2 * batch_size), strict=True)
-        for chunk in chunks(decoded, batch_size):
+        decoded = decode_ahead(sources, self.image_size, 2 * batch_size, self.resize)
+        for chunk in chunks(zip(named, decoded, strict=True), batch_size):
             good = [pixels for _, pixels in chunk if not isinstance(pixels, ImageError)]
             answers = self._answers(good)
             for image, pixels in chunk:

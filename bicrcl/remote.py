@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from bicrcl.assessment import FIGURES
 from bicrcl.client import Client, Refused
 from bicrcl.errors import BicrclError
 from bicrcl.images import Frame, ImageError, ImageLike, picture_of, read_file
-from bicrcl.loading import chunks, image_of
+from bicrcl.loading import chunks, image_of, map_ahead
 from bicrcl.npz import ArrayRow
 from bicrcl.predictor import Prediction, Predictor, answer, path_of
 from bicrcl.versions import MAX_BATCH_SIZE
 
 GREY_PIXEL = b"P3 1 1 255 128 128 128\n"  # a whole PPM image
+# A request goes to one decoder and one encoder, so many small ones spread best over a server.
+MOST_REQUESTS, MOST_IMAGES = 16, 256  # in flight
 PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each new try at an overloaded server
 
 
@@ -26,7 +29,7 @@ class Remote(Predictor):
     """Made by `bicrcl.load`. `classes` are those that the server had at that moment."""
 
     def __init__(self, url: str) -> None:
-        self.client, self.batch_size = Client(url), 16
+        self.client, self.batch_size = Client(url), 4
         self.tasks = []
         try:
             self.classes = self._infer([GREY_PIXEL])["classes"][0].tolist()
@@ -40,17 +43,20 @@ class Remote(Predictor):
     def _stream(
         self, images: Iterable[ImageLike | ArrayRow], batch_size: int
     ) -> Iterator[Prediction]:
-        for batch in chunks(images, min(batch_size, MAX_BATCH_SIZE)):
-            results: dict[int, Prediction] = {}
-            files = {}
-            for row, image in enumerate(batch):
-                try:
-                    files[row] = _as_file(image_of(image))
-                except ImageError as error:
-                    results[row] = {"error": str(error)}
-            results |= self._answers(files)
-            for row, image in enumerate(batch):
-                yield {"path": path_of(image), **results[row]}
+        size = min(batch_size, MAX_BATCH_SIZE)
+        requests = min(MOST_REQUESTS, MOST_IMAGES // size)
+        return chain.from_iterable(map_ahead(self._batch, chunks(images, size), requests, requests))
+
+    def _batch(self, images: list[ImageLike | ArrayRow]) -> list[Prediction]:
+        results: dict[int, Prediction] = {}
+        files = {}
+        for row, image in enumerate(images):
+            try:
+                files[row] = _as_file(image_of(image))
+            except ImageError as error:
+                results[row] = {"error": str(error)}
+        results |= self._answers(files)
+        return [{"path": path_of(image), **results[row]} for row, image in enumerate(images)]
 
     def _answers(self, files: dict[int, bytes]) -> dict[int, Prediction]:
         """A bad image fails its whole request, so the others are sent again without it."""

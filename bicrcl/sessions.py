@@ -1,7 +1,4 @@
-"""One ONNX graph on ONNX Runtime.
-
-`bicrcl-serve` copies this file into its Triton backend, so it imports nothing from the package.
-"""
+"""One ONNX graph on ONNX Runtime."""
 
 import contextlib
 import threading

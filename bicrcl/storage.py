@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,8 +13,8 @@ from bicrcl.errors import BicrclError
 
 PathLike = str | os.PathLike[str]
 
-RUN_MANIFEST, RUN_FORMAT = "run.json", 2
-BUNDLE_MANIFEST, BUNDLE_FORMAT = "bundle.json", 2
+RUN_MANIFEST, RUN_FORMAT = "run.json", 3
+BUNDLE_MANIFEST, BUNDLE_FORMAT = "bundle.json", 3
 DAMAGED = "damaged or edited, as its checksum differs; restore it from a copy"
 
 
@@ -48,19 +47,21 @@ def write_output_file(path: Path, content: bytes) -> None:
 @contextmanager
 def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft folder, which takes the name `folder` once the block has finished."""
+    from bicrcl.scratch import remove_abandoned, scratch_folder  # its lock is slow to import
+
     check_output(folder)
     target = folder.resolve()
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        flush_tree(draft)
-        draft.rename(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        remove_abandoned(".*.partial", target.parent)
+        with scratch_folder(f".{target.name}.", ".partial", target.parent) as scratch:
+            (draft := scratch / "draft").mkdir()
+            yield draft
+            flush_tree(draft)
+            draft.rename(target)
         _flush(target.parent)
     except OSError as error:
         raise BicrclError(f"{folder}: cannot be written: {error.strerror or error}") from error
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def replace_file(path: Path, content: bytes, scratch: Path) -> None:

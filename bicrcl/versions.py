@@ -15,6 +15,7 @@ NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"
 DESCRIBED = {"classes", "image_size", "feature_width", "precision", "learners", "margin"}
 DESCRIBED |= {"target", "device", "options", "engines", "backbone"}
 SINCE_FORMAT_2: dict[str, Any] = {"tasks": [], "backbone_licence": None, "calibrated": False}
+SINCE_FORMAT_3: dict[str, Any] = {"resize": "pillow", "cores": None}
 # The learners that run on every image.
 ALWAYS_RUN = {"both": [0, 1], "cascade": [0], "conservative": [0]}
 
@@ -82,7 +83,7 @@ class Version:
                 raise KeyError(min(lacking))
             if content["learners"] not in ALWAYS_RUN:
                 raise TypeError("learners")
-            return SINCE_FORMAT_2 | content
+            return SINCE_FORMAT_2 | SINCE_FORMAT_3 | content
 
     def step(self, step: str) -> str:
         """A Triton model's name. It holds the version, so that versions can never mix."""

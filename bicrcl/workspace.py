@@ -104,7 +104,8 @@ class Workspace:
         """`plan` holds all that the result depends on, so a resumed run must have the same."""
         path = self.state / PLAN
         if self.used and path.exists():
-            with manifest(path, RUN_FORMAT) as before:
+            with manifest(path, RUN_FORMAT) as begun:
+                before = {"resize": "pillow"} | begun  # a plan from before that setting
                 if changed := [key for key in plan if before.get(key) != plan[key]]:
                     raise BicrclError(
                         f"{self.out}: was begun with other {', '.join(changed)}; "

@@ -3,6 +3,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from hypothesis import settings
 
 import bicrcl
@@ -11,6 +12,17 @@ from support import CLASSES, QUICK, write_classes, write_timm_backbone
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    """With a GPU in sight, "auto" would mean bf16 on it, and most tests' numbers would move."""
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU, and `pytest -m gpu`")
 
 
 @pytest.fixture(scope="session")

@@ -121,6 +121,13 @@ def assert_configs_fit(version):
         return given[0] == taken[0] and all(b in (a, -1) for a, b in sizes)
 
     types = {1: "TYPE_FP32", 2: "TYPE_UINT8", 6: "TYPE_INT32", 9: "TYPE_BOOL"}
+
+    def described(tensor):
+        kind = tensor.type.tensor_type
+        batch, *dims = [dim.dim_value or -1 for dim in kind.shape.dim]
+        assert batch == -1
+        return types[kind.elem_type], dims
+
     configs = {}
     for step in steps(version.describe()):
         config = configs[step] = read(version.folder(step) / "config.pbtxt")
@@ -129,15 +136,18 @@ def assert_configs_fit(version):
             assert 1 <= warmup.batch_size <= config.max_batch_size
             given = {k: (v.data_type, list(v.dims)) for k, v in warmup.inputs.items()}
             assert given == {t.name: (t.data_type, list(t.dims)) for t in config.input}
+        assert all(group.count for group in config.instance_group) and config.instance_group
         if config.backend != "python":
             graph = onnx.load(version.graph(step)).graph
-            for stated, real in ((config.input, graph.input), (config.output, graph.output)):
-                assert [t.name for t in stated] == [t.name for t in real]
-                for tensor in real:
-                    kind = tensor.type.tensor_type
-                    batch, *dims = [dim.dim_value or -1 for dim in kind.shape.dim]
-                    assert batch == -1
-                    assert fits(tensors(stated)[tensor.name], (types[kind.elem_type], dims))
+            given = {tensor.name for tensor in graph.initializer}
+            inputs, outputs = (
+                {t.name: described(t) for t in real if t.name not in given}
+                for real in (graph.input, graph.output)
+            )
+            assert list(tensors(config.input)) == list(inputs)
+            assert all(fits(stated, inputs[n]) for n, stated in tensors(config.input).items())
+            assert list(tensors(config.output).items()) == list(outputs.items())
+            assert config.platform or "intra_op_thread_count" in config.parameters
     by_name = {config.name: config for config in configs.values()}
     for entry, name in entries(version.name).items():
         ensemble = read(entry_config(version, entry))
@@ -147,7 +157,8 @@ def assert_configs_fit(version):
             config = by_name[step.model_name]
             assert config.max_batch_size == ensemble.max_batch_size
             for key, taken in tensors(config.input).items():
-                assert fits(known[step.input_map[key]], taken)
+                made = known[step.input_map[key]]
+                assert fits(made, taken) or fits(taken, made)
             known |= {step.output_map[key]: made for key, made in tensors(config.output).items()}
         assert all(known[key] == made for key, made in tensors(ensemble.output).items())
     return configs

@@ -5,6 +5,7 @@ import contextlib
 import graphlib
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,7 +17,7 @@ from pathlib import Path
 import pytest
 
 import bicrcl
-from serving import needs_triton
+from serving import TRITON_FLAGS, needs_triton
 from support import CLASSES, ROOT, command, free_ports, write_classes
 
 PACKAGES = {"bicrcl": ROOT, "bicrcl_export": ROOT / "export", "bicrcl_bench": ROOT / "bench"}
@@ -66,7 +67,7 @@ def run_script(script, folder, *path, **variables):
     """On free ports in place of the default ones. Returns stdout."""
     ports = free_ports(3)
     flags = "--http-port {} --grpc-port {} --metrics-port {}".format(*ports)
-    script = script.replace("bicrcl-serve ", f"bicrcl-serve {flags} ")
+    script = script.replace("bicrcl-serve ", f"bicrcl-serve {flags} {shlex.join(TRITON_FLAGS)} ")
     script = script.replace(":8000", f":{ports[0]}")
     path = [*path, Path(sys.executable).parent, os.environ["PATH"]]
     environment = os.environ | variables | {"PATH": os.pathsep.join(map(str, path))}

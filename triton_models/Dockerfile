@@ -1,5 +1,9 @@
 # From the repository's root:  docker build -f triton_models/Dockerfile -t bicrcl-triton .
-FROM nvcr.io/nvidia/tritonserver:26.08-py3
+# 26.08 needs NVIDIA's driver R580 or later; for an older one, pass --build-arg TRITON_RELEASE=YY.MM.
+ARG TRITON_RELEASE=26.08
+FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
+# What pip is to install for TensorRT, if the image's own version is missing from PyPI.
+ARG TENSORRT_PACKAGE
 
 COPY pyproject.toml README.md LICENSE /source/
 COPY bicrcl /source/bicrcl
@@ -10,7 +14,7 @@ COPY triton_models /source/triton_models
 # No PyTorch: serving, and building engines, need none. TensorRT's Python package must be of the
 # same version as the library that Triton loads, or Triton would refuse its engines.
 RUN python3 -m pip install --no-cache-dir -r /source/triton_models/requirements.txt \
-        "tensorrt-cu13==${TRT_VERSION%%[-+]*}" \
+        "${TENSORRT_PACKAGE:-tensorrt-cu${CUDA_VERSION%%.*}==${TRT_VERSION%%[-+]*}}" \
     && python3 -m pip install --no-cache-dir --no-deps /source \
     && rm -r /source \
     && bicrcl-release --version

@@ -1,6 +1,8 @@
 """Triton step: files as they are on disk → pixels, by the decoder that training used."""
 
+import base64
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +10,18 @@ import numpy as np
 import triton_python_backend_utils as pb_utils
 from images import ImageError, decode  # bicrcl/images/, copied beside this file
 
+# As `base64` writes it, with or without line breaks, or in a data URL.
+BASE64 = re.compile(rb"(?:data:[^,]{0,99};base64,)?([\w+/=\r\n-]+)")
+
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         settings = json.loads(Path(__file__).with_name("settings.json").read_text())
-        self.size = settings["image_size"]
+        self.size, self.resize = settings["image_size"], settings["resize"]
+        decode(np.zeros((2, 2), np.uint8), self.size, self.resize)  # a missing package fails now
+        # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise every
+        # image's buffers would be faulted in anew, which adds a third to the work.
+        np.empty(2**24, np.uint8)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         return [self._answer(request) for request in requests]
@@ -24,9 +33,23 @@ class TritonPythonModel:
             pb_utils.get_input_tensor_by_name(request, "image").as_numpy()
         ):
             try:
-                pixels.append(decode(data[0], self.size))
+                pixels.append(self._decode(data[0]))
             except ImageError as cause:
                 code = pb_utils.TritonError.INVALID_ARG
                 error = pb_utils.TritonError(f"image {index}: {cause}", code)
                 return pb_utils.InferenceResponse(error=error)
-        return pb_utils.InferenceResponse([pb_utils.Tensor("pixels", np.stack(pixels))])
+        batch = np.stack(pixels) if len(pixels) > 1 else pixels[0][None]  # spares a copy
+        return pb_utils.InferenceResponse([pb_utils.Tensor("pixels", batch)])
+
+    def _decode(self, data: bytes) -> np.ndarray:
+        """JSON holds only text, so a file may also come in base64. It costs the rest nothing."""
+        try:
+            return decode(data, self.size, self.resize)
+        except ImageError:
+            if not (text := BASE64.fullmatch(data)):
+                raise
+        try:
+            content = base64.urlsafe_b64decode(text[1] + b"==")
+        except ValueError:
+            raise ImageError("not an image, nor one in whole base64") from None
+        return decode(content, self.size, self.resize)

@@ -1,38 +1,91 @@
 """An `onnxruntime` backend in Python, for the Triton build on PyPI, which has no native one.
 
-`bicrcl-serve` installs it, so that one repository loads there and in NVIDIA's container.
+`bicrcl-serve` installs it, so that one repository loads there and in NVIDIA's container. It
+refuses the configs that the native backend refuses, and takes the same settings from them.
 """
 
 import json
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime
 import triton_python_backend_utils as pb_utils
-from sessions import Session  # bicrcl/sessions.py, copied beside this file
+
+Config = dict[str, Any]
+LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
+MODES = {"0": "ORT_SEQUENTIAL", "1": "ORT_PARALLEL"}
+TYPES = {"float": "fp32", "float16": "fp16", "double": "fp64"}  # the others are named alike
+
+
+def session_options(config: Config) -> onnxruntime.SessionOptions:
+    given = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    level = LEVELS.get(config["optimization"].get("graph", {}).get("level"), "ORT_ENABLE_ALL")
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
+    if (mode := given.get("execution_mode", "0")) not in MODES:
+        raise ValueError(f"execution_mode must be 0 or 1, not {mode}")
+    options.execution_mode = getattr(onnxruntime.ExecutionMode, MODES[mode])
+    options.intra_op_num_threads = max(int(given.get("intra_op_thread_count", 0)), 0)
+    options.inter_op_num_threads = max(int(given.get("inter_op_thread_count", 0)), 0)
+    options.enable_cpu_mem_arena, options.enable_mem_pattern = (
+        given.get(key, "1").lower() in ("1", "true", "on")
+        for key in ("enable_mem_arena", "enable_mem_pattern")
+    )
+    return options
+
+
+def check_tensors(config: Config, session: onnxruntime.InferenceSession) -> None:
+    """An input may be narrower than the graph's. An output must be exactly the graph's."""
+    if (stated := len(config["input"])) != (needed := len(session.get_inputs())):
+        raise ValueError(f"the configuration expects {stated} inputs, the model provides {needed}")
+    for kind, tensors in (("input", session.get_inputs()), ("output", session.get_outputs())):
+        graph = {tensor.name: tensor for tensor in tensors}
+        for declared in config[kind]:
+            if declared["name"] not in graph:
+                raise ValueError(f"unexpected {kind} '{declared['name']}'")
+            _check_tensor(declared, graph[declared["name"]], config, exact=kind == "output")
+
+
+def _check_tensor(declared: Config, tensor: Any, config: Config, exact: bool) -> None:
+    name, batched = f"tensor '{tensor.name}'", config["max_batch_size"] > 0
+    if declared.get("optional") and batched:
+        raise ValueError(f"{name}: a model that batches cannot have an optional input")
+    element = tensor.type.removeprefix("tensor(").removesuffix(")")
+    if (datatype := f"TYPE_{TYPES.get(element, element).upper()}") != declared["data_type"]:
+        raise ValueError(f"{name}: the model provides {datatype}, not {declared['data_type']}")
+    real = [size if isinstance(size, int) else -1 for size in tensor.shape]
+    dims = declared["reshape"]["shape"] if "reshape" in declared else declared["dims"]
+    stated = [-1] * batched + [int(size) for size in dims]
+    if len(real) != len(stated) or any(
+        a != b and (exact or a != -1) for a, b in zip(real, stated, strict=True)
+    ):
+        raise ValueError(
+            f"{name}: the model expects {real} but the model configuration specifies {stated}"
+        )
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
-        path = Path(pb_utils.get_model_dir()) / "model.onnx"
-        self.inputs = [tensor["name"] for tensor in config["input"]]
-        self.outputs = [tensor["name"] for tensor in config["output"]]  # in the graph's order
-        # Only the encoder gains from more cores; the other steps would just get in its way.
-        encoder = self.outputs == ["features"]
-        self.session = Session(path, len(os.sched_getaffinity(0)) if encoder else 1, split=encoder)
+        path = Path(pb_utils.get_model_dir(), config["default_model_filename"] or "model.onnx")
+        onnxruntime.disable_telemetry_events()
+        try:
+            self.session = onnxruntime.InferenceSession(
+                path, session_options(config), ["CPUExecutionProvider"]
+            )
+            check_tensors(config, self.session)
+        except ValueError as error:
+            raise pb_utils.TritonModelException(f"model '{config['name']}', {error}") from None
+        self.outputs = [tensor["name"] for tensor in config["output"]]
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Run the dynamic batch as one, then give each request its own rows."""
-        parts = {
-            name: [
-                pb_utils.get_input_tensor_by_name(request, name).as_numpy() for request in requests
-            ]
-            for name in self.inputs
-        }
-        results = self.session.run({name: np.concatenate(p) for name, p in parts.items()})
-        cuts = np.cumsum([len(part) for part in parts[self.inputs[0]]])[:-1]
+        parts = [{t.name(): t.as_numpy() for t in request.inputs()} for request in requests]
+        batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        results = self.session.run(self.outputs, batch)
+        cuts = np.cumsum([len(next(iter(part.values()))) for part in parts])[:-1]
         return [
             pb_utils.InferenceResponse(list(map(pb_utils.Tensor, self.outputs, rows)))
             for rows in zip(*(np.split(result, cuts) for result in results), strict=True)

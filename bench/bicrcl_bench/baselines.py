@@ -119,7 +119,7 @@ class FineTuning(BiCrcl):
     def __init__(self, backbone: Backbone, config: Config, compute: Compute, cache: Cache) -> None:
         super().__init__(backbone, config, compute, cache)
         # Gradients reach the trunk, so no trunk can be used twice.
-        self.extractor = Extractor(self.encoder, backbone.image_size, compute)
+        self.extractor = Extractor(self.encoder, backbone.image_size, config.resize, compute)
 
     def learn(self, images: ImageSet, classes: list[str]) -> None:
         images, random = self.begin_task(images, classes)

@@ -78,12 +78,13 @@ class CachingExtractor(Extractor):
     """Caches features under their adapter's hash, and trunks, which no adapter affects."""
 
     def __init__(self, plain: Extractor, backbone: Backbone, cache: Cache) -> None:
-        super().__init__(plain.encoder, plain.image_size, plain.compute)
+        super().__init__(plain.encoder, plain.image_size, plain.resize, plain.compute)
         encoder, self.cache = self.encoder, cache
         whole_last_block = encoder.keeps_all_tokens(encoder.depth - 1)
         self._trunk_key = digest(
             backbone.sha256,
             self.image_size,
+            self.resize,
             str(self.compute),
             encoder.first_adapted,
             whole_last_block,

@@ -32,7 +32,7 @@ def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, An
     # With one adapted block, all of whose tokens are read, the trunk is the whole frozen backbone.
     whole = replace(config, adapted_blocks=1, read_mean_token=(0,))
     encoder = Encoder(backbone, whole, torch.Generator()).to(compute.device)
-    extractor = Extractor(encoder, backbone.image_size, compute)
+    extractor = Extractor(encoder, backbone.image_size, config.resize, compute)
     train, scored = (_summaries(extractor, images) for images in (split.train, split.test))
     classes = split.train.classes
     counts = {name: len(split.train.of([name])) for name in classes}

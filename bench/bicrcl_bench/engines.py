@@ -2,14 +2,14 @@
 only what it needs, so that its memory and start-up time are its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 import bicrcl
-from bicrcl.predictor import Scorer, Scores
+from bicrcl.predictor import Predictor, Scorer, Scores
 
 if TYPE_CHECKING:
     from bicrcl_bench.paper_model import PaperModel
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Engine:
     name: str
-    open: Callable[[], Scorer]  # must survive pickling
+    open: Callable[[], Predictor]  # must survive pickling
     device: str
     precision: str  # of its matrix products
     operations: Sequence[int]  # per image: without the radical learner, and with it
@@ -29,10 +29,9 @@ class Engine:
 class _Function(Scorer):
     """Any function from pixels to two learners' scores, behind the decoder that a bundle uses."""
 
-    def __init__(
-        self, run: Callable[[np.ndarray], Sequence[np.ndarray]], classes: list[str], size: int
-    ) -> None:
-        self.run, self.classes, self.image_size, self.batch_size = run, classes, size, 8
+    def __init__(self, run: Callable[[np.ndarray], Sequence[np.ndarray]], like: "Baseline") -> None:
+        self.run, self.classes, self.batch_size = run, like.classes, 8
+        self.image_size, self.resize = like.image_size, like.resize
         self.tasks = []
 
     def scores(self, pixels: np.ndarray) -> Scores:
@@ -47,6 +46,7 @@ class Baseline:
 
     backbone: str
     image_size: int
+    resize: str
     classes: list[str]
     device: str
     run: Path | None
@@ -60,6 +60,15 @@ class Baseline:
             return PaperModel(random_learners(self.backbone, size, classes, self.device), mixed)
         return PaperModel(Model.open(self.run, self.device, backbone=self.backbone).learners, mixed)
 
+    def operations(self, model: "PaperModel | None" = None) -> list[int]:
+        import torch
+
+        from bicrcl.operations import count_operations
+
+        built = model or replace(self, device="cpu").model()
+        pixels = torch.zeros(1, self.image_size, self.image_size, 3).byte().to(built.mean.device)
+        return [count_operations(lambda: built(pixels))] * 2
+
     def in_pytorch(self, mixed: bool = False, compiled: bool = False) -> Scorer:
         import torch
 
@@ -71,7 +80,7 @@ class Baseline:
             # Copying the result back also waits for a GPU.
             return [out.cpu().numpy() for out in model(torch.from_numpy(pixels).to(self.device))]
 
-        return _Function(run, self.classes, self.image_size)
+        return _Function(run, self)
 
     def in_onnx_runtime(self, graph: Path, device: str) -> Scorer:
         """With its default settings."""
@@ -84,7 +93,7 @@ class Baseline:
         session = onnxruntime.InferenceSession(graph, providers=[provider])
         if provider not in session.get_providers():
             raise bicrcl.BicrclError("ONNX Runtime could not start CUDA")
-        return _Function(lambda x: session.run(None, {"pixels": x}), self.classes, self.image_size)
+        return _Function(lambda x: session.run(None, {"pixels": x}), self)
 
 
 def open_bundle(path: str, device: str) -> Scorer:
@@ -94,12 +103,19 @@ def open_bundle(path: str, device: str) -> Scorer:
     return Bundle(Version.find(path), device)
 
 
-def open_run(path: Path, device: str, backbone: str | None, compiled: bool) -> Scorer:
+def open_run(path: Path, device: str, backbone: str | None, form: str | None = None) -> Scorer:
+    """`form` is "eager", "folded" or "compiled", in place of what suits the device."""
+    import torch
+
     from bicrcl.accelerated import Accelerated
     from bicrcl.model import Model
 
     model = Model.open(path, device, backbone=backbone)
-    if compiled:
-        learners = model.learners
-        model.accelerated = Accelerated(learners.encoder, learners.distinct(), model.compute, 0)
+    encoder, running, size = model.learners.encoder, model.learners.distinct(), model.image_size
+    model.accelerates = form != "eager" if form else model.accelerates
+    if form in ("folded", "compiled"):
+        model.accelerated = fast = Accelerated(encoder, running, model.compute, None)
+        # With two images, so that it is not compiled for batches of one alone.
+        if form == "compiled" and (cause := fast.compile(torch.zeros(2, size, size, 3).byte())):
+            raise bicrcl.BicrclError(f"torch.compile failed: {cause}")
     return model

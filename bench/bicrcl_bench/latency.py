@@ -2,10 +2,10 @@
 
 import contextlib
 import itertools
-import tempfile
+import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from bicrcl.progress import log, progress_bar
 from bicrcl_bench import hardware
 from bicrcl_bench.engines import Engine
 from bicrcl_bench.lineup import EAGER, Lineup
+from bicrcl_bench.samples import bench_folder
 from bicrcl_bench.workers import Worker, peak_memory, timed, timed_from_pixels
 
 SETTLE_SECONDS = 0.1  # idle threads spin for a while, and would slow the next engine
@@ -36,11 +37,8 @@ def measure_latency(
     decoded: bool = False,
 ) -> dict[str, Any]:
     """Time on `files`, and give each trained engine's accuracy on `scored`."""
-    with (
-        tempfile.TemporaryDirectory(prefix="bicrcl-bench-") as folder,
-        contextlib.ExitStack() as stack,
-    ):
-        lineup = Lineup(Path(folder), device, backbone, skip)
+    with bench_folder() as folder, contextlib.ExitStack() as stack:
+        lineup = Lineup(folder, device, backbone, skip)
         baseline = lineup.fill(models)
         sizes = batch_sizes or BATCH_SIZES[lineup.device]
         racers = []
@@ -52,28 +50,52 @@ def measure_latency(
                 if engine.name == EAGER:
                     raise BicrclError(f"the baseline cannot run: {error}") from error
                 lineup.skipped[engine.name] = str(error)
-        job = timed_from_pixels if decoded else timed
-        clocks = {r.engine.name: lambda batch, r=r: r.worker.ask(job, batch) for r in racers}
-        results = [row for n in sizes for row in take_turns(clocks, files, n, rounds)]  # type: ignore[arg-type]
-        kinds = sorted({(r.engine.device, r.engine.precision) for r in racers})
-        peaks = {kind: hardware.matrix_peak(*kind) for kind in kinds}
-        by_name = {racer.engine.name: racer.engine for racer in racers}
-        for row in results:
-            engine = by_name[row["engine"]]
-            operations = float(np.interp(row["radical_share"], (0, 1), engine.operations))
-            peak = peaks[engine.device, engine.precision]
-            row["share_of_peak"] = operations * row["images_per_second"] / peak
-        return {
-            "hardware": hardware.describe(lineup.device),
-            "versions": hardware.versions(),
-            "peak_operations_per_second": {" ".join(kind): peak for kind, peak in peaks.items()},
-            "timed": "pixels to probabilities" if decoded else "file to label",
-            "image_size": baseline.image_size,
-            "rounds": rounds,
-            "engines": [racer.summary(scored) for racer in racers],
-            "results": results,
-            "skipped": lineup.skipped,
-        }
+        report = race(racers, files, scored, sizes, rounds, lineup.device, decoded)
+        skipped = lineup.skipped | report["skipped"]
+        return report | {"image_size": baseline.image_size, "skipped": skipped}
+
+
+def race(
+    racers: list["Racer"],
+    files: Sequence[Any],
+    scored: ImageSet | None,
+    sizes: Sequence[int],
+    rounds: int,
+    device: str,
+    decoded: bool,
+) -> dict[str, Any]:
+    """The report on engines that have started. One that fails on the way is left out."""
+    job = timed_from_pixels if decoded else timed
+    failed: dict[str, str] = {}
+
+    def clock(racer: Racer, batch: list[Any]) -> tuple[float, int]:
+        try:
+            return racer.worker.ask(job, batch)
+        except CheckFailed as error:
+            failed.setdefault(racer.engine.name, str(error))
+            return math.nan, 0
+
+    clocks = {racer.engine.name: partial(clock, racer) for racer in racers}
+    results = [row for n in sizes for row in take_turns(clocks, files, n, rounds, device)]
+    results = [row for row in results if row["engine"] not in failed]
+    engines = {r.engine.name: r.engine for r in racers if r.engine.name not in failed}
+    kinds = sorted({(engine.device, engine.precision) for engine in engines.values()})
+    peaks = {kind: hardware.matrix_peak(*kind) for kind in kinds}
+    for row in results:
+        engine = engines[row["engine"]]
+        operations = float(np.interp(row["radical_share"], (0, 1), engine.operations))
+        peak = peaks[engine.device, engine.precision]
+        row["share_of_peak"] = operations * row["images_per_second"] / peak
+    return {
+        "hardware": hardware.describe(device),
+        "versions": hardware.versions(),
+        "peak_operations_per_second": {" ".join(kind): peak for kind, peak in peaks.items()},
+        "timed": "pixels to probabilities" if decoded else "file to label",
+        "rounds": rounds,
+        "engines": [racer.summary(scored) for racer in racers if racer.engine.name in engines],
+        "results": results,
+        "skipped": failed,
+    }
 
 
 class Racer:
@@ -85,10 +107,11 @@ class Racer:
         stack: contextlib.ExitStack,
         files: Sequence[Any],
         sizes: Sequence[int],
+        deadline: float | None = None,
     ) -> None:
         self.engine, free = engine, _free_gpu_memory(engine.device)
         start = time.perf_counter()
-        self.worker = stack.enter_context(contextlib.closing(Worker(engine.open)))
+        self.worker = stack.enter_context(contextlib.closing(Worker(engine.open, deadline)))
         self.worker.ask(timed, files[:1])
         self.start_seconds = time.perf_counter() - start
         for size in sizes:
@@ -113,10 +136,11 @@ class Racer:
 
 
 def take_turns(
-    clocks: dict[str, Callable[[list[Any]], tuple[float, int]]],
+    clocks: Mapping[str, Callable[[list[Any]], tuple[float, int]]],
     files: Sequence[Any],
     batch_size: int,
     rounds: int,
+    device: str = "cpu",
 ) -> list[dict[str, Any]]:
     """Every engine runs each batch in turn, so a slow spell of the machine falls on all alike.
 
@@ -127,10 +151,13 @@ def take_turns(
     with progress_bar(f"batch {batch_size}", rounds, "round") as bar:
         for batch in itertools.islice(_batches(files, batch_size), rounds):
             for name, clock in clocks.items():
-                time.sleep(SETTLE_SECONDS)
+                if device == "cuda":
+                    clock(batch)  # an idle GPU lowers its clocks
+                else:
+                    time.sleep(SETTLE_SECONDS)
                 found[name].append(clock(batch))
             bar.update()
-    rows = []
+    rows, eager = [], sum(turn[0] for turn in found.get(EAGER, []))
     for name, turns in found.items():
         seconds, radical = np.array(turns).T
         rows.append(
@@ -141,7 +168,7 @@ def take_turns(
                 **{f"p{p}_ms": 1000 * float(np.percentile(seconds, p)) for p in (50, 95, 99)},
                 # From the total time: a median would hide the images that a cascade runs twice.
                 "images_per_second": batch_size / float(seconds.mean()),
-                "speedup": sum(turn[0] for turn in found[EAGER]) / float(seconds.sum()),
+                "speedup": eager / float(seconds.sum()) if eager > 0 else None,
                 "radical_share": float(radical.mean()) / batch_size,
             }
         )

@@ -43,13 +43,19 @@ def as_text(report: dict[str, Any]) -> str:
                 ]
             ),
             "",
-            *(f"Skipped {name}: {reason}" for name, reason in report["skipped"].items()),
+            *_verdicts(report),
             f"Timed from {report['timed']}, on {report['hardware']}",
             "Matrix-product peak, in billions of operations a second: "
             + ", ".join(f"{kind} {peak / 1e9:.0f}" for kind, peak in peaks.items()),
             ", ".join(f"{name} {version}" for name, version in report["versions"].items()),
         ]
     )
+
+
+def _verdicts(report: dict[str, Any]) -> list[str]:
+    if "checks" in report:
+        return [f"{c['result']:8}{c['path']}: {c['detail']}" for c in report["checks"]] + [""]
+    return [f"Skipped {name}: {reason}" for name, reason in report["skipped"].items()]
 
 
 def write_report(folder: Path, report: dict[str, Any]) -> None:

@@ -7,11 +7,10 @@ from pathlib import Path
 
 import torch
 
-from bicrcl import cuda
 from bicrcl.compute import Compute
-from bicrcl.errors import BicrclError, CheckFailed, suggestion
+from bicrcl.errors import BicrclError, suggestion
 from bicrcl.model import Model
-from bicrcl.operations import count_operations, operations_per_image
+from bicrcl.operations import operations_per_image
 from bicrcl.progress import log
 from bicrcl.sessions import has_cuda
 from bicrcl.storage import RUN_MANIFEST
@@ -19,7 +18,7 @@ from bicrcl.versions import Version
 from bicrcl_bench.engines import Baseline, Engine, open_bundle, open_run
 from bicrcl_bench.paper_model import is_paper_model, stock_export, stock_int8
 from bicrcl_export import export, releases
-from bicrcl_export.builder import find_builder
+from bicrcl_export.builder import builds_for_this_gpu, find_builder
 
 EAGER = "eager PyTorch fp32"
 OPTIONAL = ("compiled", "stock", "stock-int8", "run")
@@ -32,6 +31,22 @@ EXPORTS = {
     "TensorRT int8": {"target": "tensorrt", "precision": "int8"},
 }
 NO_GPU = "no CUDA GPU is in use"
+
+
+def lacking(options: dict[str, str], device: str) -> str | None:
+    """What a bundle with these options would need, and this machine has not got."""
+    if options.get("device") == "cpu":
+        return None
+    if device != "cuda":
+        return NO_GPU
+    if options.get("target") != "tensorrt":
+        return None if has_cuda() else "needs onnxruntime-gpu"
+    if builds_for_this_gpu():
+        return None
+    return (
+        "tensorrt-rtx cannot build for this GPU; " * bool(find_builder(None))
+        + "needs bicrcl[tensorrt]"
+    )
 
 
 @dataclass
@@ -69,16 +84,15 @@ class Lineup:
             ("TensorRT", {"target": "tensorrt"}),
         ):
             if not any(runtime in name for name in [*self.skipped, *(e.name for e in ours)]):
-                self.skipped[runtime] = self._lacking(options) or "no run or such bundle was given"
+                self.skipped[runtime] = (
+                    lacking(options, self.device) or "no run or such bundle was given"
+                )
         return baseline
 
     def _add_baselines(self, baseline: Baseline) -> None:
         log.info("Building the baselines")
         model, gpu = baseline.model(), self.device == "cuda"
-        pixels = torch.zeros(
-            1, *[baseline.image_size] * 2, 3, dtype=torch.uint8, device=self.device
-        )
-        operations = [count_operations(lambda: model(pixels))] * 2
+        operations = baseline.operations(model)
 
         def add(name: str, opener: Callable, precision: str, device: str = self.device) -> None:
             self.engines.append(
@@ -95,7 +109,7 @@ class Lineup:
         if not {"stock", "stock-int8"} <= set(self.skip):
             stock_export(model, baseline.image_size, graph)
         if self._wanted("stock ONNX export", "stock"):
-            device = "cpu" if self._lacking({"device": "cuda"}) else "cuda"
+            device = "cpu" if lacking({"device": "cuda"}, self.device) else "cuda"
             add(
                 "stock ONNX export",
                 partial(baseline.in_onnx_runtime, graph, device),
@@ -113,19 +127,24 @@ class Lineup:
         precision = "fp32" if dtype == torch.float32 else "fp16"
         for compiled in (False, True) if self.device == "cuda" else (False,):
             if self._wanted(name := f"{run}: PyTorch{', compiled' * compiled}", "run"):
-                opener = partial(open_run, run, self.device, self.backbone, compiled)
+                opener = partial(open_run, run, self.device, self.backbone, "compiled" * compiled)
                 self.engines.append(Engine(name, opener, self.device, precision, operations))
         for runtime, options in EXPORTS.items():
-            if self._wanted(name := f"{run}: {runtime}", None, self._lacking(options)):
+            if self._wanted(name := f"{run}: {runtime}", None, lacking(options, self.device)):
                 bundle = self.folder / f"bundle{len(self.engines)}"
                 try:
                     export(model, bundle, **options)  # type: ignore[arg-type]
                     self._add_bundle(str(bundle), str(run))
-                except CheckFailed as error:
+                except BicrclError as error:
                     self.skipped[name] = str(error)
         trained = run if is_paper_model(model.learners) else None
         return Baseline(
-            model.config.backbone, model.image_size, model.classes, self.device, trained
+            model.config.backbone,
+            model.image_size,
+            model.resize,
+            model.classes,
+            self.device,
+            trained,
         )
 
     def _add_bundle(self, path: str, source: str | None = None) -> Baseline:
@@ -134,7 +153,7 @@ class Lineup:
         runtime = {"cpu": "ONNX Runtime CPU", "cuda": "ONNX Runtime CUDA"}[made["device"]]
         runtime = "TensorRT" if made["target"] == "tensorrt" else runtime
         name = f"{source or path}: {runtime}, {made['precision']}, {made['learners']}"
-        if self._wanted(name, None, self._lacking(made)):
+        if self._wanted(name, None, lacking(made, self.device)):
             one, both = made["operations"]
             operations = [one, 2 * one if made["learners"] == "cascade" else both]
             details = {"bytes": releases.size(version), "engines": made["engines"]}
@@ -143,19 +162,11 @@ class Lineup:
                 Engine(name, opener, made["device"], made["precision"], operations, details=details)
             )
         backbone = self.backbone or made["backbone"]
-        return Baseline(backbone, made["image_size"], made["classes"], self.device, None)
+        return Baseline(
+            backbone, made["image_size"], made["resize"], made["classes"], self.device, None
+        )
 
-    def _lacking(self, options: dict[str, str]) -> str | None:
-        """What a bundle with these options would need, and this machine has not got."""
-        if options.get("device") == "cpu":
-            return None
-        if self.device != "cuda":
-            return NO_GPU
-        if options.get("target") == "tensorrt":
-            return None if cuda.find_gpu() and find_builder(None) else "needs bicrcl[tensorrt]"
-        return None if has_cuda() else "needs onnxruntime-gpu"
-
-    def _wanted(self, name: str, flag: str | None, lacking: str | None = None) -> bool:
-        if reason := lacking or (f"--skip {flag}" if flag in self.skip else None):
+    def _wanted(self, name: str, flag: str | None, lacks: str | None = None) -> bool:
+        if reason := lacks or (f"--skip {flag}" if flag in self.skip else None):
             self.skipped[name] = reason
         return not reason

@@ -2,22 +2,20 @@
 
 import itertools
 import re
-import threading
 import time
-from collections import Counter
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import psutil
 
-from bicrcl.client import Client, Refused
+from bicrcl.client import Client
 from bicrcl.errors import BicrclError
 from bicrcl.images import decode
+from bicrcl.loading import chunks, settled_resize
 from bicrcl.progress import log
+from bicrcl_bench.traffic import GRACE_SECONDS, send_traffic
 
-GRACE_SECONDS = 60  # for a request that is still open when a run's time is up
-PAUSE_SECONDS = 0.05  # after an error, so that refusals do not use up the server's cores
 COMPUTE = ("compute_input", "compute_infer", "compute_output")
 
 
@@ -28,48 +26,37 @@ def sweep(
     batch_size: int,
     seconds: float,
     requests: int,
+    server: int | None = None,
+    resize: str = "auto",
 ) -> dict[str, Any]:
+    """`server` is Triton's process id, if it runs on this machine."""
     client = Client(url, GRACE_SECONDS)
-    for count in (1, batch_size):
-        client.infer(list(itertools.islice(itertools.cycle(files), count)))
+    whole = -(-len(files) // batch_size) * batch_size
+    batches = list(chunks(itertools.islice(itertools.cycle(files), whole), batch_size))
+    for batch in (files[:1], batches[0]):
+        client.infer(batch)
     size = client.call(f"models/{client.model}_pixels")["inputs"][0]["shape"][1]
     return {
         "batch_size": batch_size,
         "triton": client.call("")["version"],
-        "decoded_per_second_per_core": _decoding_rate(files, size),
-        "results": [_run(client, files, n, batch_size, seconds, requests) for n in clients],
+        "decoded_per_second_per_core": _decoding_rate(files, size, settled_resize(resize)),
+        "results": [_run(client, batches, n, seconds, requests, server) for n in clients],
     }
 
 
 def _run(
-    client: Client, files: list[bytes], clients: int, batch_size: int, seconds: float, requests: int
+    client: Client,
+    batches: list[list[bytes]],
+    clients: int,
+    seconds: float,
+    requests: int,
+    server: int | None,
 ) -> dict[str, Any]:
-    """Each client sends its next request as soon as it has an answer."""
     log.info("%d at a time", clients)
-    tickets, stop = itertools.count(), threading.Event()
-    latencies: list[float] = []
-    errors: list[str] = []
-
-    def work() -> None:
-        while (n := next(tickets)) < requests and not stop.is_set():
-            if (sent := time.perf_counter()) > start + seconds:
-                return
-            try:
-                client.infer([files[(n * batch_size + i) % len(files)] for i in range(batch_size)])
-                latencies.append(time.perf_counter() - sent)
-            except BicrclError as error:
-                busy = isinstance(error, Refused) and error.overloaded
-                errors.append("refused: the queue is full" if busy else str(error))
-                time.sleep(PAUSE_SECONDS)
-
-    before, start = _step_totals(client), time.perf_counter()
-    with ThreadPoolExecutor(clients) as pool:
-        try:
-            for worker in [pool.submit(work) for _ in range(clients)]:
-                worker.result()
-        finally:
-            stop.set()
-    elapsed = time.perf_counter() - start
+    before, used = _step_totals(client), _cpu_seconds(server)
+    traffic = send_traffic(client, batches, clients, seconds, requests)
+    used, latencies = _cpu_seconds(server) - used, traffic.latencies
+    answered = len(batches[0]) * len(latencies)
     steps = {}
     for step, totals in _step_totals(client).items():
         count, queue, compute, images, batches = totals - before.get(step, 0)
@@ -81,16 +68,26 @@ def _run(
             }
     return {
         "concurrency": clients,
-        "requests": len(latencies) + len(errors),
-        "images_per_second": batch_size * len(latencies) / elapsed,
+        "requests": len(latencies) + traffic.errors.total(),
+        "images_per_second": answered / traffic.seconds,
         **{
             f"p{p}_ms": 1000 * np.percentile(latencies, p) if latencies else None
             for p in (50, 95, 99)
         },
-        "errors": len(errors),
-        "causes": dict(Counter(errors)),
+        "server_cpu_ms_per_image": 1000 * used / answered if server and answered else None,
+        "client_cpu_ms_per_image": 1000 * traffic.cpu_seconds / answered if answered else None,
+        "errors": traffic.errors.total(),
+        "causes": dict(traffic.errors),
         "steps": steps,
     }
+
+
+def _cpu_seconds(server: int | None) -> float:
+    """Of Triton and its Python steps together."""
+    if server is None:
+        return 0
+    parent = psutil.Process(server)
+    return sum(sum(p.cpu_times()[:2]) for p in (parent, *parent.children(recursive=True)))
 
 
 def _step_totals(client: Client) -> dict[str, np.ndarray]:
@@ -110,11 +107,11 @@ def _step_totals(client: Client) -> dict[str, np.ndarray]:
     return totals
 
 
-def _decoding_rate(files: list[bytes], size: int) -> float:
+def _decoding_rate(files: list[bytes], size: int, resize: str) -> float:
     """On one core of this machine, which need not be the server's."""
     start = time.perf_counter()
     for count, file in enumerate(itertools.cycle(files), 1):
-        decode(file, size)
+        decode(file, size, resize)
         if (elapsed := time.perf_counter() - start) > 1:
             return count / elapsed
     raise BicrclError("there are no images to decode")

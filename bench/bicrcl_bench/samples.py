@@ -1,6 +1,7 @@
-"""The images that a benchmark runs on."""
+"""The images that a benchmark runs on, and the folder that it works in."""
 
 import io
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -8,10 +9,16 @@ from PIL import Image
 
 from bicrcl.errors import BicrclError
 from bicrcl.folders import find_images
+from bicrcl.scratch import remove_abandoned, scratch_folder
 from bicrcl.survey import check_readable
 from bicrcl_export.probes import generated_images
 
 GENERATED_SIDE = 360
+
+
+def bench_folder() -> AbstractContextManager[Path]:
+    remove_abandoned("bicrcl-bench-*")
+    return scratch_folder("bicrcl-bench-")
 
 
 def sample_files(images: Path | None, count: int) -> list[str] | list[bytes]:

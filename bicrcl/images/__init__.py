@@ -9,6 +9,7 @@ import os
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
+from . import simd
 from .files import (
     FORMATS,
     MAX_PIXELS,
@@ -22,7 +23,7 @@ from .files import (
     pick_frame,
     read_file,
 )
-from .tones import from_array, to_rgb
+from .tones import from_array, to_grey_or_rgb
 
 __all__ = [
     "SUFFIXES",
@@ -39,16 +40,44 @@ ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 ORIENTATION = 0x0112
 
 
-def decode(image: ImageLike, size: int) -> np.ndarray:
+def decode(image: ImageLike, size: int, resize: str = "pillow") -> np.ndarray:
     """The whole image, resized with no crop, as uint8 RGB [size, size, 3]."""
-    return np.asarray(picture_of(image).resize((size, size), Image.Resampling.BICUBIC))
+    if resize == "simd":
+        values = simd.resized(_values(image), size)
+    else:
+        picture = _shown(image, _frame_of(image))
+        values = np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
+    # Grey becomes RGB only now: the pixels are the same, for a third of the work.
+    return values if values.ndim == 3 else np.stack([values] * 3, -1)
 
 
 def picture_of(image: ImageLike, frame: int | None = None) -> Image.Image:
     """What a viewer would show, in RGB. `frame` picks from a file that holds several."""
+    return _shown(image, _frame_of(image, frame)).convert("RGB")
+
+
+def _frame_of(image: ImageLike, otherwise: int | None = None) -> int | None:
+    return image.frame if isinstance(image, Frame) else otherwise
+
+
+def _values(image: ImageLike) -> np.ndarray:
+    frame = _frame_of(image)
+    if isinstance(image, str | os.PathLike | bytes):
+        image = read_file(image)
+        if (values := simd.read_plain_jpeg(image)) is not None:
+            return values
+    return np.asarray(_shown(image, frame))
+
+
+def _shown(image: ImageLike, frame: int | None) -> Image.Image:
+    """Grey or RGB."""
     try:
-        picture = _open(image, image.frame if isinstance(image, Frame) else frame)
-        return to_rgb(ImageOps.exif_transpose(picture))
+        picture = _open(image, frame)
+        if picture is image:  # the caller's, which must not change
+            picture = ImageOps.exif_transpose(picture)
+        else:
+            ImageOps.exif_transpose(picture, in_place=True)
+        return to_grey_or_rgb(picture)
     except ImageError:
         raise
     except Image.DecompressionBombError:

@@ -1,4 +1,4 @@
-"""From any depth and colour space to the 8-bit RGB that a viewer shows."""
+"""From any depth and colour space to the 8-bit grey or RGB that a viewer shows."""
 
 import contextlib
 import io
@@ -52,7 +52,7 @@ def from_array(array: np.ndarray) -> Image.Image:
     return Image.fromarray(to_eight_bits(array))
 
 
-def to_rgb(picture: Image.Image) -> Image.Image:
+def to_grey_or_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith(("I", "F")):  # Pillow would clip at 255
         picture = from_array(np.asarray(picture))
     elif picture.mode == "CMYK" and picture.info.get("icc_profile"):
@@ -64,4 +64,4 @@ def to_rgb(picture: Image.Image) -> Image.Image:
     elif picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    return picture if picture.mode == "RGB" else picture.convert("RGB")
+    return picture if picture.mode in ("L", "RGB") else picture.convert("RGB")

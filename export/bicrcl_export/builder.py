@@ -26,14 +26,25 @@ def find_builder(asked: str | None) -> str | None:
     return next((b for b in usable if asked in (None, b) and import_builder(b)), None)
 
 
+def builds_for_this_gpu() -> bool:
+    """tensorrt-rtx knows only some kinds: an H100 is not among them."""
+    gpu, builder = cuda.find_gpu(), find_builder(None)
+    return bool(gpu and builder and _knows(import_builder(builder), gpu.sm))
+
+
+def _knows(trt: Any, sm: int) -> bool:
+    return not hasattr(trt, "ComputeCapability") or hasattr(trt.ComputeCapability, f"SM{sm}")
+
+
 def build_if_possible(version: Version) -> None:
     description = version.describe()
     if description["target"] == "tensorrt" and not description["engines"]:
-        if find_builder(None):
+        if builds_for_this_gpu() if cuda.find_gpu() else find_builder(None):
             build_engines(version)
         else:
             log.warning(
-                "no engines were built, as that needs tensorrt and a GPU, or tensorrt-rtx; "
+                "no engines were built, as that needs tensorrt and a GPU, or a tensorrt-rtx that "
+                "knows the GPU; "
                 "run `bicrcl-release BUNDLE build` where the bundle will serve"
             )
 
@@ -84,7 +95,7 @@ def build_engines(
 
 
 def build(trt: Any, graph: Path, learners: int, sm: int) -> bytes:
-    """A strongly typed engine, for up to MAX_BATCH_SIZE images and one to two `learners` each."""
+    """A strongly typed engine, for up to MAX_BATCH_SIZE images with so many `learners` each."""
     builder = trt.Builder(logger(trt))
     # TensorRT 10 needs the flag; from 11 on, every network is strongly typed.
     typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
@@ -95,13 +106,12 @@ def build(trt: Any, graph: Path, learners: int, sm: int) -> bytes:
         raise CheckFailed(f"{graph}: TensorRT cannot parse it:{listing(errors)}")
     config, profile = builder.create_builder_config(), builder.create_optimization_profile()
     for tensor in map(network.get_input, range(network.num_inputs)):
-        rows = (1, 1), (TUNED_BATCH_SIZE, learners), (MAX_BATCH_SIZE, 2)
-        shapes = ([n, *(k if d < 0 else d for d in tuple(tensor.shape)[1:])] for n, k in rows)
-        profile.set_shape(tensor.name, *shapes)
+        row = [learners if size < 0 else size for size in tuple(tensor.shape)[1:]]
+        profile.set_shape(tensor.name, *([n, *row] for n in (1, TUNED_BATCH_SIZE, MAX_BATCH_SIZE)))
     config.add_optimization_profile(profile)
     config.clear_flag(trt.BuilderFlag.TF32)  # what the graph keeps in fp32 must stay so
     if hasattr(config, "set_compute_capability"):  # tensorrt-rtx builds for a GPU by name
-        if not hasattr(trt.ComputeCapability, f"SM{sm}"):
+        if not _knows(trt, sm):
             raise BicrclError(f"tensorrt-rtx {trt.__version__} cannot build for SM{sm}")
         config.num_compute_capabilities = 1
         config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), 0)
@@ -125,7 +135,9 @@ def _check(trt: Any, version: Version, plans: dict[str, Path]) -> float:
     graphs = Bundle(version, "cpu")
     encoder, heads = (Engine(trt, plans[step]) for step in ENGINES)
     pixels = generated_images(8, graphs.image_size)
-    learner = np.tile(np.array([0, 1], np.int32), (len(pixels), 1))
+    learner = np.tile(np.array(ALWAYS_RUN[graphs.learners], np.int32), (len(pixels), 1))
+    if graphs.learners == "cascade":
+        learner[1::2] = 1
     (features,) = graphs.run("encoder", pixels=pixels, learner=learner)
     answers = graphs.run("heads", features=features, learner=learner)
     worst = 0.0

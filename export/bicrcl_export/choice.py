@@ -8,20 +8,22 @@ from typing import Any
 import numpy as np
 
 from bicrcl import __version__, cuda
+from bicrcl.analytic import AnalyticHeads
 from bicrcl.bundle import Bundle
 from bicrcl.cascade import MARGIN
 from bicrcl.datasets import ImageSet
 from bicrcl.errors import CheckFailed, listing
 from bicrcl.loading import chunks, pixel_batches
+from bicrcl.machine import cores
 from bicrcl.model import Model
 from bicrcl.operations import operations_per_image
 from bicrcl.progress import log
 from bicrcl.sessions import has_cuda
-from bicrcl.storage import BUNDLE_FORMAT
-from bicrcl.versions import Version
-from bicrcl_export.builder import build_engines, find_builder
+from bicrcl.storage import BUNDLE_FORMAT, write_manifest
+from bicrcl.versions import ALWAYS_RUN, Version
+from bicrcl_export.builder import build_engines, builds_for_this_gpu
 from bicrcl_export.check import GraphCheck
-from bicrcl_export.graphs import write_encoder, write_heads
+from bicrcl_export.graphs import copy_graphs, write_encoder, write_heads
 from bicrcl_export.options import Candidate, Options
 from bicrcl_export.recall import compare, losses, score_all
 from bicrcl_export.repository import write_version
@@ -32,16 +34,17 @@ CLEAR_WIN = 1.05  # a smaller lead is noise, and the order of preference stands
 
 
 class Chooser:
-    """Each precision gets a bundle of its own under `scratch`."""
+    """Each candidate gets a bundle of its own under `scratch`."""
 
     def __init__(self, model: Model, options: Options, scratch: Path, number: int) -> None:
         self.model, self.options, self.scratch, self.number = model, options, scratch, number
         self.graph_check = GraphCheck(model)
         self.operations = operations_per_image(model.learners)
-        self.checked: dict[str, dict[str, Any] | CheckFailed] = {}
-        self.engines: dict[str, dict[str, Any]] = {}
+        self.heads: dict[str, AnalyticHeads] = {}  # by precision, as is the next
+        self.checked: dict[str, dict[str, Any]] = {}
+        self.written: dict[Candidate, Version | CheckFailed] = {}
         if options.target == "tensorrt":
-            self.runs_here = cuda.find_gpu() is not None and find_builder(None) is not None
+            self.runs_here = builds_for_this_gpu()
         else:
             self.runs_here = options.device == "cpu" or (has_cuda() and bool(cuda.find_gpu()))
 
@@ -73,7 +76,9 @@ class Chooser:
                 if c in speeds or c in refused or c == candidate
             ]
             check = {"data": data, "max_drop": max_drop, "candidates": tried}
-            return self._write(candidate, self._graphs(candidate) | check)
+            check = self.checked[candidate.precision] | check
+            write_manifest(bundle.version.manifest, bundle.description | {"check": check})
+            return bundle.version
         causes = [f"{candidate}: {cause}" for candidate, cause in refused.items()]
         raise CheckFailed(f"no bundle was written, as none passed its check:{listing(causes)}")
 
@@ -88,7 +93,8 @@ class Chooser:
         log.info("Timing %d candidates", len(bundles))
         size = min((bundle.batch_size for bundle in bundles.values()), default=1)
         sample = images.shuffled(np.random.RandomState(0)).sources[: TIMED_BATCHES * size]
-        batches = list(pixel_batches(list(chunks(sample, size)), self.model.image_size))
+        parts = list(chunks(sample, size))
+        batches = list(pixel_batches(parts, self.model.image_size, self.model.resize))
         seconds = dict.fromkeys(bundles, 0.0)
         for bundle in bundles.values():
             for rows in (1, size):
@@ -101,49 +107,58 @@ class Chooser:
         return {candidate: len(sample) / spent for candidate, spent in seconds.items()}
 
     def _open(self, candidate: Candidate) -> Bundle:
-        self._graphs(candidate)
-        return Bundle(self._write(candidate), self.options.device if self.runs_here else "cpu")
+        if candidate not in self.written:
+            try:
+                self.written[candidate] = self._write(candidate)
+            except CheckFailed as cause:
+                self.written[candidate] = cause
+        if isinstance(version := self.written[candidate], CheckFailed):
+            raise version
+        return Bundle(version, self.options.device if self.runs_here else "cpu")
 
-    def _graphs(self, candidate: Candidate) -> dict[str, Any]:
-        """Write and check its graphs, once for each precision. Returns what the check found."""
-        precision = candidate.precision
-        if precision not in self.checked:
-            version, check, learners = (
-                self._version(precision),
-                self.graph_check,
-                self.model.learners,
-            )
+    def _write(self, candidate: Candidate) -> Version:
+        """Write it, check its graphs, and build its engines if they can be timed here."""
+        traced, heads = self._trace(candidate.precision)
+        version = self._version("-".join(candidate))
+        cascade = candidate.learners == "cascade"
+        copy_graphs(traced, version, None if cascade else ALWAYS_RUN[candidate.learners])
+        write_version(version, self._describe(candidate))
+        if candidate.precision not in self.checked:
+            self.checked[candidate.precision] = self.graph_check(Bundle(version, "cpu"), heads)
+        if self.options.target == "tensorrt" and self.runs_here:
+            build_engines(version)
+        return version
+
+    def _trace(self, precision: str) -> tuple[Version, AnalyticHeads]:
+        """Once for each precision. Returns where its graphs are, and the heads that they hold."""
+        version, check, learners = self._version(precision), self.graph_check, self.model.learners
+        if precision not in self.heads:
             write_encoder(learners, version, precision, self.options.target)
             heads = learners.heads
             if precision == "int8":
                 (rounded,) = check.encode(version, [len(check.pixels)])
                 heads = allow_for_rounding(heads, check.features[:, 0], rounded[:, 0])
             write_heads(heads, learners.fusion, version, precision, self.options.target)
-            try:
-                self.checked[precision] = check(Bundle(self._write(candidate), "cpu"), heads)
-                if self.options.target == "tensorrt" and self.runs_here:
-                    self.engines[precision] = build_engines(version)
-            except CheckFailed as cause:
-                self.checked[precision] = cause
-        if isinstance(found := self.checked[precision], CheckFailed):
-            raise found
-        return found
+            self.heads[precision] = heads
+        return version, self.heads[precision]
 
-    def _version(self, precision: str) -> Version:
-        return Version(self.scratch / precision, self.options.name, self.number)
+    def _version(self, folder: str) -> Version:
+        return Version(self.scratch / folder, self.options.name, self.number)
 
-    def _write(self, candidate: Candidate, check: dict[str, Any] | None = None) -> Version:
+    def _describe(self, candidate: Candidate) -> dict[str, Any]:
         model, options = self.model, self.options
-        description = {
+        return {
             "format": BUNDLE_FORMAT,
             "bicrcl": __version__,
             "classes": model.classes,
             "image_size": model.image_size,
+            "resize": model.resize,
             "feature_width": model.learners.encoder.width,
             **candidate._asdict(),
             "margin": MARGIN,
             "target": options.target,
             "device": options.device,
+            "cores": cores(),
             "options": asdict(options),
             "backbone": model.config.backbone,
             "backbone_sha256": model.backbone_sha256,
@@ -153,8 +168,6 @@ class Chooser:
             "calibrated": bool(model.learners.heads.familiarity.sensitivity),
             "depth": model.config.depth,
             "operations": self.operations,
-            "engines": self.engines.get(candidate.precision),
-            "check": check,
+            "engines": None,
+            "check": None,
         }
-        write_version(version := self._version(candidate.precision), description)
-        return version

@@ -20,8 +20,9 @@ from bicrcl.fusion import Fusion
 from bicrcl.halving import halve
 from bicrcl.learners import Learners
 from bicrcl.progress import log
-from bicrcl.versions import Version
+from bicrcl.versions import ENGINES, GRAPHS, Version
 from bicrcl_export.attention import with_traced_attention
+from bicrcl_export.patches import with_patch_product
 from bicrcl_export.quantise import quantise
 
 OPSET = 20  # the newest that every ONNX Runtime and TensorRT we support can read
@@ -57,6 +58,33 @@ def write_heads(
     _save(_trace(fusion, ["probabilities", "disagreement"], logits=logits), version, "fusion")
 
 
+def copy_graphs(source: Version, target: Version, learners: list[int] | None) -> None:
+    """With `learners`, the input `learner` may be left out, and they run on every image."""
+    for step in GRAPHS:
+        model = ir.load(source.graph(step))
+        if learners is not None and step in ENGINES:
+            _give_default(model.graph, learners)
+        _save(model, target, step)
+
+
+def _give_default(graph: ir.Graph, learners: list[int]) -> None:
+    """An input that is also an initializer is optional. TensorRT takes it for a constant."""
+    rows, learner = graph.inputs
+    one = ir.node("Constant", [], {"value_ints": [1]}, name="learner.one")
+    count = ir.node("Shape", [rows], {"end": 1}, name="learner.count")
+    shape = ir.node("Concat", [*count.outputs, *one.outputs], {"axis": 0}, name="learner.shape")
+    each = ir.node("Expand", [None, *shape.outputs], name="learner.each")
+    for node in (nodes := [one, count, shape, each]):
+        node.outputs[0].name = node.name
+    each.outputs[0].type, each.outputs[0].shape = learner.type, learner.shape
+    ir.convenience.replace_all_uses_with(learner, each.outputs[0])
+    each.replace_input_with(0, learner)
+    graph.insert_before(graph[0], nodes)
+    learner.shape = ir.Shape(["one_or_batch", "learners"])
+    learner.const_value = ir.tensor(np.array([learners], np.int32), name=learner.name)
+    graph.register_initializer(learner)
+
+
 def _save(model: ir.Model, version: Version, step: str) -> None:
     version.files(step).mkdir(parents=True)
     ir.save(model, version.graph(step))
@@ -64,7 +92,7 @@ def _save(model: ir.Model, version: Version, step: str) -> None:
 
 def _encoder(learners: Learners, precision: str, target: str) -> Encoder:
     tensorrt = target == "tensorrt"
-    encoder = with_traced_attention(learners.encoder, own_operator=not tensorrt)
+    encoder = with_traced_attention(with_patch_product(learners.encoder), own_operator=not tensorrt)
     if precision == "int8":
         encoder = quantise(encoder, learners.ranges, symmetric=tensorrt)
         return halve(encoder, torch.float16) if tensorrt else encoder

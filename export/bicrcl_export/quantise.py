@@ -17,6 +17,7 @@ from bicrcl.ranges import Ranges
 # 2 × 255 × 64 just fits.
 CPU_WEIGHT_LIMIT = 64
 GPU_WEIGHT_LIMIT = 127
+LEAST_SCALE = 2.0**-24  # fp16's smallest number: TensorRT refuses a scale that rounds to 0
 BELOW_ZERO = 32  # of a token's 255 steps, those left for GELU's small negative values
 
 
@@ -43,7 +44,7 @@ def round_weights(
         factor = (_floored(strength) / _floored(reach)).sqrt()
         factor = factor / _floored(reach * factor).max()
     smoothed = linear.weight.T / factor[:, None]
-    scale = smoothed.abs().amax(0).clamp_min(1e-12) / limit
+    scale = (smoothed.abs().amax(0) / limit).clamp_min(LEAST_SCALE)
     weight = (smoothed / scale).round()
     # Rounding would move every image's output the same way; the bias takes that back.
     bias = linear(mean + centre) - (mean * factor) @ (weight * scale)

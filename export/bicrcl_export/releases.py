@@ -5,6 +5,7 @@ still be answering from. The rest wait on their shelves, where Triton does not s
 """
 
 import contextlib
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -33,15 +34,71 @@ from bicrcl_export.repository import entries, entry_config, steps
 
 @contextlib.contextmanager
 def writing(bundle: Path) -> Iterator[None]:
-    """Be the bundle's only writer."""
+    """Be the bundle's only writer, once it is mended of what a killed one left."""
     read_index(bundle)
     try:
         with filelock.FileLock(bundle / ".lock", timeout=0):
+            _recover(bundle)
             yield
     except filelock.Timeout as error:
         raise BicrclError(f"{bundle}: another command is changing it; wait for that") from error
     except OSError as error:
         raise BicrclError(f"{bundle}: cannot be written: {error.strerror or error}") from error
+
+
+def recover_if_possible(bundle: Path) -> None:
+    """For a command that only reads. It leaves a sound, busy or read-only bundle untouched."""
+    with contextlib.suppress(OSError, BicrclError):
+        if _leftovers(bundle) or not _is_published(Version.find(bundle)):
+            with writing(bundle):
+                pass
+
+
+def _recover(bundle: Path) -> None:
+    """`bundle.json` is written after the ensembles, so it decides: what came before is undone."""
+    for path in _leftovers(bundle):
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    if not _is_published(live := Version.find(bundle)):
+        # A damaged version must not block its replacement.
+        with contextlib.suppress(BicrclError, FileNotFoundError):
+            replace_file(bundle / CARD, render_card(live), live.shelf)
+            _publish(live)
+            earlier = read_index(bundle)["history"][-1:]
+            _shelve_all_but(live, *(Version(bundle, live.name, number) for number in earlier))
+            log.warning("%s: a command was cut short; version %d is live", bundle, live.number)
+
+
+def _leftovers(bundle: Path) -> list[Path]:
+    """Drafts, and the shelves of versions that never got their manifest or have lost it."""
+    shelves = [path for path in bundle.glob("versions/*") if path.name.isdecimal()]
+    index = read_index(bundle)
+    known = {*version_numbers(bundle), index["live"], *index["history"]}
+    drafts = [*bundle.glob(".draft")]
+    for folder in (bundle, bundle / "versions", *(s for s in shelves if int(s.name) in known)):
+        drafts += folder.glob(f".{'[0-9a-f]' * 8}.partial")
+        drafts += folder.glob("*.draft") if folder in shelves else []
+    return drafts + [shelf for shelf in shelves if int(shelf.name) not in known]
+
+
+def _is_published(live: Version) -> bool:
+    """Whether both ensembles name its steps, with those of at most one old version beside them."""
+    newest = read_index(live.bundle)["newest"]
+    versions = (Version(live.bundle, live.name, n) for n in version_numbers(live.bundle))
+    loaded = [v.number for v in versions if any(live.repository.glob(v.step("*")))]
+    configs = (live.repository / model / "config.pbtxt" for model in entries(live.name).values())
+    step = re.compile(rf"\b{live.step('labels')}\b".encode())
+    agree = all(path.is_file() and step.search(path.read_bytes()) for path in configs)
+    return agree and len(loaded) <= 2 and all(number <= newest for number in loaded)
+
+
+def mend(bundle: Path) -> list[Path]:
+    """Make every version's configs fit Triton's native backend. Returns those that changed."""
+    from bicrcl_export.configs import mend_version
+
+    with writing(bundle):
+        name = read_index(bundle)["name"]
+        versions = (Version(bundle, name, number) for number in version_numbers(bundle))
+        return [path for version in versions for path in mend_version(version)]
 
 
 @contextlib.contextmanager
@@ -53,9 +110,7 @@ def new_version(bundle: Path, name: str, update: bool) -> Iterator[tuple[Version
             number = max(read_index(bundle)["newest"], *version_numbers(bundle)) + 1
         else:
             bundle, number = stack.enter_context(atomic_folder(bundle)), 1
-        scratch = bundle / ".draft"
-        shutil.rmtree(scratch, ignore_errors=True)  # an export that was killed leaves one
-        scratch.mkdir()
+        (scratch := bundle / ".draft").mkdir()
         stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         yield Version(bundle, name, number), scratch
 
@@ -89,23 +144,37 @@ def roll_back(bundle: Path) -> Version:
 
 
 def make_live(version: Version, history: list[int] | None = None) -> None:
-    """The caller is the only writer. If this is cut short, doing it again finishes it."""
-    bundle, repository = version.bundle, version.repository
+    """The caller is the only writer. If it is cut short, the next one clears up after it."""
+    bundle = version.bundle
     first: dict[str, Any] = {"live": 1, "history": [], "newest": 1}
     index = read_index(bundle) if (bundle / BUNDLE_MANIFEST).exists() else first
     before = Version(bundle, version.name, index["live"])
     _warn_of_changes(before, version)
-    repository.mkdir(exist_ok=True)
-    for step in steps(version.describe()):
-        version.folder(step).rename(repository / version.step(step))
-    for entry, model in entries(version.name).items():
-        write_entry(repository / model, entry_config(version, entry).read_bytes(), version.shelf)
+    _mend_if_old(version)
+    with contextlib.suppress(BicrclError):
+        _mend_if_old(before)  # it stays in the repository, all of which a plain Triton must load
+    _publish(version)
     replace_file(bundle / CARD, render_card(version), version.shelf)
     if history is None:
         earlier = [*index["history"], before.number]
         history = [number for number in earlier if number != version.number]
     _write_index(version, history, index["newest"])
     _shelve_all_but(version, before)
+
+
+def _publish(version: Version) -> None:
+    (repository := version.repository).mkdir(exist_ok=True)
+    for step in steps(version.describe()):
+        version.folder(step).rename(repository / version.step(step))
+    for entry, model in entries(version.name).items():
+        write_entry(repository / model, entry_config(version, entry).read_bytes(), version.shelf)
+
+
+def _mend_if_old(version: Version) -> None:
+    if version.describe()["format"] < 3:
+        from bicrcl_export.configs import mend_version  # a new bundle needs no Triton client
+
+        mend_version(version)
 
 
 def write_entry(folder: Path, config: bytes, scratch: Path) -> None:
@@ -129,10 +198,8 @@ def prune(bundle: Path, keep: int) -> list[int]:
         _write_index(live, history, index["newest"])
         _shelve_all_but(live, *(Version(bundle, live.name, n) for n in history))
         for number in gone:
-            Version(bundle, live.name, number).manifest.unlink()
-        for shelf in (bundle / "versions").iterdir():
-            if shelf.name.isdecimal() and not shelf.with_suffix(".json").exists():
-                shutil.rmtree(shelf)
+            (version := Version(bundle, live.name, number)).manifest.unlink()
+            shutil.rmtree(version.shelf, ignore_errors=True)
         return gone
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bicrcl import cascade, images
+from bicrcl.machine import cores
 from bicrcl.storage import checksum, replace_file, write_json, write_manifest
 from bicrcl.templates import fill
 from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version
@@ -12,6 +13,8 @@ from bicrcl.versions import ALWAYS_RUN, GRAPHS, MAX_BATCH_SIZE, Version
 # Requests that may wait at a step before the next is refused.
 QUEUE = {"cpu": 64, "cuda": 1024}
 DECODERS = {"cpu": 1, "cuda": 8}
+MOST_ENCODERS = 8
+GRAPHED_BATCHES = 16  # Triton replays an engine from a CUDA graph, up to this many images
 
 
 def triton_models() -> Path:
@@ -23,8 +26,15 @@ def triton_models() -> Path:
 
 
 def steps(description: dict[str, Any]) -> list[str]:
-    chooser = "cascade" if description["learners"] == "cascade" else "learner"
-    return ["decode", chooser, *GRAPHS, "labels"]
+    if description["learners"] == "cascade":
+        return ["decode", "cascade", *GRAPHS, "labels"]
+    # Up to format 2, the graphs had no default for `learner`, and a step supplied it.
+    return ["decode", *["learner"] * takes_learner(description), *GRAPHS, "labels"]
+
+
+def takes_learner(description: dict[str, Any]) -> bool:
+    """Whether the encoder and the heads must be told which learners to run."""
+    return description["learners"] == "cascade" or description["format"] < 3
 
 
 def entries(name: str) -> dict[str, str]:
@@ -39,12 +49,8 @@ def entry_config(version: Version, entry: str) -> Path:
 
 def write_version(version: Version, description: dict[str, Any]) -> None:
     """All but the graphs, which must be there: Python steps, configs and the manifest."""
-    for step in ("decode", "cascade", "learner", "labels"):
-        shutil.rmtree(version.folder(step), ignore_errors=True)
-    decoder = Path(images.__file__).parent
-    _python_step(
-        version, "decode", {"image_size": description["image_size"]}, *decoder.glob("*.py")
-    )
+    settings = {key: description[key] for key in ("image_size", "resize")}
+    _python_step(version, "decode", settings, *Path(images.__file__).parent.glob("*.py"))
     # Class names are the user's text, so they go in JSON and never in a config.
     settings = {"classes": description["classes"], "version": version.number}
     _python_step(version, "labels", settings)
@@ -52,9 +58,11 @@ def write_version(version: Version, description: dict[str, Any]) -> None:
         settings = {step: version.step(step) for step in ("encoder", "heads")}
         settings["margin"] = description["margin"]
         _python_step(version, "cascade", settings, Path(cascade.__file__))
-    else:
-        _learner_step(version, description)
     write_configs(version, description)
+    write_description(version, description)
+
+
+def write_description(version: Version, description: dict[str, Any]) -> None:
     sha256 = {step: _checksums(version.files(step)) for step in steps(description)}
     write_manifest(version.manifest, description | {"sha256": sha256})
 
@@ -74,9 +82,20 @@ def write_configs(version: Version, description: dict[str, Any]) -> None:
         replace_file(entry_config(version, entry), text.encode(), version.shelf)
 
 
+def encoder_shares(cores: int) -> tuple[int, int]:
+    """How many instances of the encoder a CPU runs, and the threads of each.
+
+    Instances are faster than threads, which wait for each other at every layer; but each
+    holds its own copy of the weights.
+    """
+    threads = -(-cores // MOST_ENCODERS)
+    return cores // threads, threads
+
+
 def render(model: str, version: Version, description: dict[str, Any]) -> str:
     """The config of one step, or of one entry."""
     device, engines = description["device"], description["engines"]
+    instances, threads = encoder_shares(description["cores"] or cores())
     values = {
         "name": entries(version.name).get(model) or version.step(model),
         "step": version.step,
@@ -86,7 +105,12 @@ def render(model: str, version: Version, description: dict[str, Any]) -> str:
         "feature_width": description["feature_width"],
         "cascade": description["learners"] == "cascade",
         "always_run": len(ALWAYS_RUN[description["learners"]]),
+        "takes_learner": takes_learner(description),
         "flags": description["format"] >= 2,  # format 1 has no `unfamiliar`
+        "has_qdq": (description["target"], description["precision"]) == ("tensorrt", "int8"),
+        "encoder_instances": instances,
+        "encoder_threads": threads,
+        "graphed_batches": GRAPHED_BATCHES,
         "gpu": device == "cuda",
         "plan": bool(engines) and engines["builder"] == "tensorrt",
         "queue": QUEUE[device],
@@ -104,26 +128,3 @@ def _python_step(version: Version, step: str, settings: dict[str, Any], *modules
         copy.parent.mkdir(exist_ok=True)
         shutil.copyfile(module, copy)
     write_json(folder / "settings.json", settings)
-
-
-def _learner_step(version: Version, description: dict[str, Any]) -> None:
-    """A graph that gives every image the same learners. It reads only the batch's size."""
-    import onnx
-    import onnx.parser
-
-    learners, size = ALWAYS_RUN[description["learners"]], description["image_size"]
-    graph = onnx.parser.parse_model(f"""
-        <ir_version: 10, opset_import: ["" : 20]>
-        learners (uint8[batch, {size}, {size}, 3] pixels)
-            => (int32[batch, {len(learners)}] learner, bool[batch, 1] radical_ran)
-        <int32[{len(learners)}] row = {{{str(learners)[1:-1]}}},
-         bool[1] ran = {{{len(learners) - 1}}}, int64[1] one = {{1}}>
-        {{
-            count = Shape<end = 1>(pixels)
-            column = Concat<axis = 0>(count, one)
-            learner = Expand(row, column)
-            radical_ran = Expand(ran, column)
-        }}
-    """)
-    version.files("learner").mkdir(parents=True)
-    onnx.save(graph, version.graph("learner"))

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,14 +16,19 @@ from bicrcl.client import Client, Refused
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.progress import log
 from bicrcl.remote import GREY_PIXEL
+from bicrcl.scratch import remove_abandoned, scratch_folder
 from bicrcl.storage import BUNDLE_MANIFEST, PathLike
 from bicrcl.versions import Version, read_index, split_version
-from bicrcl_export.mirror import LOAD_SECONDS, Mirror
+from bicrcl_export.mirror import LOAD_SECONDS, POLL_SECONDS, Mirror
+from bicrcl_export.releases import recover_if_possible
 from bicrcl_export.triton_install import Triton, ensure_triton, installed_triton
+from bicrcl_export.watchdog import Watchdog
 
 STOP_SECONDS = 10
 WATCH_SECONDS = 0.25
 PR_SET_PDEATHSIG = 1
+PREFIX = "bicrcl-serve-"
+SHARED_MEMORY = Path("/dev/shm")
 
 
 @dataclass(frozen=True)
@@ -47,20 +51,54 @@ class Address:
         return f"{'127.0.0.1' if self.host == '0.0.0.0' else self.host}:{self.ports[service]}"
 
 
-@dataclass(frozen=True)
 class Server:
+    """Triton on a mirror's repository. It can be started again, on the same ports."""
+
     process: subprocess.Popen[bytes]
-    mirror: Mirror
+
+    def __init__(self, triton: Triton, mirror: Mirror, address: Address) -> None:
+        self.triton, self.mirror, self.address = triton, mirror, address
+        self._running = contextlib.ExitStack()
 
     @property
     def live(self) -> Version:
         assert self.mirror.live is not None
         return self.mirror.live
 
+    @property
+    def url(self) -> str:
+        return f"http://{self.address.of('http')}/v2/models/{self.live.name}"
+
+    def start(self) -> None:
+        self.process = subprocess.Popen(
+            _command(self.triton, self.mirror, self.address),
+            env=self.triton.environment,
+            stdin=subprocess.DEVNULL,
+            stdout=sys.__stderr__,
+            start_new_session=True,
+            # Stop with this process, even if it is killed outright.
+            preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
+        )
+        self._running.callback(_free_shared_memory, self.mirror.root)
+        self._running.callback(_stop, self.process)
+        _wait_for_answer(self.process, self.mirror.client, self.live)
+        self._watchdog = Watchdog(self.process, self.mirror)
+        self._watchdog.start()
+        self._running.callback(self._watchdog.close)
+
+    def close(self) -> None:
+        self._running.close()
+
     def follow(self, path: PathLike) -> Iterator[Version]:
         """Serve whichever version `path` names, until Triton stops. Yields each new one."""
         index, seen = split_version(path)[0] / BUNDLE_MANIFEST, None
-        while self.process.poll() is None:
+        while self.process.poll() is None or self._watchdog.barked:
+            if self._watchdog.barked:
+                self.close()
+                self.mirror.retire_all()
+                self.start()
+                log.info("Triton answers again")
+                seen = None  # the stop may have cut a swap short
             with contextlib.suppress(OSError, BicrclError):  # the next round tries again
                 self.mirror.retire_idle()
             # A version that failed is tried again only when it is promoted again.
@@ -85,7 +123,7 @@ def _stamp(path: Path) -> tuple[int, int] | None:
 
 @contextlib.contextmanager
 def serving(
-    path: PathLike, address: Address, home: Path | None = None, decoders: int | None = None
+    path: PathLike, address: Address, home: Path | Triton | None = None, decoders: int | None = None
 ) -> Iterator[Server]:
     """Yield a server that has answered a real request. `home` names an installed Triton.
 
@@ -94,7 +132,9 @@ def serving(
     wanted, (bundle, pinned) = Version.find(path), split_version(path)
     earlier = [] if pinned else read_index(bundle)["history"][-1:]
     _check_ports(address)
-    triton = ensure_triton() if home is None else installed_triton(home)
+    remove_abandoned(f"{PREFIX}*", first=_free_shared_memory)
+    recover_if_possible(bundle)
+    triton = installed_triton(home) if isinstance(home, Path) else home or ensure_triton()
     with contextlib.ExitStack() as stack:
         try:
             server = stack.enter_context(_started(triton, wanted, address, decoders))
@@ -111,53 +151,55 @@ def serving(
 def _started(
     triton: Triton, version: Version, address: Address, decoders: int | None
 ) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory(prefix="bicrcl-serve-") as root:
+    with scratch_folder(PREFIX) as root:
         client = Client(f"http://{address.of('http')}/v2/models/{version.name}")
-        mirror = Mirror(Path(root), client, triton.gpu, decoders)
+        mirror = Mirror(root, client, bool(triton.gpus), decoders)
         mirror.place(version)
-        if not triton.gpu:
+        if not triton.gpus:
             log.info(
                 "Starting Triton on the CPU; its messages about a missing CUDA driver do no harm"
             )
-        process = subprocess.Popen(
-            _command(triton, mirror.repository, address),
-            env=triton.environment,
-            stdin=subprocess.DEVNULL,
-            stdout=sys.__stderr__,
-            start_new_session=True,
-            # Stop with this process, even if it is killed outright.
-            preexec_fn=lambda: ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM),
-        )
-        try:
-            _wait_for_answer(process, client, version)
-            yield Server(process, mirror)
-        finally:
-            try:
-                process.terminate()
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    process.wait(STOP_SECONDS + 5)
-            finally:  # a second Ctrl-C cuts the wait short
-                with contextlib.suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
+        with contextlib.closing(Server(triton, mirror, address)) as server:
+            server.start()
+            yield server
 
 
-def _command(triton: Triton, repository: Path, address: Address) -> list[str]:
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    try:
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(STOP_SECONDS + 5)
+    finally:  # a second Ctrl-C cuts the wait short
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def _free_shared_memory(root: Path) -> None:
+    """That of the Python steps, which outlives a Triton that is killed."""
+    for region in SHARED_MEMORY.glob(f"{root.name}-*"):
+        region.unlink(missing_ok=True)
+
+
+def _command(triton: Triton, mirror: Mirror, address: Address) -> list[str]:
     command = [
         str(triton.home / "bin" / "tritonserver"),
-        f"--model-repository={repository}",
+        f"--model-repository={mirror.repository}",
         f"--backend-directory={triton.home / 'backends'}",
         # In this mode Triton refuses every request to load or unload a model.
         "--model-control-mode=poll",
-        "--repository-poll-secs=1",
+        f"--repository-poll-secs={POLL_SECONDS}",
         "--strict-readiness=false",  # a version that is still loading must not mark us unready
         f"--exit-timeout-secs={STOP_SECONDS}",
         "--backend-config=python,shm-default-byte-size=4194304",
+        f"--backend-config=shm-region-prefix-name={mirror.root.name}-",
         "--disable-auto-complete-config",
         "--log-info=false",
+        *triton.flags,
+        # With no pool, what passes between steps lies in pinned memory. From the GPU's, a CPU step
+        # would copy it on the null stream, which waits for the encoder and holds up its next batch.
+        *(f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(triton.gpus)),
     ]
-    if not triton.gpu:  # it would warn at length that there is none
-        command += ["--allow-gpu-metrics=false", "--allow-vertex-ai=false", "--log-warning=false"]
     for service, port in address.ports.items():
         command += [f"--{service}-address={address.host}", f"--{service}-port={port}"]
     return command

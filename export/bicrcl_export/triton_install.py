@@ -4,6 +4,8 @@ The `nvidia-pytriton` wheel holds a real `tritonserver`. Its Python backend need
 server gets a small environment of its own.
 """
 
+import contextlib
+import ctypes
 import importlib.metadata
 import os
 import platform
@@ -16,8 +18,8 @@ from pathlib import Path
 
 import filelock
 
-from bicrcl import sessions
 from bicrcl.errors import BicrclError
+from bicrcl.images import simd
 from bicrcl.machine import cache_folder
 from bicrcl.progress import log
 from bicrcl.storage import replace_file
@@ -26,21 +28,35 @@ from bicrcl_export.repository import triton_models
 SERVER_WHEEL = "nvidia-pytriton==0.7.0"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 NEWEST_PYTHON = (3, 12)  # NumPy 1 has no wheel for a later one
+IN_CONTAINER = Path("/opt/tritonserver")
 INTERPRETER = Path("env", "bin", "python")
+# The wheel has no backend for a GPU, but would warn at length that it finds none.
+QUIET = ("--allow-gpu-metrics=false", "--allow-vertex-ai=false", "--log-warning=false")
 
 
 @dataclass(frozen=True)
 class Triton:
     home: Path  # holds bin/ and backends/
     environment: dict[str, str]
-    gpu: bool  # whether it has backends for a GPU
+    gpus: int = 0  # that it can use
+    flags: tuple[str, ...] = ()
 
 
 def installed_triton(home: Path) -> Triton:
     """A full build, such as /opt/tritonserver in NVIDIA's container."""
     if not os.access(home / "bin" / "tritonserver", os.X_OK):
         raise BicrclError(f"{home}: holds no bin/tritonserver; --triton names Triton's own folder")
-    return Triton(home.resolve(), dict(os.environ), gpu=True)
+    return Triton(home.resolve(), dict(os.environ), _count_gpus())
+
+
+def _count_gpus() -> int:
+    """From the driver itself: Triton can use a GPU with none of NVIDIA's Python packages."""
+    count = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        driver = ctypes.CDLL("libcuda.so.1")
+        driver.cuInit(0)
+        driver.cuDeviceGetCount(ctypes.byref(count))
+    return count.value
 
 
 def _environment(root: Path) -> dict[str, str]:
@@ -52,20 +68,32 @@ def _environment(root: Path) -> dict[str, str]:
     return variables
 
 
-def ensure_triton() -> Triton:
+def find_triton(home: Path | None) -> Triton | None:
+    """The one named, the container's, or the one from PyPI if that needs no network."""
+    if home is not None or IN_CONTAINER.is_dir():
+        return installed_triton(home or IN_CONTAINER)
+    try:
+        return ensure_triton(install=False)
+    except (BicrclError, importlib.metadata.PackageNotFoundError):
+        return None
+
+
+def ensure_triton(install: bool = True) -> Triton:
+    """The one from PyPI."""
     if sys.platform != "linux" or sys.version_info[:2] > NEWEST_PYTHON:
         raise BicrclError(
             f"bicrcl-serve needs Linux and Python 3.11 or 3.12, not {platform.system()} and "
             f"{PYTHON}; or run it in NVIDIA's container with --triton"
         )
     # The same versions as here, so that the server decodes to the very same pixels.
-    pins = [
-        f"{package}=={importlib.metadata.version(package)}" for package in ("pillow", "pydicom")
-    ]
+    packages = ["pillow", "pydicom", *[simd.PACKAGE] * simd.available()]
+    pins = [f"{package}=={importlib.metadata.version(package)}" for package in packages]
     cache = cache_folder()
     name = "-".join([SERVER_WHEEL, f"python{platform.python_version()}", *pins]).replace("==", "")
     root = cache.resolve() / name
-    triton = Triton(root / "server" / "pytriton" / "tritonserver", _environment(root), gpu=False)
+    triton = Triton(root / "server" / "pytriton" / "tritonserver", _environment(root), 0, QUIET)
+    if not install and not (root / "complete").exists():
+        raise BicrclError("no Triton is installed")
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(cache / f"{name}.lock"):
@@ -105,9 +133,5 @@ def _install_backend(triton: Triton) -> None:
     """At every start, since it changes with this package and not with the server."""
     folder = triton.home / "backends" / "onnxruntime"
     folder.mkdir(exist_ok=True)
-    sources = {
-        "model.py": triton_models() / "onnxruntime_backend.py",
-        "sessions.py": sessions.__file__,
-    }
-    for name, source in sources.items():
-        replace_file(folder / name, Path(str(source)).read_bytes(), folder)
+    source = triton_models() / "onnxruntime_backend.py"
+    replace_file(folder / "model.py", source.read_bytes(), folder)

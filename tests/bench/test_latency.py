@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import torch
 
 from bicrcl_bench import latency
 from bicrcl_bench.lineup import EAGER
@@ -28,7 +27,7 @@ def test_a_run_is_exported_and_timed_beside_every_baseline(run, versions, data, 
     assert (tmp_path / "report" / "latency.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.gpu
 def test_a_gpu_adds_its_engines(run):
     flags = [
         "--batch-sizes",

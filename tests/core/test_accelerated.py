@@ -8,11 +8,10 @@ from bicrcl.compute import Compute
 from bicrcl.ranges import observe, pool
 from support import probabilities, some_pixels
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 TOLERANCES = {"fp32": 1e-3, "fp16": 0.03, "bf16": 0.2}
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", TOLERANCES)
 def test_it_gives_the_plain_encoders_features_at_any_batch_size(run, device, precision):
     encoder, pixels = bicrcl.load(run, device=device).learners.encoder, torch.tensor(some_pixels(9))
@@ -26,7 +25,7 @@ def test_it_gives_the_plain_encoders_features_at_any_batch_size(run, device, pre
     assert all(parameter.dtype == torch.float32 for parameter in encoder.parameters())
 
 
-@needs_gpu
+@pytest.mark.gpu
 def test_compiling_keeps_the_features(run):
     model, pixels = bicrcl.load(run, device="cuda", precision="fp16"), torch.tensor(some_pixels(5))
     fast = Accelerated(model.learners.encoder, [0, 1], model.compute, compile_after=5)

@@ -9,6 +9,7 @@ import pytest
 import bicrcl
 from bicrcl.versions import Version
 from bicrcl_export import export, releases
+from bicrcl_export.configs import mend, parse, read_config
 from bicrcl_export.repository import entry_config, render, steps
 from support import CLASSES, ROOT, picture, probabilities, write_classes
 
@@ -34,9 +35,15 @@ def test_their_configs_can_be_written_again(folder):
     version = Version.find(folder / "bundle")
     description = version.describe()
     for step in steps(description):
-        stored = (version.folder(step) / "config.pbtxt").read_text()
-        assert render(step, version, description) == stored
+        stored = read_config(version.folder(step) / "config.pbtxt")
+        mend(stored, fresh := parse(render(step, version, description)))
+        assert fresh == stored
     assert render("image", version, description) == entry_config(version, "image").read_text()
+
+
+def test_they_keep_pillows_pixels(folder):
+    run = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
+    assert run.resize == bicrcl.load(folder / "bundle").resize == "pillow"
 
 
 def test_their_sums_have_the_weights_of_a_new_run(folder, train, tmp_path):

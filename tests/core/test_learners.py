@@ -1,6 +1,7 @@
 """Algorithm 1, on a tiny ViT."""
 
 import copy
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,11 +11,13 @@ from torch.nn.functional import cross_entropy, normalize
 
 import bicrcl
 from bicrcl import learners as learners_module
+from bicrcl import loading
 from bicrcl.adapters import CONSERVATIVE, RADICAL, consolidate
 from bicrcl.compute import Compute
 from bicrcl.datasets import read_dataset
 from bicrcl.evaluation import evaluate
 from bicrcl.fusion import symmetric_kl
+from bicrcl.images import decode
 from support import CLASSES, contents, probabilities, some_pixels, write_classes
 
 PRESETS = ["paper", "default"]
@@ -243,10 +246,19 @@ def test_bf16_learns_too(train, data):
     assert train(data, tasks=2, precision="bf16").metrics["acc_last"] > 90
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["auto", "fp16"])
 def test_a_run_from_a_gpu_opens_on_a_cpu(train, data, files, tmp_path, precision):
     model = train(data, tmp_path / "run", tasks=2, device="cuda", precision=precision)
     assert model.metrics["acc_last"] > 90
     on_cpu = bicrcl.load(tmp_path / "run", device="cpu").predict(files)
     assert [r["label"] for r in on_cpu] == [r["label"] for r in model.predict(files)]
+
+
+def test_augmented_epochs_decode_no_image_again(train, data, monkeypatch):
+    def decodes(epochs):
+        monkeypatch.setattr(loading, "decode", counted := Mock(wraps=decode))
+        train(data / "train", preset="paper", epochs=epochs)
+        return counted.call_count
+
+    assert decodes(3) == decodes(1)

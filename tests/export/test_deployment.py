@@ -51,7 +51,8 @@ def test_the_container_commands_are_ones_that_we_take():
 
 
 def test_the_dockerfile_is_pinned_and_copies_what_exists():
-    assert re.search(r"^FROM nvcr.io/nvidia/tritonserver:\d\d\.\d\d-py3$", DOCKERFILE, re.M)
+    assert re.search(r"^ARG TRITON_RELEASE=\d\d\.\d\d$", DOCKERFILE, re.M)
+    assert "\nFROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3\n" in DOCKERFILE
     allowed = (ROOT / ".dockerignore").read_text().split()
     for line in re.findall(r"^COPY (.*)", DOCKERFILE, re.M):
         assert all((ROOT / s).exists() and f"!{s}" in allowed for s in shlex.split(line)[:-1])

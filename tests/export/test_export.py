@@ -53,6 +53,16 @@ def test_the_backbone_is_stored_once_with_wider_mlps(bundle, backbone):
     assert sum(map(np.prod, shapes)) * 4 < 1.05 * (backbone / "model.safetensors").stat().st_size
 
 
+def test_the_graphs_hold_no_convolution_and_need_no_learner(bundle):
+    graph = onnx.load(Version.find(bundle).graph("encoder")).graph
+    assert "Conv" not in {node.op_type for node in graph.node}
+    model, pixels = bicrcl.load(bundle, device="cpu"), some_pixels(3)
+    (features,) = model.run("encoder", pixels=pixels)
+    np.testing.assert_array_equal(
+        model.run("heads", features=features)[0], model.scores(pixels).logits
+    )
+
+
 def test_a_bundle_names_no_file_of_this_machine(bundle, data):
     stored = b"".join(contents(bundle).values())
     for path in (ROOT, data, torch.__path__[0]):

@@ -39,6 +39,15 @@ def test_rounding_is_small_and_exact_for_the_mean_input(seed, centred, smooth):
     assert (r.low, r.high) == pytest.approx((inputs.min().item(), inputs.max().item()), abs=1e-5)
 
 
+@torch.no_grad()
+def test_no_scale_is_zero_in_fp16():
+    linear = torch.nn.Linear(4, 3)
+    linear.weight[0] = 0
+    assert (
+        round_weights(linear, torch.tensor([[-1.0], [1], [0]]).expand(3, 4), 127).scale.half().all()
+    )
+
+
 def test_int8_products_cannot_saturate_on_a_cpu_without_vnni(versions):
     graph = load_graph(f"{versions}@2").graph
     weights = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}

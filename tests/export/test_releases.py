@@ -1,5 +1,6 @@
 import contextlib
 import json
+import re
 import shutil
 from pathlib import Path
 from unittest.mock import Mock
@@ -94,32 +95,74 @@ def test_a_failed_update_leaves_nothing(staged, run, monkeypatch):
     assert contents(staged) == before
 
 
-def test_a_promotion_that_is_cut_short_anywhere_leaves_a_whole_version(
-    staged, tmp_path, files, monkeypatch
+class Killed(BaseException):
+    pass
+
+
+@pytest.mark.parametrize("action", ["promote", "rollback", "update"])
+def test_a_kill_anywhere_is_mended_by_the_next_command(
+    staged, versions, tmp_path, files, monkeypatch, action
 ):
     def until(moves, move):
-        def limited(*paths):
-            if not moves:
-                raise KeyboardInterrupt
+        def limited(*paths, **options):
+            if not moves:  # from here on nothing is tidied either, as after a real kill
+                raise Killed
             moves.pop()
-            return move(*paths)
+            return move(*paths, **options)
 
         return limited
 
+    def act(bundle):
+        if action == "promote":
+            return releases.promote(Version.find(f"{bundle}@2"))
+        if action == "rollback":
+            return releases.roll_back(bundle)
+        with releases.new_version(bundle, "bicrcl", update=True) as (version, scratch):
+            shutil.copytree(versions / "versions", scratch / "versions")
+            releases.adopt(Version(scratch, "bicrcl", 2), version)
+            releases.make_live(version)
+
+    if action == "rollback":
+        releases.promote(Version.find(f"{staged}@2"))
+    elif action == "update":
+        shutil.rmtree(staged / "versions" / "2")
+        (staged / "versions" / "2.json").unlink()
+    before = Version.find(staged).number
     for moves in range(100):
         bundle, left = shutil.copytree(staged, tmp_path / str(moves)), [None] * moves
-        with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-            for name in ("rename", "replace"):
+        with monkeypatch.context() as patch, contextlib.suppress(Killed):
+            for name in ("rename", "replace", "unlink"):
                 patch.setattr(Path, name, until(left, getattr(Path, name)))
-            releases.promote(Version.find(f"{bundle}@2"))
+            patch.setattr(shutil, "rmtree", until(left, shutil.rmtree))
+            act(bundle)
             break
         assert "label" in bicrcl.load(bundle).predict(files[0])[0]
-        config = (bundle / "triton" / "bicrcl" / "config.pbtxt").read_text()
-        named = [line.split('"')[1] for line in config.splitlines() if "model_name" in line]
-        assert all((bundle / "triton" / step).is_dir() for step in named)
-        releases.promote(Version.find(f"{bundle}@2"))
-        assert json.loads((bundle / "bundle.json").read_text())["history"] == [1]
+        assert all((bundle / "triton" / step).is_dir() for step in named_steps(bundle))
+        releases.recover_if_possible(bundle)
+        live = Version.find(bundle).number
+        assert {step[-3:] for step in named_steps(bundle)} == {f"_v{live}"}
+        assert f"version {live}" in (bundle / "MODEL_CARD.md").read_text()
+        assert not [*bundle.rglob("*.partial"), *bundle.rglob("*.draft")]
+        assert {int(p.name) for p in bundle.glob("versions/*/")} == set(states(bundle))
+        if live == before and action != "update":
+            act(bundle)
+            history = json.loads((bundle / "bundle.json").read_text())["history"]
+            assert history == ([1] if action == "promote" else [])
     assert 5 < moves < 99
+
+
+def named_steps(bundle):
+    configs = [bundle / "triton" / entry / "config.pbtxt" for entry in ("bicrcl", "bicrcl_pixels")]
+    return re.findall(r'model_name: "(.*)"', "".join(path.read_text() for path in configs))
+
+
+def test_list_mends_ensembles_that_disagree_and_keeps_those_that_were_tuned(staged):
+    image, pixels = (staged / "triton" / e / "config.pbtxt" for e in ("bicrcl", "bicrcl_pixels"))
+    pixels.write_text(tuned := pixels.read_text() + "# tuned\n")
+    assert not release(staged, "list").stderr and pixels.read_text() == tuned
+    shutil.copy(staged / "versions" / "2" / "image.pbtxt", image)
+    assert "cut short; version 1 is live" in release(staged, "list").stderr
+    assert {step[-3:] for step in named_steps(staged)} == {"_v1"}
 
 
 def test_one_writer_at_a_time_and_no_accidental_overwrite(staged, run):

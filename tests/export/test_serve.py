@@ -1,18 +1,21 @@
 """A real Triton server, on loopback."""
 
+import base64
 import contextlib
+import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import time
+import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
@@ -20,7 +23,16 @@ from tritonclient.utils import InferenceServerException
 import bicrcl
 from bicrcl.client import Client, Refused
 from bicrcl_export import export
-from serving import CLIENTS, assert_same_answers, infer, needs_triton, serve
+from bicrcl_export.serve import SHARED_MEMORY
+from serving import (
+    CLIENTS,
+    TRITON_FLAGS,
+    assert_same_answers,
+    eventually,
+    infer,
+    needs_triton,
+    serve,
+)
 from support import ROOT, command, contents, json_lines, probabilities, some_pixels
 
 pytestmark = needs_triton
@@ -84,6 +96,39 @@ def test_clients_may_decode_for_themselves(ports, bundle):
 def test_the_cause_is_named(ports, content, cause):
     with pytest.raises(InferenceServerException, match=f"image 0: .*{cause}"):
         infer(ports, "http", [content])
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        base64.b64encode,
+        base64.encodebytes,
+        lambda data: base64.urlsafe_b64encode(data).rstrip(b"="),
+        lambda data: b"data:image/png;base64," + base64.b64encode(data),
+    ],
+    ids=["plain", "lines", "url-safe", "data url"],
+)
+def test_json_takes_base64(ports, files, encode):
+    client, content = Client(url(ports)), Path(files[7]).read_bytes()
+
+    def ask(data):
+        tensor = {"name": "image", "datatype": "BYTES", "shape": [1, 1], "data": [data.decode()]}
+        return client.call("models/bicrcl/infer", json.dumps({"inputs": [tensor]}).encode())
+
+    found = {output["name"]: output["data"] for output in ask(encode(content))["outputs"]}
+    assert found["probabilities"] == client.infer([content])["probabilities"][0].tolist()
+    with pytest.raises(Refused, match="image 0: truncated PNG"):
+        ask(encode(content[:300]))
+
+
+def test_the_client_keeps_several_requests_in_flight(ports, bundle, files, monkeypatch):
+    model, together = bicrcl.load(url(ports)), threading.Barrier(6, timeout=60)
+    send = model.client.infer
+    monkeypatch.setattr(model.client, "infer", lambda batch: (together.wait(), send(batch))[1])
+    found = model.predict(files, 4)
+    assert [r["path"] for r in found] == files
+    expected = probabilities(bicrcl.load(bundle).predict(files))
+    np.testing.assert_allclose(probabilities(found), expected, atol=1e-4)
 
 
 def test_a_url_is_a_model(ports, bundle, data, files, tmp_path):
@@ -174,8 +219,16 @@ def test_the_bench_sweeps_concurrency(ports, data):
         (4, 30, 0),
     ]
     steps = report["results"][0]["steps"]
-    assert set(steps) == {"decode", "learner", "encoder", "heads", "fusion", "labels"}
+    assert set(steps) == {"decode", "encoder", "heads", "fusion", "labels"}
     assert steps["encoder"]["mean_batch"] == 2 and steps["encoder"]["compute_ms"] > 0
+
+
+def test_the_bench_times_the_pipeline_alone(bundle):
+    flags = ["--pipeline-only", "--concurrency", 4, "--requests", 200, *TRITON_FLAGS, "--json"]
+    before = contents(bundle)
+    (report,) = json_lines(command("bicrcl-bench", "serve", bundle, *flags))
+    assert report["results"][0]["errors"] == 0 < report["results"][0]["server_cpu_ms_per_image"]
+    assert contents(bundle) == before
 
 
 def test_it_listens_on_loopback_only(ports):
@@ -204,17 +257,34 @@ def processes_naming(folder):
     return found
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
-def test_the_server_stops_with_the_command(bundle, stop, tmp_path):
-    with serve(bundle, env=os.environ | {"TMPDIR": str(tmp_path)}) as (process, _):
-        assert len(processes_naming(tmp_path)) > 3
-        process.send_signal(stop)
-        assert process.wait(60) == (0 if stop == signal.SIGINT else -stop)
-    deadline = time.monotonic() + (0 if stop == signal.SIGINT else 60)
-    while processes_naming(tmp_path):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
-    assert stop == signal.SIGKILL or not list(tmp_path.glob("bicrcl*"))
+def test_the_server_stops_with_the_command_and_the_next_start_clears_up(bundle, tmp_path):
+    options = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
+    (stranger := tmp_path / "bicrcl-serve-notes").mkdir()
+    with serve(bundle, **options) as (process, _):
+        assert len(processes_naming(tmp_path)) > 2
+        (left,) = set(tmp_path.glob("bicrcl*")) - {stranger}
+        assert list(SHARED_MEMORY.glob(f"{left.name}*"))
+        process.kill()
+        assert process.wait(60) == -signal.SIGKILL
+    eventually(lambda: not processes_naming(tmp_path))
+    (region := SHARED_MEMORY / f"{left.name}-0").touch()  # as if Triton had been killed too
+    with serve(bundle, **options) as (process, _):
+        assert not left.exists() and not region.exists()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+    assert not processes_naming(tmp_path)
+    assert list(tmp_path.glob("bicrcl*")) == [stranger]
+
+
+def test_the_server_recovers_when_a_steps_process_dies(bundle, files):
+    expected = bicrcl.load(bundle, device="cpu").predict(files)
+    with serve(bundle, "--decoders", 2, stderr=subprocess.PIPE) as (process, ports):
+        stubs = psutil.Process(process.pid).children(recursive=True)
+        next(stub for stub in stubs if "bicrcl_decode_v1_0_1" in stub.cmdline()).kill()
+        assert "bicrcl_decode_v1" in next(line for line in process.stderr if "has died" in line)
+        assert any("Triton answers again" in line for line in process.stderr)
+        for _ in range(4):
+            assert_same_answers(infer(ports, "grpc", files), expected)
 
 
 def test_real_blood_cells_from_training_to_triton(real_data, tmp_path):

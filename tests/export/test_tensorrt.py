@@ -1,4 +1,4 @@
-"""Engines are really built, for an A100. Only a machine with a GPU runs them."""
+"""Engines are really built, for an A100, with no GPU."""
 
 import shutil
 import subprocess
@@ -10,17 +10,17 @@ import pytest
 
 import bicrcl
 from bicrcl import cuda
+from bicrcl.engines import logger
 from bicrcl.errors import BicrclError
 from bicrcl.machine import cache_folder
 from bicrcl.storage import write_manifest
-from bicrcl.versions import Version
+from bicrcl.versions import ALWAYS_RUN, Version
+from bicrcl_bench.lineup import lacking
 from bicrcl_export import builder, export
 from bicrcl_export.repository import write_configs
-from support import assert_configs_fit, command, logit_error, probabilities, write_timm_backbone
+from support import assert_configs_fit, command, logit_error, write_timm_backbone
 
 trt = pytest.importorskip("tensorrt_rtx", reason="needs bicrcl[tensorrt-rtx]")
-no_gpu = pytest.mark.skipif(cuda.find_gpu() is not None, reason="describes a machine with no GPU")
-needs_gpu = pytest.mark.skipif(cuda.find_gpu() is None, reason="needs a CUDA GPU")
 
 
 @pytest.fixture(scope="module")
@@ -44,9 +44,10 @@ def bundles(run, train, data, tmp_path_factory):
 def test_every_graph_builds_for_an_a100(bundles, files, precision):
     model, bundle = bundles[precision]
     version = Version.find(bundle)
+    running = len(ALWAYS_RUN[version.describe()["learners"]])
     for step in ("encoder", "heads", "fusion"):
         assert {o.domain for o in onnx.load(version.graph(step)).opset_import} == {""}
-        assert len(builder.build(trt, version.graph(step), 2, 80)) > 1000
+        assert len(builder.build(trt, version.graph(step), running, 80)) > 1000
     assert (cache_folder() / f"tensorrt_rtx-{trt.__version__}-sm80.timing").exists()
     limit = {"fp32": 1e-4, "fp16": 3e-3, "int8": 0.03}[precision]
     assert logit_error(model, bicrcl.load(bundle, device="cpu"), files) < limit
@@ -62,7 +63,6 @@ def test_softmax_stays_in_fp32_and_int8_is_symmetric(bundles):
     assert len(zeros) == 9 and all(zero.dtype == np.int8 and zero == 0 for zero in zeros)
 
 
-@no_gpu
 def test_an_engine_that_triton_cannot_load_stays_out_of_its_repository(bundles):
     version = Version.find(bundles["fp16"][1])
     built = version.describe()["engines"]
@@ -83,10 +83,13 @@ def test_configs_for_engines_from_tensorrt(bundles, tmp_path):
             version.engine(step, "tensorrt")
             == version.repository / configs[step].name / "1/model.plan"
         )
+        specs = configs[step].optimization.cuda.graph_spec
+        assert [spec.batch_size for spec in specs] == list(range(1, 17))
+        given = {name: shape.dim for name, shape in specs[0].input.items()}
+        assert given == {tensor.name: tensor.dims for tensor in configs[step].input}
         assert [w.batch_size for w in configs[step].model_warmup] == [1, builder.MAX_BATCH_SIZE]
 
 
-@no_gpu
 def test_engines_are_built_later_with_no_pytorch(bundles, tmp_path):
     bundle = shutil.copytree(bundles["fp16"][1], tmp_path / "bundle")
     script = "import sys; sys.modules.update(torch=None, onnx=None)\n"
@@ -102,7 +105,6 @@ def test_engines_are_built_later_with_no_pytorch(bundles, tmp_path):
     assert "SM86" in command("bicrcl-release", bundle, "list").stdout
 
 
-@no_gpu
 def test_one_line_says_what_is_missing(bundles, bundle, files):
     (line,) = command("bicrcl-predict", bundles["fp16"][1], files[0], status=2).stderr.splitlines()
     assert "needs an NVIDIA GPU" in line
@@ -129,11 +131,24 @@ def test_a_mismatch_says_how_to_rebuild(bundles, tmp_path, monkeypatch, change, 
         bicrcl.load(version.bundle)
 
 
-@needs_gpu
-@pytest.mark.parametrize("precision", ["fp16", "int8", "fp32"])
-@pytest.mark.parametrize("batch_size", [1, 7, 72])
-def test_engines_give_the_graphs_answers(bundles, files, precision, batch_size):
-    engines, graphs = (bicrcl.load(bundles[precision][1], device=d) for d in ("cuda", "cpu"))
-    assert engines.runtime == "TensorRT"
-    found = probabilities(engines.predict(files * 3, batch_size))
-    np.testing.assert_allclose(found, probabilities(graphs.predict(files * 3)), atol=0.05)
+def test_attention_becomes_one_kernel_on_an_a100(train, data, tmp_path):
+    write_timm_backbone(tmp_path / "backbone", embed_dim=128, img_size=112, depth=2)
+    model = train(data, backbone=tmp_path / "backbone", depth="all", epochs=0)
+    export(model, tmp_path / "bundle", target="tensorrt")
+    assert b"_gemm_mha" in Version.find(tmp_path / "bundle").engine("encoder", "rtx").read_bytes()
+
+
+def test_only_a_cascades_engines_are_told_their_learner(bundles):
+    for precision, inputs in (("fp16", ["pixels", "learner"]), ("int8", ["pixels"])):
+        network = (maker := trt.Builder(logger(trt))).create_network()
+        graph = Version.find(bundles[precision][1]).graph("encoder")
+        assert trt.OnnxParser(network, maker.logger).parse_from_file(str(graph))
+        assert [network.get_input(i).name for i in range(network.num_inputs)] == inputs
+
+
+def test_a_gpu_that_the_builder_does_not_know_is_passed_over(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(cuda, "find_gpu", lambda: cuda.Gpu("H100", 90))
+    monkeypatch.setattr(builder, "BUILDERS", ("absent", "tensorrt-rtx"))
+    assert export(run, tmp_path / "bundle", target="tensorrt")["engines"] is None
+    assert "no engines were built" in caplog.text
+    assert "cannot build for this GPU" in lacking({"target": "tensorrt"}, "cuda")

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import io
 import itertools
+import re
 import subprocess
 import threading
 import time
@@ -17,10 +18,12 @@ from bicrcl.client import Client, Refused
 from bicrcl.storage import write_manifest
 from bicrcl.versions import Version
 from bicrcl_export import releases
+from bicrcl_export.configs import THREADS, read_config
 from bicrcl_export.mirror import Mirror
 from bicrcl_export.repository import write_configs
-from bicrcl_export.serve import Address, serving
-from serving import assert_same_answers, infer, needs_triton, serve
+from bicrcl_export.serve import Address, _command, serving
+from bicrcl_export.triton_install import Triton
+from serving import TRITON, assert_same_answers, infer, needs_triton, serve
 from support import mixed_pixels
 
 pytestmark = needs_triton
@@ -78,7 +81,15 @@ def test_a_broken_update_a_good_one_and_a_rollback_fail_no_request(staged):
         config = second.folder("heads") / "config.pbtxt"
         config.write_text(config.read_text().replace("onnxruntime", "missing"))
         releases.promote(second)
+        config = second.folder("heads") / "config.pbtxt"
         assert "bicrcl_heads_v2" in line_with(process.stderr, "still serving version 1")
+        wait_for(1)
+
+        # Triton tries this one again and again, which must not pass for progress.
+        write_configs(second, second.describe())
+        config.write_text(config.read_text().replace("[-1,", "[1,"))
+        releases.promote(second)
+        assert "'logits'" in line_with(process.stderr, "still serving version 1")
         wait_for(1)
 
         write_configs(second, second.describe())
@@ -96,7 +107,7 @@ def test_a_restart_falls_back_and_old_versions_are_unloaded(staged, caplog, monk
     releases.promote(second := Version.find(f"{staged}@2"))
     whole = second.graph("encoder").read_bytes()
     second.graph("encoder").write_bytes(whole[:-1])
-    with serving(staged, Address.free()) as server:
+    with serving(staged, Address.free(), TRITON) as server:
         assert server.live.number == 1
         assert f"going back to version 1. {second.graph('encoder')}: damaged" in caplog.text
         second.graph("encoder").write_bytes(whole)
@@ -120,3 +131,25 @@ def test_a_bundle_for_a_gpu_is_recast_only_for_a_triton_without_one(staged, tmp_
     assert (
         "KIND_GPU" in (mirror.repository / "bicrcl_encoder_v1" / "config.pbtxt").read_text()
     ) == gpu
+
+
+def test_only_untouched_configs_are_sized_for_the_serving_machine(staged, tmp_path, monkeypatch):
+    version = Version.find(staged)
+    monkeypatch.setattr("bicrcl_export.repository.cores", lambda: 20)
+
+    def served(root):
+        root.mkdir()
+        (mirror := Mirror(root, Client("http://127.0.0.1:1"), False, None)).place(version)
+        config = read_config(mirror.repository / "bicrcl_encoder_v1" / "config.pbtxt")
+        return config.instance_group[0].count, config.parameters[THREADS].string_value
+
+    assert served(tmp_path / "untouched") == (6, "3")
+    path = version.folder("encoder") / "config.pbtxt"
+    path.write_text(re.sub(r'string_value: "\d+"', 'string_value: "7"', path.read_text()))
+    assert served(tmp_path / "tuned") == (read_config(path).instance_group[0].count, "7")
+
+
+def test_a_gpus_memory_pool_is_turned_off(tmp_path):
+    mirror = Mirror(tmp_path, Client("http://127.0.0.1:1"), True, None)
+    flags = _command(Triton(tmp_path, {}, gpus=2), mirror, Address.free())
+    assert {f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in (0, 1)} < set(flags)

@@ -22,13 +22,13 @@ spec:
       containers:
         - name: triton
           image: bicrcl-triton:0.1.0  # built from ../Dockerfile; put your registry in front
-          args: [bicrcl-serve, /bundle, --triton, /opt/tritonserver, --host, 0.0.0.0, --decoders, "12"]
+          args: [bicrcl-serve, /bundle, --triton, /opt/tritonserver, --host, 0.0.0.0, --decoders, "8"]
           ports:
             - {name: http, containerPort: 8000}
             - {name: grpc, containerPort: 8001}
             - {name: metrics, containerPort: 8002}
           resources:
-            requests: {cpu: "16", memory: 16Gi, nvidia.com/gpu: "1"}
+            requests: {cpu: "12", memory: 16Gi, nvidia.com/gpu: "1"}
             limits: {memory: 16Gi, nvidia.com/gpu: "1"}
           # The model's own route: the server's says yes even with no model to answer from.
           startupProbe:

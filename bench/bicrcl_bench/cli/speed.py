@@ -1,17 +1,19 @@
-"""bicrcl-bench latency and serve"""
+"""bicrcl-bench latency, gpu-check and serve"""
 
 import contextlib
 import json
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 from bicrcl.cli import common
-from bicrcl.errors import BicrclError
+from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.formatting import number, table
 from bicrcl.storage import atomic_folder, check_output
 from bicrcl.versions import MAX_BATCH_SIZE
+from bicrcl_export.cli.serve import DecodersOption, TritonOption
 
 app = common.new_app()
 SAMPLE = 1024  # files to draw for timing
@@ -75,6 +77,40 @@ def latency(
             write_report(draft, report)
 
 
+@app.command(epilog="Example: bicrcl-bench gpu-check")
+@common.reporting
+def gpu_check(
+    out: Annotated[
+        Path | None, Option(help="A folder for the report; else gpu-check-DATE-TIME.")
+    ] = None,
+    device: Annotated[Literal["cuda", "cpu"], Option(help="cpu rehearses the check.")] = "cuda",
+    backbone: Annotated[
+        str | None, Option(metavar="NAME_OR_FOLDER", help="In place of a random ViT-B.")
+    ] = None,
+    triton: Annotated[
+        Path | None, Option(metavar="FOLDER", help="An installed Triton; else any that is found.")
+    ] = None,
+    skip: Annotated[
+        str | None, Option(metavar="NAME,...", help="compiled, tensorrt or triton.")
+    ] = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """Check every installed GPU path against the CPU, and time it. Needs no data or network."""
+    check_output(out := out or Path(time.strftime("gpu-check-%Y%m%d-%H%M%S")))
+
+    from bicrcl.progress import log
+    from bicrcl_bench.gpu_check import check_gpu
+    from bicrcl_bench.latency_report import as_text, write_report
+
+    report = check_gpu(device, backbone, triton, common.split_names(skip) or [])
+    print(json.dumps(report) if as_json else as_text(report))
+    with atomic_folder(out) as draft:
+        write_report(draft, report)
+    log.info("The report is in %s", out)
+    if failed := [check["path"] for check in report["checks"] if check["result"] == "FAILED"]:
+        raise CheckFailed(f"these paths failed: {'; '.join(failed)}")
+
+
 @app.command(epilog="Example: bicrcl-bench serve http://127.0.0.1:8000 --images blood/test")
 @common.reporting
 def serve(
@@ -86,12 +122,18 @@ def serve(
     batch_size: Annotated[int, Option(min=1, max=MAX_BATCH_SIZE, help="Images per request.")] = 1,
     seconds: Annotated[float, Option(min=0.1, max=86400, help="Each run ends after this.")] = 10,
     requests: Annotated[int, Option(min=1, help="Or after so many requests.")] = 100_000,
+    triton: TritonOption = None,
+    decoders: DecodersOption = None,
+    pipeline_only: Annotated[
+        bool, Option("--pipeline-only", help="With a bundle: its encoder and heads do no work.")
+    ] = False,
     as_json: common.JsonOption = False,
 ) -> None:
     """Sweep the load on a server: throughput, latency, errors and the time in each step."""
     from bicrcl.images import read_file
+    from bicrcl_bench.hollow import hollow_copy
     from bicrcl_bench.load import sweep
-    from bicrcl_bench.samples import sample_files
+    from bicrcl_bench.samples import bench_folder, sample_files
     from bicrcl_export.serve import Address, serving
 
     clients = common.split_numbers(concurrency, "--concurrency")
@@ -99,19 +141,28 @@ def serve(
         raise BicrclError(f"--concurrency is at most {MAX_CLIENTS}, not {max(clients)}")
     files = [read_file(file) for file in sample_files(images, SAMPLE // 4)]
     with contextlib.ExitStack() as stack:
+        process, resize = None, "auto"
         if "://" not in model:
-            server = stack.enter_context(serving(model, address := Address.free()))
-            model = f"http://{address.of('http')}/v2/models/{server.live.name}"
-        report = sweep(model, files, clients, batch_size, seconds, requests)
+            if pipeline_only:
+                folder = stack.enter_context(bench_folder())
+                model = str(hollow_copy(model, folder / "bundle"))
+            server = stack.enter_context(serving(model, Address.free(), triton, decoders))
+            model, process = server.url, server.process.pid
+            resize = server.live.describe()["resize"]
+        elif triton or decoders or pipeline_only:
+            raise BicrclError("--triton, --decoders and --pipeline-only need a bundle, not a URL")
+        report = sweep(model, files, clients, batch_size, seconds, requests, process, resize)
     if as_json:
         print(json.dumps(report))
         return
     runs, figures = report["results"], ("images_per_second", "p50_ms", "p95_ms", "p99_ms")
+    costs = ("server_cpu_ms_per_image", "client_cpu_ms_per_image")
     rows = [
-        [r["concurrency"], r["requests"], r["errors"], *(number(r[k]) for k in figures)]
+        [r["concurrency"], r["requests"], r["errors"], *(number(r[k]) for k in figures + costs)]
         for r in runs
     ]
     titles = ["concurrency", "requests", "errors", "images/s", "p50 ms", "p95 ms", "p99 ms"]
+    titles += ["server CPU ms", "client CPU ms"]
     print(table([titles, *rows]), end="\n\n")
     rows = [
         [step, run["concurrency"], *map(number, spent.values())]

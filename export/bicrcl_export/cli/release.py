@@ -20,8 +20,8 @@ app = common.new_app()
 def main(
     path: Annotated[str, Argument(metavar="BUNDLE", help="A bundle, or BUNDLE@VERSION.")],
     action: Annotated[
-        Literal["list", "build", "promote", "rollback", "prune"],
-        Argument(metavar="list|build|promote|rollback|prune"),
+        Literal["list", "build", "promote", "rollback", "prune", "mend"],
+        Argument(metavar="list|build|promote|rollback|prune|mend"),
     ],
     number: Annotated[
         int | None,
@@ -37,7 +37,7 @@ def main(
     as_json: common.JsonOption = False,
     version: common.VersionOption = False,
 ) -> None:
-    """List a bundle's versions, build TensorRT engines, or change which version is live."""
+    """List a bundle's versions, build TensorRT engines, change which is live, or mend configs."""
     from bicrcl_export import releases
     from bicrcl_export.builder import build_engines
 
@@ -47,6 +47,7 @@ def main(
     number = named if number is None else number
     if number is not None and action not in ("build", "promote"):
         raise BicrclError(f"{action} takes no version; `promote {number}` makes that one live")
+    releases.recover_if_possible(bundle)
     if action == "build":
         with releases.writing(bundle):
             chosen = _pick(bundle, number, or_live=True)
@@ -60,6 +61,8 @@ def main(
         done = f"Version {releases.roll_back(bundle).number} is live again"
     elif action == "prune":
         done = f"Removed versions: {', '.join(map(str, releases.prune(bundle, keep))) or 'none'}"
+    elif action == "mend":
+        done = "\n".join(f"Mended {path}" for path in releases.mend(bundle)) or "Nothing to mend"
     rows = releases.list_versions(bundle)
     print(json.dumps(rows) if as_json else _table(rows) if action == "list" else done)
 

@@ -12,6 +12,13 @@ from bicrcl.errors import CheckFailed
 from bicrcl_export.options import MAX_DECODERS
 
 app = common.new_app()
+DecodersOption = Annotated[
+    int | None, Option(min=1, max=MAX_DECODERS, help="Processes that decode images.")
+]
+TritonOption = Annotated[
+    Path | None,
+    Option(metavar="FOLDER", help="An installed Triton; else one for the CPU, from PyPI."),
+]
 
 
 @app.command(epilog="Example: bicrcl-serve bundle --http-port 8000")
@@ -24,13 +31,8 @@ def main(
     http_port: Annotated[int, Option(min=1, max=65535)] = 8000,
     grpc_port: Annotated[int, Option(min=1, max=65535)] = 8001,
     metrics_port: Annotated[int, Option(min=1, max=65535)] = 8002,
-    decoders: Annotated[
-        int | None, Option(min=1, max=MAX_DECODERS, help="Processes that decode images.")
-    ] = None,
-    triton: Annotated[
-        Path | None,
-        Option(metavar="FOLDER", help="An installed Triton; else one for the CPU, from PyPI."),
-    ] = None,
+    decoders: DecodersOption = None,
+    triton: TritonOption = None,
     version: common.VersionOption = False,
 ) -> None:
     """Serve a bundle from NVIDIA's Triton, and follow its live version. Ctrl-C stops it."""
@@ -44,13 +46,12 @@ def main(
         contextlib.suppress(KeyboardInterrupt),
         serving(bundle, address, triton, decoders) as server,
     ):
-        model = f"http://{address.of('http')}/v2/models/{server.live.name}"
         print(
             f"Ready: model {server.live.name}, version {server.live.number}\n"
-            f"  HTTP     {model}/infer\n"
+            f"  HTTP     {server.url}/infer\n"
             f"  gRPC     {address.of('grpc')}\n"
             f"  metrics  http://{address.of('metrics')}/metrics\n"
-            f"  try      bicrcl-predict {model} IMAGE",
+            f"  try      bicrcl-predict {server.url} IMAGE",
             flush=True,
         )
         for live in server.follow(bundle):
