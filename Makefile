@@ -14,8 +14,8 @@ demo: install
 	$(BIN)/python -m bicrcl_bench.demo $(if $(DATA),"$(DATA)")
 
 test: install
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile -m 'not gpu'
-	$(BIN)/python -m pytest -m gpu --quiet
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m 'not gpu'
+	if command -v nvidia-smi > /dev/null; then $(BIN)/python -m pytest -m gpu; fi
 
 lint: install
 	$(BIN)/ruff check .

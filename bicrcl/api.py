@@ -4,19 +4,19 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bicrcl.errors import BicrclError
-from bicrcl.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike, check_output, read_json
-from bicrcl.versions import Version, split_version
-from bicrcl.workspace import UNFINISHED, begun_with, check_destination
+from bicrcl.errors import BicrclError, naming_missing_packages
+from bicrcl.run.checkpoints import UNFINISHED, begun_with, check_destination
+from bicrcl.runtime.versions import Version, split_version
+from bicrcl.utils.storage import BUNDLE_MANIFEST, RUN_MANIFEST, PathLike
 
 if TYPE_CHECKING:
-    from bicrcl.bundle import Bundle
-    from bicrcl.config import Config
-    from bicrcl.model import Model
-    from bicrcl.relabelling import Changes, Renames
-    from bicrcl.remote import Remote
+    from bicrcl.metrics.relabelling import Renames
+    from bicrcl.run.model import Model
+    from bicrcl.runtime.bundle import Bundle
+    from bicrcl.runtime.remote import TritonPredictor
 
 
+@naming_missing_packages()
 def train(
     data: PathLike | None = None,
     out: PathLike | None = None,
@@ -35,16 +35,7 @@ def train(
     `Config` may be one too, such as `preset`, `backbone` or `epochs`; they beat the `config` file.
     `rename` and `retire` change the labels of `from_run` first, and need no `data`.
     """
-    from bicrcl.config import (
-        Config,
-        continued_config,
-        new_config,
-        override,
-        stored_config,
-        with_changes,
-    )
-    from bicrcl.relabelling import plan_changes
-    from bicrcl.tasks import LessonOptions
+    from bicrcl.run.job import Job
 
     folder, base = (None if path is None else Path(path) for path in (out, from_run))
     if folder is not None:
@@ -53,62 +44,22 @@ def train(
         check_destination(folder, resume)
     elif resume:
         raise BicrclError("resume needs `out`, the folder of the run to go on with")
-    about_data = {key: options.pop(key, None) for key in vars(LessonOptions())}
-    about_data = {key: value for key, value in about_data.items() if value is not None}
-    changes: Changes = {}
-    if folder is not None and resume and (begun := begun_with(folder)):
-        about_data = begun["options"] | about_data
-        changes = begun.get("changes", {})
-        base = base or (Path(begun["from_run"]) if begun["from_run"] else None)
-        chosen = with_changes(override(Config(), begun["config"]), config, options)
-    elif base is None:
-        chosen = new_config(config, options)
-    else:
-        chosen = continued_config(base, config, options)
-    if rename or retire:
-        if base is None:
-            raise BicrclError("--rename and --retire need --from RUN, the run whose labels change")
-        stored_config(base)
-        changes = plan_changes(read_json(base / RUN_MANIFEST)["classes"], rename, retire)
-    if data is None:
-        if base is None or not changes:
-            raise BicrclError("DATA is missing; only --rename and --retire, with --from, need none")
-        if about_data:
-            flag = min(about_data).replace("_", "-")
-            raise BicrclError(f"--{flag} needs DATA to learn; bicrcl-eval scores a run")
-        return _relabel(base, changes, chosen, folder, device)
-    lesson = LessonOptions(**about_data).read(data, chosen.seed)
+    begun = begun_with(folder) if folder and resume else None
+    job = Job.of(data, base, begun, (rename, retire), config, options)
 
-    from bicrcl.training import train_lesson
+    from bicrcl.run.training import run_job
 
-    return train_lesson(lesson, changes, chosen, folder, base, device, resume)
+    return run_job(job, folder, device, resume)
 
 
-def _relabel(
-    base: Path, changes: "Changes", config: "Config", out: Path | None, device: str
-) -> "Model":
-    from bicrcl.model import Model
-
-    if out is not None and (out / RUN_MANIFEST).is_file():  # --resume, with nothing left to do
-        done = Model.open(out, device, backbone=config.backbone)
-        if done.tasks[-1].relabelled[-1:] == [changes]:
-            return done
-    if out is not None:
-        check_output(out)
-    model = Model.open(base, device, config=config)
-    model.apply(changes)
-    if out is not None:
-        model.save(out)
-    return model
-
-
+@naming_missing_packages()
 def load(
     path: PathLike,
     *,
     device: str = "auto",
     precision: str = "auto",
     backbone: PathLike | None = None,
-) -> "Model | Bundle | Remote":
+) -> "Model | Bundle | TritonPredictor":
     """Open a run, a bundle (`BUNDLE@3` names a version) or a server's URL.
 
     For a run, `backbone` says where its backbone has moved to.
@@ -118,14 +69,14 @@ def load(
         if precision != "auto" or backbone is not None:
             raise BicrclError(f"{path}: a bundle's precision and backbone are fixed by its export")
         if served:
-            from bicrcl.remote import Remote
+            from bicrcl.runtime.remote import TritonPredictor
 
-            return Remote(str(path))
-        from bicrcl.bundle import Bundle
+            return TritonPredictor(str(path))
+        from bicrcl.runtime.bundle import Bundle
 
         return Bundle(Version.find(path), device)
     if (folder / RUN_MANIFEST).is_file():
-        from bicrcl.model import Model
+        from bicrcl.run.model import Model
 
         return Model.open(folder, device, precision, backbone=backbone)
     if (folder / UNFINISHED).is_dir():

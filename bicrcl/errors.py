@@ -1,9 +1,13 @@
 """The errors that a user can act on. Anything else that is raised is a bug."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
-from bicrcl.escaping import for_terminal
+from bicrcl.utils.formatting import for_terminal
+
+FOR_TRAINING = {"torch", "timm", "safetensors", "huggingface_hub", "yaml", "matplotlib"}
+FOR_TRAINING |= {"onnx", "onnx_ir", "onnxscript"}
 
 
 class BicrclError(Exception):
@@ -38,3 +42,16 @@ def listing(lines: Sequence[str], limit: int = 20) -> str:
     """Several problems as indented lines, to follow a message's first line."""
     more = [f"... and {len(lines) - limit} more"] if len(lines) > limit else []
     return "".join(f"\n  {for_terminal(line)}" for line in [*lines[:limit], *more])
+
+
+@contextmanager
+def naming_missing_packages() -> Iterator[None]:
+    """An install for predicting and serving alone lacks these on purpose."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if (package := str(error.name).partition(".")[0]) not in FOR_TRAINING:
+            raise
+        raise BicrclError(
+            f"this needs {package}, which is not installed; `pip install .` in a clone adds it"
+        ) from error

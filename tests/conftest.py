@@ -1,17 +1,24 @@
+import gc
+import hashlib
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 
+import onnx_ir
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import settings
 
 import bicrcl
 import bicrcl_export
+from bicrcl_export.graphs import tracing
 from support import CLASSES, QUICK, write_classes, write_timm_backbone
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
+gc.set_threshold(100_000)  # with PyTorch loaded, the usual sweeps are a sixth of the time
 
 
 def pytest_configure(config):
@@ -25,19 +32,75 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU, and `pytest -m gpu`")
 
 
-@pytest.fixture(scope="session")
-def backbone(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("backbone")
-    write_timm_backbone(folder)
-    return folder
+def pytest_collection_modifyitems(items):
+    """The slow files first, so that the workers finish together."""
+    slow = [
+        "tests/test_package",
+        "tests/export/serve",
+        "tests/bench",
+        "tests/export",
+        "tests/run",
+        "",
+    ]
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, slow)].index(True))
 
 
 @pytest.fixture(scope="session")
-def data(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("data")
-    write_classes(folder / "train", CLASSES, 12)
-    write_classes(folder / "test", CLASSES, 4, "test")
-    return folder
+def shared(tmp_path_factory):
+    """`shared(name, make)` is a path that `make` has filled, once for all workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def shared(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (done := root / f"{name}.done").exists():
+                shutil.rmtree(root / name, ignore_errors=True)
+                make(root / name)
+                done.touch()
+        return root / name
+
+    return shared
+
+
+@pytest.fixture(scope="session", autouse=True)
+def trace_each_module_once(shared):
+    """Tracing is most of an export's time, and many tests export the very same modules."""
+    trace = tracing._trace
+
+    def remembered(module, outputs, **inputs):
+        plain = (bool, int, float, str, list, tuple, torch.dtype)
+        layers = [
+            (name, type(layer), {k: v for k, v in vars(layer).items() if isinstance(v, plain)})
+            for name, layer in module.eval().named_modules()
+        ]
+        key = hashlib.sha256(repr([layers, outputs, list(inputs)]).encode())
+        for tensor in (*module.parameters(), *module.buffers(), *inputs.values()):
+            key.update(
+                f"{tensor.shape}{tensor.dtype}".encode() + tensor.numpy(force=True).tobytes()
+            )
+
+        def make(path):
+            onnx_ir.save(trace(module, outputs, **inputs), path, "protobuf")
+
+        return onnx_ir.load(shared(key.hexdigest(), make), "protobuf")
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tracing, "_trace", remembered)
+        yield
+
+
+@pytest.fixture(scope="session")
+def backbone(shared):
+    return shared("backbone", write_timm_backbone)
+
+
+@pytest.fixture(scope="session")
+def data(shared):
+    def make(folder):
+        write_classes(folder / "train", CLASSES, 12)
+        write_classes(folder / "test", CLASSES, 4, "test")
+
+    return shared("data", make)
 
 
 @pytest.fixture(scope="session")
@@ -56,30 +119,28 @@ def train(backbone):
 
 
 @pytest.fixture(scope="session")
-def run(train, data, tmp_path_factory):
+def run(train, data, shared):
     """Three tasks with the paper's preset."""
-    folder = tmp_path_factory.mktemp("run") / "run"
-    train(data, folder, preset="paper", tasks=3, class_order=CLASSES, learning_rate=0.05)
-    return folder
+    options = {"preset": "paper", "tasks": 3, "class_order": CLASSES, "learning_rate": 0.05}
+    return shared("run", lambda folder: train(data, folder, **options))
 
 
 @pytest.fixture(scope="session")
-def bundle(run, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("bundle") / "bundle"
-    bicrcl_export.export(run, folder, precision="fp32", device="cpu")
-    return folder
+def bundle(run, shared):
+    return shared("bundle", partial(bicrcl_export.export, run, precision="fp32", device="cpu"))
 
 
 @pytest.fixture(scope="session")
-def versions(train, data, bundle, tmp_path_factory):
+def versions(train, data, bundle, shared, tmp_path_factory):
     """A bundle whose version 1 is live. Version 2, staged, is an int8 cascade with a new class."""
-    folder = tmp_path_factory.mktemp("versions")
-    shutil.copytree(bundle, folder / "bundle")
-    model = train(data, preset="paper", tasks=2, seed=5, learning_rate=0.05)
-    model.learn(write_classes(folder / "new", ["gnu"], 12))
-    options = {"precision": "int8", "learners": "cascade", "update": True, "stage": True}
-    bicrcl_export.export(model, folder / "bundle", **options)
-    return folder / "bundle"
+
+    def make(folder):
+        model = train(data, preset="paper", tasks=2, seed=5, learning_rate=0.05)
+        model.learn(write_classes(tmp_path_factory.mktemp("new"), ["gnu"], 12))
+        options = {"precision": "int8", "learners": "cascade", "update": True, "stage": True}
+        bicrcl_export.export(model, shutil.copytree(bundle, folder), **options)
+
+    return shared("versions", make)
 
 
 @pytest.fixture

@@ -22,10 +22,10 @@ import tifffile
 from PIL import Image
 
 from bicrcl.config import new_config
-from bicrcl.datasets import read_dataset
+from bicrcl.data.datasets import read_dataset
+from bicrcl.data.loading import decode_ahead
 from bicrcl.errors import BicrclError
 from bicrcl.images import Frame, ImageError, decode
-from bicrcl.loading import decode_ahead
 from dicoms import CODECS, dicom, item
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)

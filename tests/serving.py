@@ -12,9 +12,9 @@ import pytest
 import tritonclient.grpc
 import tritonclient.http
 
-from bicrcl.client import Client
 from bicrcl.errors import BicrclError
-from bicrcl_export.triton_install import ensure_triton, installed_triton
+from bicrcl.runtime.client import Client
+from bicrcl_export.serve.install import ensure_triton, installed_triton
 from support import executable, free_ports
 
 TRITON = Path(home) if (home := os.environ.get("BICRCL_TEST_TRITON")) else None

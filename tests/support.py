@@ -1,9 +1,12 @@
 """Tiny backbones, generated images and a way to run the commands."""
 
+import contextlib
 import json
+import pkgutil
 import socket
 import subprocess
 import sys
+import tomllib
 import zlib
 from pathlib import Path
 
@@ -12,10 +15,13 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from typer.testing import CliRunner
 
 from bicrcl.images import decode
+from bicrcl.learning.statistics import Statistics
 
 ROOT = Path(__file__).parents[1]
+COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SIZE = 32
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
 TINY = {"img_size": SIZE, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
@@ -75,10 +81,18 @@ def executable(name):
     return str(Path(sys.executable).with_name(name))
 
 
-def command(name, *arguments, status=0, **options):
-    done = subprocess.run(
-        [executable(name), *map(str, arguments)], capture_output=True, text=True, **options
-    )
+def command(name, *arguments, status=0, cwd=".", **options):
+    """In this process, unless it needs one of its own: for `options`, or to handle signals."""
+    words = list(map(str, arguments))
+    if options or name == "bicrcl-serve":
+        done = subprocess.run(
+            [executable(name), *words], capture_output=True, text=True, cwd=cwd, **options
+        )
+    else:
+        with contextlib.chdir(cwd):
+            app = pkgutil.resolve_name(COMMANDS[name])
+            ran = CliRunner().invoke(app, words, catch_exceptions=False, prog_name=name)
+        done = subprocess.CompletedProcess(words, ran.exit_code, ran.stdout, ran.stderr)
     assert "Traceback" not in done.stderr, done.stderr
     assert done.returncode == status, done.stderr
     return done
@@ -90,6 +104,10 @@ def json_lines(done):
 
 def contents(folder):
     return {p.relative_to(folder): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+
+
+def statistics(model):
+    return [Statistics.unpack(packed, "cpu") for packed in model.state.statistics.values()]
 
 
 def probabilities(results):
@@ -108,7 +126,7 @@ def assert_configs_fit(version):
     from google.protobuf import text_format
     from tritonclient.grpc import model_config_pb2 as schema
 
-    from bicrcl_export.repository import entries, entry_config, steps
+    from bicrcl_export.bundle.repository import entries, entry_config
 
     def read(path):
         return text_format.Parse(path.read_text(), schema.ModelConfig())
@@ -129,7 +147,7 @@ def assert_configs_fit(version):
         return types[kind.elem_type], dims
 
     configs = {}
-    for step in steps(version.describe()):
+    for step in version.manifest.steps:
         config = configs[step] = read(version.folder(step) / "config.pbtxt")
         assert config.name == version.step(step) and config.HasField("dynamic_batching")
         for warmup in config.model_warmup:

@@ -1,8 +1,6 @@
-"""The package as a whole: its imports, its help, and the documented commands."""
+"""The package as a whole: its help, its installs, and the documented commands."""
 
-import ast
 import contextlib
-import graphlib
 import os
 import re
 import shlex
@@ -18,36 +16,9 @@ import pytest
 
 import bicrcl
 from serving import TRITON_FLAGS, needs_triton
-from support import CLASSES, ROOT, command, free_ports, write_classes
+from support import CLASSES, COMMANDS, ROOT, command, free_ports, write_classes
 
 PACKAGES = {"bicrcl": ROOT, "bicrcl_export": ROOT / "export", "bicrcl_bench": ROOT / "bench"}
-COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
-
-
-def imports():
-    """Each module with those of ours that it imports, at the top or later, but not for types."""
-    files = {
-        ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): file
-        for package, root in PACKAGES.items()
-        for file in (root / package).rglob("*.py")
-    }
-    for module, file in files.items():
-        tree, found = ast.parse(file.read_text()), set()
-        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                found |= {alias.name for alias in node.names}
-            elif isinstance(node, ast.ImportFrom):
-                named = (f"{node.module}.{alias.name}" for alias in node.names)
-                found |= {name if name in files else node.module for name in named}
-        yield module, found & files.keys()
-
-
-def test_imports_run_one_way():
-    graph, rank = dict(imports()), list(PACKAGES).index
-    for module, used in graph.items():
-        assert all(rank(u.split(".")[0]) <= rank(module.split(".")[0]) for u in used), module
-    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 
 @pytest.mark.parametrize("name", COMMANDS)
@@ -89,6 +60,61 @@ def run_script(script, folder, *path, **variables):
     return output.read_text()
 
 
+def test_predicting_needs_no_module_that_only_unix_has(bundle, files):
+    unix = ["fcntl", "grp", "pwd", "resource", "termios", "pty", "syslog"]
+    script = f"""import os, sys
+sys.modules.update(dict.fromkeys({unix}))
+del os.sched_getaffinity
+import bicrcl, bicrcl.runtime.remote
+from bicrcl.cli.predict import app
+app()"""
+    done = subprocess.run([sys.executable, "-c", script, bundle, files[0]], capture_output=True)
+    assert b"\tant\t" in done.stdout, done.stderr
+
+
+def test_threads_keep_to_the_cores_that_joblib_counts():
+    """That count is within a container's quota, and within this variable."""
+    script = "import torch; from bicrcl.nn.compute import Compute; torch.set_num_threads(4); "
+    script += "Compute.choose('cpu', 'auto', training=True); assert torch.get_num_threads() == 1"
+    environment = os.environ | {"LOKY_MAX_CPU_COUNT": "1"}
+    subprocess.run([sys.executable, "-c", script], env=environment, check=True)
+
+
+@needs_triton
+def test_the_small_install_predicts_and_serves_and_names_what_it_lacks(
+    run, bundle, files, tmp_path
+):
+    (line,) = re.findall(r"pip install \./triton_models", (ROOT / "README.md").read_text())
+    subprocess.run(
+        [sys.executable, "-m", "venv", "--without-pip", env := tmp_path / "env"], check=True
+    )
+    pip = [sys.executable, "-m", "pip", "--quiet", "--python", env / "bin" / "python"]
+    subprocess.run([*pip, *line.split()[1:], "--no-compile"], cwd=ROOT, check=True)
+    size = sum(file.stat().st_size for file in env.rglob("*") if file.is_file())
+    assert size < 340e6  # pip itself and the bytecode add 60 MB
+    (work := tmp_path / "work").mkdir()
+    script = f"""
+        bicrcl-predict {bundle} {files[0]}
+        bicrcl-serve {bundle} > serve.log &
+        until grep -q Ready serve.log; do kill -0 $!; sleep 0.2; done
+        bicrcl-predict http://127.0.0.1:8000 {files[0]}
+        bicrcl-predict {run} {files[0]} || echo status $?
+        bicrcl-export {run} --out bundle || echo status $?
+    """
+    output = run_script(script, work, env / "bin")
+    assert output.count(f"\t{CLASSES[0]}\t") == 2
+    assert len(re.findall(r"error: this needs \w+, .*pip install \..*\nstatus 2", output)) == 2
+
+
+def test_the_small_install_asks_for_the_same_versions():
+    whole, small = (
+        tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        for folder in (ROOT, ROOT / "triton_models")
+    )
+    assert set(small["dependencies"]) < set(whole["dependencies"])
+    assert small["scripts"] == whole["scripts"]
+
+
 @needs_triton
 def test_the_readme_runs_from_a_wheel_outside_the_checkout(backbone, data, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
@@ -105,7 +131,7 @@ def test_the_readme_runs_from_a_wheel_outside_the_checkout(backbone, data, tmp_p
     script = shell_blocks("README.md")[0].replace("--tasks 4", f"--tasks 4 --backbone {backbone}")
     script, serve = script.rstrip().rsplit("\n", 1)
     script += f"""
-        python -c 'from bicrcl_export.repository import triton_models; print(triton_models())'
+        python -c 'from bicrcl_export.bundle import repository as r; print(r.triton_models())'
         {serve.partition("#")[0]} > serve.log &
         until grep -q Ready serve.log; do kill -0 $!; sleep 0.2; done
         bicrcl-predict http://127.0.0.1:8000 cell.jpg

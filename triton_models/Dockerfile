@@ -5,7 +5,6 @@ FROM nvcr.io/nvidia/tritonserver:${TRITON_RELEASE}-py3
 # What pip is to install for TensorRT, if the image's own version is missing from PyPI.
 ARG TENSORRT_PACKAGE
 
-COPY pyproject.toml README.md LICENSE /source/
 COPY bicrcl /source/bicrcl
 COPY export /source/export
 COPY bench /source/bench
@@ -14,8 +13,8 @@ COPY triton_models /source/triton_models
 # No PyTorch: serving, and building engines, need none. TensorRT's Python package must be of the
 # same version as the library that Triton loads, or Triton would refuse its engines.
 RUN python3 -m pip install --no-cache-dir -r /source/triton_models/requirements.txt \
+        /source/triton_models "cuda-bindings>=12.8" \
         "${TENSORRT_PACKAGE:-tensorrt-cu${CUDA_VERSION%%.*}==${TRT_VERSION%%[-+]*}}" \
-    && python3 -m pip install --no-cache-dir --no-deps /source \
     && rm -r /source \
     && bicrcl-release --version
 

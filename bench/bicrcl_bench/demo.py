@@ -13,11 +13,12 @@ import typer
 from PIL import Image
 
 from bicrcl.cli import common
-from bicrcl.datasets import ImageSet, read_dataset
+from bicrcl.data.datasets import read_dataset
+from bicrcl.data.holdout import split_by_name
+from bicrcl.data.imageset import ImageSet
+from bicrcl.data.npz import ArrayRow
 from bicrcl.errors import BicrclError
 from bicrcl.images import decode
-from bicrcl.npz import ArrayRow
-from bicrcl_bench.protocols import split_by_name
 
 BACKBONE = ["--backbone", "facebook/dinov2-small"]
 DIGITS = ["--depth", "4", "--image-size", "56"]

@@ -1,6 +1,8 @@
 """What every command shares: options, logging, errors and tables."""
 
 import functools
+import gc
+import inspect
 import io
 import logging
 import os
@@ -12,9 +14,9 @@ from typing import Annotated, Any
 import typer
 
 from bicrcl import __version__
-from bicrcl.errors import BicrclError
-from bicrcl.escaping import for_terminal
-from bicrcl.machine import Device, Precision, reuse_freed_memory
+from bicrcl.errors import BicrclError, naming_missing_packages
+from bicrcl.utils.formatting import for_terminal
+from bicrcl.utils.hardware import Device, Precision, reuse_freed_memory
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a bundle, BUNDLE@VERSION or a server's URL.")
@@ -28,18 +30,22 @@ PrecisionOption = Annotated[
 BackboneOption = Annotated[
     str | None, typer.Option(metavar="NAME_OR_FOLDER", help="Where a run's backbone has moved to.")
 ]
-ImagesOption = Annotated[
-    Path | None, typer.Option(help="Where a table's images lie, if not beside it.")
-]
-ImageColumnOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A table's column of images, if unclear.")
-]
-LabelColumnOption = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A table's column of labels, if unclear.")
-]
 FrameOption = Annotated[
     int | None, typer.Option(min=0, help="The frame to take, from 0, where a file has several.")
 ]
+Reading = dict[str, Any]  # keywords for `read_dataset`
+READING_OPTIONS = {
+    "images": Annotated[
+        Path | None, typer.Option(help="Where a table's images lie, if not beside it.")
+    ],
+    "image_column": Annotated[
+        str | None, typer.Option(metavar="NAME", help="A table's column of images, if unclear.")
+    ],
+    "label_column": Annotated[
+        str | None, typer.Option(metavar="NAME", help="A table's column of labels, if unclear.")
+    ],
+    "frame": FrameOption,
+}
 BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
 TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
 TaskSizesOption = Annotated[str | None, typer.Option(metavar="10,10,6", help="Classes per task.")]
@@ -85,6 +91,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
     def wrapper(**options: Any) -> None:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         reuse_freed_memory()
+        gc.set_threshold(100_000)  # else importing PyTorch, and tracing, set off sweep after sweep
         if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
             sys.stdout.reconfigure(errors="backslashreplace")
         log, handler = logging.getLogger("bicrcl"), _Messages()
@@ -92,7 +99,8 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
         log.addHandler(handler)
         log.propagate = False  # some libraries give the root logger a handler
         try:
-            command(**options)
+            with naming_missing_packages():
+                command(**options)
         except BicrclError as error:
             print(f"error: {for_terminal(error, lines=True)}", file=sys.stderr)
             raise typer.Exit(error.exit_status) from None
@@ -104,11 +112,30 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Offer the options for reading DATA in place of the parameter `reading`, which gets them."""
+
+    @functools.wraps(command)
+    def wrapper(**options: Any) -> None:
+        command(reading={name: options.pop(name) for name in READING_OPTIONS}, **options)
+
+    signature, offered = inspect.signature(command), []
+    for parameter in signature.parameters.values():
+        kinds = READING_OPTIONS if parameter.name == "reading" else {}
+        more = [parameter.replace(name=n, annotation=k, default=None) for n, k in kinds.items()]
+        offered += more or [parameter]
+    wrapper.__signature__ = signature.replace(parameters=offered)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in offered}
+    return wrapper
+
+
 def split_names(text: str | None) -> list[str] | None:
     return None if text is None else [name.strip() for name in text.split(",")]
 
 
-def split_numbers(text: str, flag: str, least: int = 1) -> list[int]:
+def split_numbers(text: str | None, flag: str, least: int = 1) -> list[int] | None:
+    if text is None:
+        return None
     parts = [part.strip() for part in text.split(",")]
     if not all(part.isdecimal() and int(part) >= least for part in parts):
         raise BicrclError(

@@ -10,8 +10,8 @@ from typer import Option
 import bicrcl
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError, CheckFailed, listing
-from bicrcl.formatting import number, table
-from bicrcl.storage import RUN_MANIFEST, check_output_file, write_output_file
+from bicrcl.utils.formatting import number, table
+from bicrcl.utils.storage import RUN_MANIFEST, check_output_file, write_output_file
 
 app = common.new_app()
 MARGIN = 5.0
@@ -19,6 +19,7 @@ MARGIN = 5.0
 
 @app.command(epilog="Example: bicrcl-eval run2 blood/ --against run --report report.html")
 @common.reporting
+@common.reads_data
 def main(
     model: common.ModelArgument,
     data: common.DataArgument,
@@ -36,10 +37,8 @@ def main(
     thumbnails: Annotated[
         int, Option(min=0, metavar="N", help="Show the N worst mistakes in it: patient data.")
     ] = 0,
-    images: common.ImagesOption = None,
-    image_column: common.ImageColumnOption = None,
-    label_column: common.LabelColumnOption = None,
-    frame: common.FrameOption = None,
+    *,
+    reading: common.Reading,
     batch_size: common.BatchSizeOption = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "auto",
@@ -47,10 +46,10 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """Score MODEL on DATA's test part, or on all of DATA if it has no parts."""
-    from bicrcl.comparison import compare
-    from bicrcl.datasets import read_dataset
-    from bicrcl.evaluation import evaluate
-    from bicrcl.report import render_report, worst_mistakes
+    from bicrcl.data.datasets import read_dataset
+    from bicrcl.evaluation.comparison import compare
+    from bicrcl.evaluation.report import render_report, worst_mistakes
+    from bicrcl.evaluation.scoring import evaluate
 
     if against is None and (margin is not None or allow_missing):
         raise BicrclError("--margin and --allow-missing need --against OLD")
@@ -60,9 +59,7 @@ def main(
         check_output_file(report, ".html")
     elif thumbnails:
         raise BicrclError("--thumbnails needs --report FILE.html")
-    test = read_dataset(
-        data, images, image_column=image_column, label_column=label_column, frame=frame
-    ).part("test")
+    test = read_dataset(data, **reading).part("test")
     new, old = _load([model, against], device, precision=precision, backbone=backbone)
     evaluation = evaluate(new, test, data, batch_size)
     result = evaluation.summary()

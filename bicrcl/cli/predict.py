@@ -12,10 +12,10 @@ from typer import Argument, Option
 import bicrcl
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.escaping import for_csv, for_terminal
+from bicrcl.utils.formatting import for_csv, for_terminal
 
 if TYPE_CHECKING:
-    from bicrcl.predictor import Prediction
+    from bicrcl.runtime.predictor import Prediction
 
 app = common.new_app()
 COLUMNS = ("path", "label", "confidence", "unfamiliar", "unfamiliarity", "disagreement", "error")
@@ -39,8 +39,8 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """Label images: one line each, in the order given."""
-    from bicrcl.gathering import Gatherer
-    from bicrcl.progress import log
+    from bicrcl.cli.gathering import Gatherer
+    from bicrcl.utils.progress import log
 
     if as_json and as_csv:
         raise BicrclError("choose --json or --csv, not both")
@@ -71,7 +71,7 @@ def main(
 
 
 def _files(paths: list[str]) -> list[str]:
-    from bicrcl.folders import find_images
+    from bicrcl.data.folders import find_images
 
     files = []
     for path in paths:

@@ -8,13 +8,14 @@ from typer import Argument, Option
 
 import bicrcl
 from bicrcl.cli import common
-from bicrcl.formatting import number, table
+from bicrcl.utils.formatting import number, table
 
 app = common.new_app()
 
 
 @app.command(epilog="Example: bicrcl-train blood/ --out run --tasks 4")
 @common.reporting
+@common.reads_data
 def main(
     out: Annotated[Path, Option(metavar="RUN", help="The new run's folder.")],
     data: Annotated[Path | None, Argument(metavar="DATA", help=common.DATA)] = None,
@@ -42,10 +43,8 @@ def main(
     image_size: common.ImageSizeOption = None,
     epochs: common.EpochsOption = None,
     seed: Annotated[int | None, Option(help="1993 unless set.")] = None,
-    images: common.ImagesOption = None,
-    image_column: common.ImageColumnOption = None,
-    label_column: common.LabelColumnOption = None,
-    frame: common.FrameOption = None,
+    *,
+    reading: common.Reading,
     test: common.TestOption = None,
     holdout: Annotated[
         float | None, Option(metavar="0.2", help="With no test images: set this share aside.")
@@ -65,33 +64,12 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """Learn the classes in DATA, as one task or several, and save a run."""
-    model = bicrcl.train(
-        data,
-        out,
-        from_run=from_run,
-        rename=rename,
-        retire=retire,
-        tasks=tasks,
-        task_sizes=None if task_sizes is None else common.split_numbers(task_sizes, "--task-sizes"),
-        class_order=common.split_names(class_order),
-        images=images,
-        test=test,
-        image_column=image_column,
-        label_column=label_column,
-        frame=frame,
-        holdout=holdout,
-        group_by=group_by,
-        skip_unreadable=skip_unreadable or None,
-        resume=resume,
-        preset=preset,
-        config=config,
-        device=device,
-        backbone=backbone,
-        depth=depth,
-        image_size=image_size,
-        epochs=epochs,
-        seed=seed,
-    )
+    options = dict(locals()) | reading  # they have the names of `train`'s own
+    del options["reading"], options["version"]
+    options["task_sizes"] = common.split_numbers(task_sizes, "--task-sizes")
+    options["skip_unreadable"] = skip_unreadable or None  # so that --resume can supply it
+    options["class_order"] = common.split_names(class_order)
+    model = bicrcl.train(**options)
     if os.environ.get("RANK", "0") == "0":  # under torchrun, one process speaks for all
         if data is not None:
             print(describe(model.metrics))

@@ -23,7 +23,7 @@ from .files import (
     pick_frame,
     read_file,
 )
-from .tones import from_array, to_grey_or_rgb
+from .intensity import from_array, to_grey_or_rgb
 
 __all__ = [
     "SUFFIXES",

@@ -13,7 +13,7 @@ from pydicom import pixels, uid
 
 from . import dicom_codecs
 from .files import HEAD, MAX_BYTES, ImageError, check_size, pick_frame
-from .tones import between, from_array, to_eight_bits
+from .intensity import between, from_array, to_eight_bits
 
 PIXEL_DATA = ("PixelData", "FloatPixelData", "DoubleFloatPixelData")
 GROUPS = ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence")

@@ -9,7 +9,7 @@ import tifffile
 from PIL import Image, ImageOps
 
 from .files import MAX_PIXELS, ImageError, check_size, pick_frame
-from .tones import from_array
+from .intensity import from_array
 
 WHITE_IS_ZERO, BLACK_IS_ZERO, RGB = 0, 1, 2
 ALPHA = (1, 2)  # kinds of extra sample

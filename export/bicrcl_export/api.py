@@ -1,18 +1,21 @@
 """Export from end to end. PyTorch is imported late, so that `bicrcl-serve` never loads it."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from bicrcl.errors import BicrclError
-from bicrcl.storage import BUNDLE_MANIFEST, PathLike, check_output
+from bicrcl.errors import BicrclError, naming_missing_packages
+from bicrcl.runtime.versions import Version
+from bicrcl.utils.storage import BUNDLE_MANIFEST, PathLike, check_output
+from bicrcl.utils.validation import Invalid, validated
+from bicrcl_export.options import Options
 
 if TYPE_CHECKING:
-    from bicrcl.model import Model
-    from bicrcl_export.options import Options
+    from bicrcl.run.model import Model
 
 
+@naming_missing_packages()
 def export(
     run: "PathLike | Model",
     out: PathLike,
@@ -41,64 +44,52 @@ def export(
         raise BicrclError(f"--max-drop must be a number of points from 0, not {max_drop}")
     if stage and not update:
         raise BicrclError("--stage needs --update: a bundle's first version is always live")
-    asked = {
-        "precision": precision,
-        "target": target,
-        "learners": learners,
-        "device": device,
-        "decoders": decoders,
-        "name": name,
-    }
+    asked: dict[str, Any] = {"precision": precision, "target": target, "learners": learners}
+    asked |= {"device": device, "decoders": decoders, "name": name}
     options = _options(Path(out), update, {k: v for k, v in asked.items() if v is not None})
 
     import torch
 
-    from bicrcl.datasets import read_dataset
-    from bicrcl.model import Model
-    from bicrcl.progress import log
-    from bicrcl_export import releases
-    from bicrcl_export.builder import build_if_possible
-    from bicrcl_export.choice import Chooser
-    from bicrcl_export.recall import images_to_check
+    from bicrcl.data.datasets import READING, read_dataset
+    from bicrcl.run.model import Model
+    from bicrcl.utils.progress import log
+    from bicrcl_export.bundle import releases
+    from bicrcl_export.bundle.builder import build_if_possible
+    from bicrcl_export.selection import Selector
+    from bicrcl_export.verify import images_to_check
 
-    dataset = (
-        None
-        if check is None
-        else read_dataset(
-            check, images, image_column=image_column, label_column=label_column, frame=frame
-        )
-    )
+    reading = dict(zip(READING, (images, image_column, label_column, frame), strict=True))
+    dataset = None if check is None else read_dataset(check, **reading)  # type: ignore[arg-type]
     model = run.on_cpu() if isinstance(run, Model) else Model.open(run, "cpu", backbone=backbone)
     real = None if dataset is None else images_to_check(dataset, model)
-    if not model.learners.heads.familiarity.sensitivity:
+    if not model.network.heads.familiarity.sensitivity:
         log.warning(
             "no image will be flagged unfamiliar: the run has no threshold until its next task"
         )
     options = options.on(torch.cuda.is_available())
     with releases.new_version(Path(out), options.name, update) as (version, scratch):
-        chosen = Chooser(model, options, scratch, version.number).choose(real, max_drop)
+        chosen = Selector(model, options, scratch, version.number).choose(real, max_drop)
         build_if_possible(chosen)
         releases.adopt(chosen, version)
         if not stage:
             releases.make_live(version)
-        return version.describe() | {"version": version.number}
+        return asdict(version.manifest) | {"version": version.number}
 
 
-def _options(out: Path, update: bool, asked: dict[str, Any]) -> "Options":
-    from bicrcl.versions import Version
-    from bicrcl_export.options import Options
-
-    if not update:
-        if (out / BUNDLE_MANIFEST).exists():
-            raise BicrclError(f"{out}: already exists; --update adds a version to this bundle")
+def _options(out: Path, update: bool, asked: dict[str, Any]) -> Options:
+    if update:
+        live = Version.find(out)
+        if live.bundle != out:
+            raise BicrclError(f"{out}: --update numbers the new version itself; name {live.bundle}")
+        if asked.get("name", live.name) != live.name:
+            raise BicrclError(f"{out}: its model is {live.name}, and an update cannot rename it")
+        gpu = {"device": "cuda"} if asked.get("target") == "tensorrt" else {}
+        asked = live.manifest.options | gpu | asked
+    elif (out / BUNDLE_MANIFEST).exists():
+        raise BicrclError(f"{out}: already exists; --update adds a version to this bundle")
+    else:
         check_output(out)
-        return Options(**asked)
-    live = Version.find(out)
-    if live.bundle != out:
-        raise BicrclError(f"{out}: --update numbers the new version itself; name {live.bundle}")
-    if asked.get("name", live.name) != live.name:
-        raise BicrclError(f"{out}: its model is called {live.name}, and an update cannot rename it")
-    before = Options(**live.describe()["options"])
-    if asked.get("target") == "tensorrt":
-        before = replace(before, device="cuda")
-    return replace(before, **asked)
+    try:
+        return validated(Options, asked)
+    except Invalid as error:
+        raise BicrclError("; ".join(error.args)) from None

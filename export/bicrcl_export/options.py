@@ -2,11 +2,11 @@
 
 import re
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
-from bicrcl.errors import BicrclError, suggestion
-from bicrcl.machine import Device
-from bicrcl.versions import NAME
+from bicrcl.errors import BicrclError
+from bicrcl.runtime.manifest import NAME
+from bicrcl.utils.hardware import Device
 
 BundlePrecision = Literal["auto", "fp32", "fp16", "int8"]
 Target = Literal["onnx", "tensorrt"]
@@ -26,24 +26,14 @@ class Candidate(NamedTuple):
 class Options:
     """A version stores these, and an update inherits each that it does not set."""
 
-    precision: str = "auto"
-    target: str = "onnx"
-    learners: str = "auto"
-    device: str = "auto"
+    precision: BundlePrecision = "auto"
+    target: Target = "onnx"
+    learners: LearnersOption = "auto"
+    device: Device = "auto"
     decoders: int | None = None
     name: str = "bicrcl"
 
     def __post_init__(self) -> None:
-        kinds = {
-            "precision": BundlePrecision,
-            "target": Target,
-            "learners": LearnersOption,
-            "device": Device,
-        }
-        for option, kind in kinds.items():
-            if (value := getattr(self, option)) not in get_args(kind):
-                choices = suggestion(str(value), get_args(kind))
-                raise BicrclError(f"unknown {option} {value!r}; {choices}")
         if not re.fullmatch(NAME, self.name):
             raise BicrclError(f"--name {self.name!r}: use up to 64 letters, digits, '_' and '-'")
         if self.decoders is not None and self.decoders not in range(1, MAX_DECODERS + 1):
@@ -70,7 +60,7 @@ class Options:
         """
         cpu = self.device == "cpu"
         if self.precision != "auto":
-            precisions = [self.precision]
+            precisions: list[str] = [self.precision]
         elif measured and self.target == "tensorrt":
             precisions = ["fp16", "int8", "fp32"]
         else:

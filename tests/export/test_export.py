@@ -9,8 +9,8 @@ import torch
 
 import bicrcl
 from bicrcl.errors import CheckFailed
-from bicrcl.versions import Version
-from bicrcl_bench.paper_model import PaperModel
+from bicrcl.runtime.versions import Version
+from bicrcl_bench.speed.paper_model import PaperModel
 from bicrcl_export import export
 from support import (
     ROOT,
@@ -27,10 +27,12 @@ from support import (
 @pytest.mark.parametrize("count", [1, 2, 13])
 def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count):
     pixels = some_pixels(13)
-    expected = PaperModel(bicrcl.load(run, device="cpu").learners)(torch.tensor(pixels))
+    expected = PaperModel(bicrcl.load(run, device="cpu").network)(torch.tensor(pixels))
     assert (expected[0][:, 0] - expected[0][:, 1]).abs().max() > 0.01
     found = bicrcl.load(bundle, device="cpu").scores(pixels[:count])
-    for ours, theirs in zip(found[:3], expected, strict=True):
+    for ours, theirs in zip(
+        (found.logits, found.probabilities, found.disagreement[:, None]), expected, strict=True
+    ):
         np.testing.assert_allclose(ours, theirs[:count], atol=1e-3)
 
 
@@ -94,7 +96,7 @@ def test_other_models_export_and_stand_alone(train, data, files, tmp_path, argum
 
 
 def test_a_wrong_fold_is_not_published(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("bicrcl.fold.SHARPNESS", 0.1)
+    monkeypatch.setattr("bicrcl.nn.fold.SHARPNESS", 0.1)
     with pytest.raises(CheckFailed, match="logits differ"):
         export(run, tmp_path / "bundle", precision="fp32")
     assert not list(tmp_path.iterdir())
@@ -102,7 +104,7 @@ def test_a_wrong_fold_is_not_published(run, tmp_path, monkeypatch):
 
 def test_nan_is_not_published(run, tmp_path):
     model = bicrcl.load(run, device="cpu")
-    model.learners.heads.weights[1, 0, 0] = torch.nan
+    model.network.heads.weights[1, 0, 0] = torch.nan
     with pytest.raises(CheckFailed, match="NaN"):
         export(model, tmp_path / "bundle", precision="int8")
     assert not list(tmp_path.iterdir())

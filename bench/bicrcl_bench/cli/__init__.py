@@ -1,7 +1,8 @@
 """bicrcl-bench"""
 
 from bicrcl.cli import common
-from bicrcl_bench.cli import speed, studies
+from bicrcl_bench.cli import accuracy as studies
+from bicrcl_bench.cli import speed
 
 app = common.new_app()
 app.add_typer(speed.app)

@@ -10,9 +10,9 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.formatting import number, table
-from bicrcl.storage import atomic_folder, check_output
-from bicrcl.versions import MAX_BATCH_SIZE
+from bicrcl.runtime.versions import MAX_BATCH_SIZE
+from bicrcl.utils.formatting import number, table
+from bicrcl.utils.storage import atomic_folder, check_output
 from bicrcl_export.cli.serve import DecodersOption, TritonOption
 
 app = common.new_app()
@@ -51,12 +51,12 @@ def latency(
     """Time our engines beside the paper's model in PyTorch and as a stock ONNX export."""
     import numpy as np
 
-    from bicrcl.datasets import read_dataset
-    from bicrcl.survey import check_readable
-    from bicrcl_bench.latency_report import as_text, write_report
-    from bicrcl_bench.samples import sample_files
+    from bicrcl.data.datasets import read_dataset
+    from bicrcl.data.scanning import check_readable
+    from bicrcl_bench.speed.report import as_text, write_report
+    from bicrcl_bench.speed.samples import sample_files
 
-    sizes = None if batch_sizes is None else common.split_numbers(batch_sizes, "--batch-sizes")
+    sizes = common.split_numbers(batch_sizes, "--batch-sizes")
     if out is not None:
         check_output(out)
     test = None
@@ -66,7 +66,7 @@ def latency(
         check_readable(test.sources)
     files = sample_files(images, SAMPLE) if test is None else test.sources
 
-    from bicrcl_bench.latency import measure_latency
+    from bicrcl_bench.speed.latency import measure_latency
 
     skipped = common.split_names(skip) or []
     report = measure_latency(models, files, test, sizes, rounds, device, backbone, skipped, decoded)
@@ -98,9 +98,9 @@ def gpu_check(
     """Check every installed GPU path against the CPU, and time it. Needs no data or network."""
     check_output(out := out or Path(time.strftime("gpu-check-%Y%m%d-%H%M%S")))
 
-    from bicrcl.progress import log
-    from bicrcl_bench.gpu_check import check_gpu
-    from bicrcl_bench.latency_report import as_text, write_report
+    from bicrcl.utils.progress import log
+    from bicrcl_bench.speed.gpu_check import check_gpu
+    from bicrcl_bench.speed.report import as_text, write_report
 
     report = check_gpu(device, backbone, triton, common.split_names(skip) or [])
     print(json.dumps(report) if as_json else as_text(report))
@@ -131,12 +131,12 @@ def serve(
 ) -> None:
     """Sweep the load on a server: throughput, latency, errors and the time in each step."""
     from bicrcl.images import read_file
-    from bicrcl_bench.hollow import hollow_copy
-    from bicrcl_bench.load import sweep
-    from bicrcl_bench.samples import bench_folder, sample_files
-    from bicrcl_export.serve import Address, serving
+    from bicrcl_bench.speed.hollow import hollow_copy
+    from bicrcl_bench.speed.load import sweep
+    from bicrcl_bench.speed.samples import bench_folder, sample_files
+    from bicrcl_export.serve.server import Address, serving
 
-    clients = common.split_numbers(concurrency, "--concurrency")
+    clients = common.split_numbers(concurrency, "--concurrency") or []
     if max(clients) > MAX_CLIENTS:
         raise BicrclError(f"--concurrency is at most {MAX_CLIENTS}, not {max(clients)}")
     files = [read_file(file) for file in sample_files(images, SAMPLE // 4)]
@@ -148,7 +148,7 @@ def serve(
                 model = str(hollow_copy(model, folder / "bundle"))
             server = stack.enter_context(serving(model, Address.free(), triton, decoders))
             model, process = server.url, server.process.pid
-            resize = server.live.describe()["resize"]
+            resize = server.live.manifest.resize
         elif triton or decoders or pipeline_only:
             raise BicrclError("--triton, --decoders and --pipeline-only need a bundle, not a URL")
         report = sweep(model, files, clients, batch_size, seconds, requests, process, resize)

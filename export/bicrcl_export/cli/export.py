@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bicrcl.cli import common
-from bicrcl.formatting import number, table
-from bicrcl.machine import Device
+from bicrcl.runtime.versions import Version
+from bicrcl.utils.formatting import number, table
+from bicrcl.utils.hardware import Device
 from bicrcl_export.api import export
 from bicrcl_export.options import BundlePrecision, LearnersOption, Target
 
@@ -21,6 +22,7 @@ RUNNING = {
 
 @app.command(epilog="Example: bicrcl-export run --out bundle --check blood/")
 @common.reporting
+@common.reads_data
 def main(
     run: Annotated[Path, Argument(metavar="RUN", help="A run from bicrcl-train.")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle's folder.")],
@@ -34,10 +36,8 @@ def main(
         Path | None,
         Option(metavar="DATA", help="Take the fastest bundle that keeps its accuracy here."),
     ] = None,
-    images: common.ImagesOption = None,
-    image_column: common.ImageColumnOption = None,
-    label_column: common.LabelColumnOption = None,
-    frame: common.FrameOption = None,
+    *,
+    reading: common.Reading,
     max_drop: Annotated[float, Option(help="Points of accuracy that --check may give up.")] = 0.5,
     name: Annotated[str | None, Option(help="The Triton model's name; bicrcl unless set.")] = None,
     decoders: Annotated[int | None, Option(help="Triton's processes that decode images.")] = None,
@@ -51,28 +51,12 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """Turn a run into ONNX graphs and a Triton model repository, checked against PyTorch."""
-    from bicrcl.versions import Version
-    from bicrcl_export.releases import size
+    options = dict(locals()) | reading  # they have the names of `export`'s own
+    del options["reading"], options["version"]
 
-    made = export(
-        run,
-        out,
-        precision=precision,
-        target=target,
-        learners=learners,
-        device=device,
-        decoders=decoders,
-        name=name,
-        check=check,
-        images=images,
-        image_column=image_column,
-        label_column=label_column,
-        frame=frame,
-        max_drop=max_drop,
-        update=update,
-        stage=stage,
-        backbone=backbone,
-    )
+    from bicrcl_export.bundle.releases import size
+
+    made = export(**options)
     print(_describe_check(made["check"]))
     print(f"Chose {made['precision']} for {made['device']}, with {RUNNING[made['learners']]}")
     if made["engines"]:

@@ -8,8 +8,8 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError
-from bicrcl.formatting import table
-from bicrcl.versions import Version, split_version
+from bicrcl.runtime.versions import Version, split_version
+from bicrcl.utils.formatting import table
 from bicrcl_export.cli.export import describe_engines
 
 app = common.new_app()
@@ -38,8 +38,8 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """List a bundle's versions, build TensorRT engines, change which is live, or mend configs."""
-    from bicrcl_export import releases
-    from bicrcl_export.builder import build_engines
+    from bicrcl_export.bundle import releases
+    from bicrcl_export.bundle.builder import build_engines
 
     bundle, named = split_version(path)
     if None not in (named, number) and named != number:
@@ -68,7 +68,7 @@ def main(
 
 
 def _pick(bundle: Path, number: int | None, or_live: bool) -> Version:
-    from bicrcl_export.releases import list_versions
+    from bicrcl_export.bundle.releases import list_versions
 
     staged = [row["version"] for row in list_versions(bundle) if row["state"] == "staged"]
     if number is None and not staged:

@@ -36,7 +36,7 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """Serve a bundle from NVIDIA's Triton, and follow its live version. Ctrl-C stops it."""
-    from bicrcl_export.serve import Address, serving
+    from bicrcl_export.serve.server import Address, serving
 
     address = Address(host, {"http": http_port, "grpc": grpc_port, "metrics": metrics_port})
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

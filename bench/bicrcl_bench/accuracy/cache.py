@@ -1,0 +1,137 @@
+"""Features on disk, so that methods, seeds and a restarted study never repeat a pass."""
+
+import hashlib
+import io
+import sqlite3
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bicrcl.data.imageset import Source
+from bicrcl.errors import BicrclError
+from bicrcl.images import Frame
+from bicrcl.learning.features import FeatureExtractor
+from bicrcl.nn.backbone import Backbone
+from bicrcl.nn.encoder import Trunk
+from bicrcl.utils.iterators import chunks
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def fingerprint(source: Source) -> str:
+    """Changes when the image's file does."""
+    path, row = (Path(source), "") if isinstance(source, str) else (source.array.path, str(source))
+    status = path.stat()
+    if isinstance(source, Frame):
+        row = f"frame {source.frame}"
+    return digest(str(path.resolve()), row.rpartition(":")[2], status.st_size, status.st_mtime_ns)
+
+
+class Cache:
+    """Arrays by key, in one SQLite file. Once it is full, it takes no more."""
+
+    def __init__(self, folder: Path, gigabytes: float) -> None:
+        self.path, self.limit = folder / "features.sqlite", gigabytes * 1e9
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._db = sqlite3.connect(self.path, timeout=600, isolation_level=None)
+        except (OSError, sqlite3.Error) as error:
+            raise BicrclError(f"{folder}: cannot hold the cache: {error}") from error
+        for statement in (
+            "PRAGMA page_size = 16384",
+            "PRAGMA journal_mode = WAL",
+            "PRAGMA synchronous = NORMAL",
+            "CREATE TABLE IF NOT EXISTS arrays (key TEXT PRIMARY KEY, value BLOB)",
+        ):
+            self._execute(statement)
+
+    def __contains__(self, key: str) -> bool:
+        return bool(self._execute("SELECT 1 FROM arrays WHERE key = ?", key).fetchone())
+
+    def get(self, key: str) -> list[Tensor]:
+        (value,) = self._execute("SELECT value FROM arrays WHERE key = ?", key).fetchone()
+        file, tensors = io.BytesIO(value), []
+        while file.tell() < len(value):
+            tensors.append(torch.from_numpy(np.load(file)))
+        return tensors
+
+    def put(self, key: str, tensors: Sequence[Tensor]) -> None:
+        if self.path.stat().st_size < self.limit:
+            file = io.BytesIO()
+            for tensor in tensors:
+                np.save(file, tensor.cpu().numpy())
+            self._execute("INSERT OR IGNORE INTO arrays VALUES (?, ?)", key, file.getvalue())
+
+    def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
+        try:
+            return self._db.execute(statement, values)
+        except sqlite3.Error as error:
+            raise BicrclError(f"{self.path}: {error}; remove it, or lower --cache-gb") from error
+
+
+class CachingExtractor(FeatureExtractor):
+    """Caches features under their adapter's hash, and trunks, which no adapter affects."""
+
+    def __init__(self, plain: FeatureExtractor, backbone: Backbone, cache: Cache) -> None:
+        super().__init__(plain.encoder, plain.resize, plain.compute)
+        encoder, self.cache = self.encoder, cache
+        whole_last_block = encoder.keeps_all_tokens(encoder.depth - 1)
+        self._trunk_key = digest(
+            backbone.sha256,
+            encoder.image_size,
+            self.resize,
+            str(self.compute),
+            encoder.first_adapted,
+            whole_last_block,
+        )
+
+    def features(
+        self, sources: Sequence[Source], learners: list[int], description: str
+    ) -> Iterator[Tensor]:
+        prefixes = [self._adapter_key(learner) for learner in learners]
+        keys = [[prefix + fingerprint(source) for prefix in prefixes] for source in sources]
+        cached = [all(key in self.cache for key in row) for row in keys]
+        missing = [source for source, have in zip(sources, cached, strict=True) if not have]
+        fresh = (row for batch in super().features(missing, learners, description) for row in batch)
+
+        def one(row: list[str], have: bool) -> Tensor:
+            if have:
+                return torch.stack([self.cache.get(key)[0] for key in row]).to(self.compute.device)
+            features = next(fresh)
+            for key, feature in zip(row, features, strict=True):
+                self.cache.put(key, [feature])
+            return features
+
+        return map(torch.stack, chunks(map(one, keys, cached), self.compute.batch_size))
+
+    def has(self, source: Source) -> bool:
+        return super().has(source) or self._trunk_key + fingerprint(source) in self.cache
+
+    def get(self, source: Source) -> Trunk:
+        if super().has(source):
+            return super().get(source)
+        stored = self.cache.get(self._trunk_key + fingerprint(source))
+        tokens, adapter_input, *summaries = (t.to(self.compute.device).float() for t in stored)
+        return Trunk(tokens, adapter_input, tuple(summaries))
+
+    def offer(self, source: Source, trunk: Trunk, wanted_again: bool) -> None:
+        # A trunk is large: worth storing only where it saves whole blocks, and on a CPU.
+        if trunk.summaries and self.compute.device.type == "cpu":
+            halved = [t.half() if t.abs().max() < 6e4 else t.float() for t in trunk[:2]]
+            summaries = [summary.float() for summary in trunk.summaries]
+            self.cache.put(self._trunk_key + fingerprint(source), halved + summaries)
+        if not self.has(source):
+            super().offer(source, trunk, wanted_again)
+
+    def _adapter_key(self, learner: int) -> str:
+        matrices = self.encoder.adapter(learner)
+        weights = hashlib.sha256()
+        if any(up.any() for up in matrices[1::2]):  # else it is the frozen backbone, for any seed
+            for matrix in matrices:
+                weights.update(matrix.detach().cpu().numpy().data)
+        return digest(self._trunk_key, self.encoder.reads, weights.hexdigest())

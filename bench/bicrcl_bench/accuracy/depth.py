@@ -1,0 +1,81 @@
+"""Score every depth of a backbone from one frozen pass, on validation images."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bicrcl.config import Config
+from bicrcl.data.imageset import ImageSet
+from bicrcl.data.loading import settled_resize
+from bicrcl.data.scanning import check_readable
+from bicrcl.learning.distributed import DistributedContext
+from bicrcl.learning.features import FeatureExtractor
+from bicrcl.learning.fitting import FeatureChunk, HeadFitter
+from bicrcl.metrics.history import accuracy, balanced_accuracy, confusion_matrix
+from bicrcl.nn.backbone import load_backbone
+from bicrcl.nn.compute import Compute
+from bicrcl.nn.encoder import Encoder, reads
+from bicrcl.nn.heads import AnalyticHeads
+from bicrcl.utils.iterators import chunks
+from bicrcl.utils.progress import progress_bar
+from bicrcl_bench.accuracy.protocols import Split
+
+TIE = 0.5  # points of balanced accuracy
+
+
+def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, Any]:
+    """The config's heads, with no adapter, at each depth. A tie goes to the shallowest."""
+    check_readable([*split.train.sources, *split.test.sources])
+    backbone = load_backbone(config.backbone, "all", config.image_size)
+    # With one adapted block, all of whose tokens are read, the trunk is the whole frozen backbone.
+    whole = replace(config, adapted_blocks=1, read_mean_token=(0,))
+    encoder = Encoder(backbone, whole, torch.Generator()).to(compute.device)
+    extractor = FeatureExtractor(encoder, settled_resize(config.resize), compute)
+    train, scored = (_summaries(extractor, images) for images in (split.train, split.test))
+    classes = split.train.classes
+    counts = {name: len(split.train.of([name])) for name in classes}
+    targets = torch.from_numpy(split.train.targets(classes)).to(compute.device)
+    rows = []
+    with progress_bar("fitting heads", encoder.depth, "depth") as bar:
+        for depth in range(1, encoder.depth + 1):
+            features, unseen = (encoder.read(s, reads(config, depth)) for s in (train, scored))
+            generator = torch.Generator().manual_seed(config.seed)
+            heads = AnalyticHeads(features.shape[-1], encoder.vit.embed_dim, config, generator)
+            heads.to(compute.device)
+            if config.standardise:
+                heads.fit_standardiser(features[:, 0])
+            fitter = HeadFitter(heads, [0], {}, split.train, counts, config, DistributedContext())
+            fitter.add(FeatureChunk(features, targets, slice(None)))
+            predicted = (
+                (heads.project(unseen[:, 0]) @ fitter.solve().weights[0]).argmax(1).cpu().numpy()
+            )
+            confusion = confusion_matrix(split.test.targets(classes), predicted, len(classes))
+            scores = {
+                "accuracy": accuracy(confusion),
+                "balanced_accuracy": balanced_accuracy(confusion),
+            }
+            rows.append({"depth": depth, **scores})
+            bar.update()
+    return {
+        "train_images": len(split.train),
+        "validation_images": len(split.test),
+        "depths": rows,
+        "recommended": recommend([row["balanced_accuracy"] for row in rows]),
+    }
+
+
+def recommend(scores: list[Any]) -> int:
+    return 1 + int(np.argmax(np.array(scores) >= max(scores) - TIE))
+
+
+def _summaries(extractor: FeatureExtractor, images: ImageSet) -> list[Tensor]:
+    """For each block, [N, 1, 2, width]."""
+    batches = []
+    with progress_bar("frozen pass", len(images)) as bar:
+        for trunk in extractor.trunks(list(chunks(images.sources, extractor.compute.batch_size))):
+            batches.append([*trunk.summaries, extractor.encoder.summarise(trunk.tokens)])
+            bar.update(len(trunk.tokens))
+    return [torch.cat(block).float() for block in zip(*batches, strict=True)]

@@ -1,0 +1,117 @@
+"""The rows of each study. A row is a learner, its settings, its tasks and a decision rule."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bicrcl.config import Config
+from bicrcl.errors import BicrclError, suggestion
+from bicrcl.nn.fusion import fuse, gate_threshold, symmetric_kl
+from bicrcl.run.scenario import plan_tasks
+from bicrcl_bench.accuracy.baselines import (
+    BiCrcl,
+    Crcl,
+    FineTuning,
+    Learner,
+    Prototypes,
+    Replay,
+    Setup,
+)
+
+Plan = list[list[str]]
+Rule = Callable[[Tensor, Tensor, Config], Tensor]  # logits [N, learners, classes], stored threshold
+
+
+def stored_gate(logits: Tensor, threshold: Tensor, config: Config) -> Tensor:
+    gate = symmetric_kl(logits[:, 0], logits[:, -1], config.temperature) > threshold
+    return fuse(logits[:, 0], logits[:, -1], gate, config.temperature)
+
+
+def batch_gate(logits: Tensor, threshold: Tensor, config: Config) -> Tensor:
+    """Eq. 10 as printed: each batch of test images sets its own threshold."""
+    order = torch.randperm(len(logits), generator=torch.Generator().manual_seed(0))
+    fused = torch.empty_like(logits[:, 0])
+    for rows in order.split(config.batch_size):
+        disagreement = symmetric_kl(logits[rows, 0], logits[rows, -1], config.temperature)
+        threshold = gate_threshold(disagreement, config.gate_deviations)
+        fused[rows] = stored_gate(logits[rows], threshold, config)
+    return fused
+
+
+def _flat(plan: Plan) -> list[str]:
+    return [name for task in plan for name in task]
+
+
+def _reversed(plan: Plan) -> Plan:
+    return [task[::-1] for task in plan[::-1]]
+
+
+def _twice_as_many(plan: Plan) -> Plan:
+    return plan_tasks(_flat(plan), 0, min(2 * len(plan), len(_flat(plan))), class_order=_flat(plan))
+
+
+def _one_at_a_time(plan: Plan) -> Plan:
+    return [plan[0], *([name] for name in _flat(plan[1:]))]
+
+
+@dataclass(frozen=True)
+class Method:
+    name: str
+    learner: Callable[[Setup], Learner] = BiCrcl
+    settings: dict[str, Any] = field(default_factory=dict)
+    rule: Rule = stored_gate
+    replan: Callable[[Plan], Plan] = list
+
+
+RAW: dict[str, Any] = {"standardise": False}  # these methods have no such step
+METHODS = {
+    "bi-crcl": Method("Bi-CRCL"),
+    "crcl": Method(
+        "CRCL",
+        Crcl,
+        {"forward_transfer": False, "radical_statistics": "shared"},
+        rule=lambda logits, *_: logits.sum(1),
+    ),
+    "joint": Method("Joint training", FineTuning, RAW, replan=lambda plan: [_flat(plan)]),
+    "finetune": Method("Sequential fine-tuning", FineTuning, RAW),
+    "simplecil": Method("SimpleCIL", Prototypes, RAW | {"epochs": 0}),
+    "adam": Method("ADAM-Adapter", Prototypes, RAW),
+    "ranpac": Method("RanPAC", settings={"later_epochs": 0}),
+    "no-alignment": Method("No domain alignment (Abla-1)", settings={"first_epochs": 0}),
+    "no-transfer": Method("No forward transfer (Abla-2)", settings={"forward_transfer": False}),
+    "radical": Method("Radical learner alone (Abla-3)", rule=lambda logits, *_: logits[:, -1]),
+    "conservative": Method(
+        "Conservative learner alone (Abla-4)", rule=lambda logits, *_: logits[:, 0]
+    ),
+    "frozen": Method("No adapter training", settings={"epochs": 0}),
+    "reversed": Method("Reversed order", replan=_reversed),
+    "more-tasks": Method("Twice as many tasks", replan=_twice_as_many),
+    "single-classes": Method("One class at a time after task 1", replan=_one_at_a_time),
+    "replay": Method("Herding replay", Replay),
+    "batch-gate": Method("Threshold from each batch", rule=batch_gate),
+    "shared-statistics": Method(
+        "Authors' code: shared statistics", settings={"radical_statistics": "shared"}
+    ),
+    "authors-loss": Method("Authors' code: Eq. 4 turned round", settings={"cross_loss": "authors"}),
+}
+STUDIES = {
+    "methods": ["bi-crcl", "crcl", "joint", "finetune", "simplecil", "adam", "ranpac"],
+    "ablations": ["bi-crcl", "no-alignment", "no-transfer", "radical", "conservative", "frozen"],
+    "order": ["bi-crcl", "reversed"],
+    "tasks": ["bi-crcl", "more-tasks", "single-classes"],
+    "memory": ["bi-crcl", "replay"],
+    "gate": ["bi-crcl", "batch-gate"],
+    "authors": ["bi-crcl", "shared-statistics", "authors-loss"],
+    "all": list(METHODS),
+}
+
+
+def choose_methods(names: Sequence[str]) -> list[str]:
+    """Keys of `METHODS`, from the names of studies and of single rows."""
+    for name in names:
+        if name not in STUDIES | METHODS:
+            raise BicrclError(f"unknown study {name!r}; {suggestion(name, STUDIES | METHODS)}")
+    return list(dict.fromkeys(key for name in names for key in STUDIES.get(name, [name])))

@@ -1,0 +1,138 @@
+"""The images and tasks of a study: the paper's five sets, or any other data."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bicrcl.data.datasets import Dataset, read_dataset
+from bicrcl.data.holdout import split_by_name
+from bicrcl.data.imageset import ImageSet, known_images
+from bicrcl.errors import BicrclError, suggestion
+from bicrcl.run.scenario import plan_tasks
+from bicrcl.utils.progress import log
+
+Reader = Callable[[Path], Dataset]
+
+
+@dataclass(frozen=True)
+class Protocol:
+    task_sizes: tuple[int, ...]
+    train_images: int  # Table I
+    test_images: int
+    replay_images: int = 2000
+
+
+PROTOCOLS = {
+    "colon": Protocol((3, 2, 2, 2), 70_000, 30_000),
+    "blood": Protocol((2, 2, 2, 2), 11_965, 5_127),
+    "skin8": Protocol((2, 2, 2, 2), 3_555, 705, 400),
+    "medmnist-sub": Protocol((10, 10, 10, 6), 302_002, 75_659),
+    "covid": Protocol((2, 2, 2, 2, 2, 1), 3_939, 1_072, 400),
+}
+MEDMNIST_SUB = ("bloodmnist", "organamnist", "pathmnist", "tissuemnist")
+
+
+@dataclass(frozen=True)
+class Split:
+    train: ImageSet
+    test: ImageSet
+    val: ImageSet | None = None
+
+    def for_validation(self) -> "Split":
+        return validation_split(self.train, self.val)
+
+    def drawn(self, seed: int, train: int | None, test: int | None) -> "Split":
+        """At most so many images per class. Training images vary with the seed; test images not."""
+        if train is not None:
+            shuffled = self.train.shuffled(np.random.RandomState(seed))
+            self = replace(self, train=shuffled.per_class(train))
+        if test is not None:
+            self = replace(self, test=self.test.shuffled(np.random.RandomState(0)).per_class(test))
+        return self
+
+
+def validation_split(train: ImageSet, val: ImageSet | None) -> Split:
+    """Score on the validation images, or else on a fifth of the training images."""
+    val = val and val.of(train.classes)
+    return Split(train, val) if val else Split(*split_by_name(train, 0.2))
+
+
+def read_split(data: Path, read: Reader = read_dataset, test: Path | None = None) -> Split:
+    dataset = read(data)
+    train = dataset.part("train")
+    scored = dataset.parts.get("test") if test is None else read(test).part("test")
+    if scored is None:
+        log.info("%s: has no test part, so 30%% of each class is held out", data)
+        train, scored = split_by_name(train, 0.3)
+    return Split(train, known_images(scored, train.classes, test or data), dataset.parts.get("val"))
+
+
+def join(splits: dict[str, Split]) -> Split:
+    """Several data sets as one. A class's name starts with its set's."""
+
+    def part(name: str) -> ImageSet:
+        whole = ImageSet([], [])
+        for prefix, split in splits.items():
+            images = getattr(split, name)
+            whole += ImageSet(images.sources, [f"{prefix}/{label}" for label in images.labels])
+        return whole
+
+    return Split(
+        part("train"), part("test"), part("val") if all(s.val for s in splits.values()) else None
+    )
+
+
+def read_protocol(name: str, data: Path, read: Reader, test: Path | None) -> Split:
+    if name not in PROTOCOLS:
+        raise BicrclError(f"unknown protocol {name!r}; {suggestion(name, PROTOCOLS)}")
+    if name == "medmnist-sub":
+        split = join({part: read_split(data / f"{part}.npz") for part in MEDMNIST_SUB})
+    else:
+        split = read_split(data, read, test)
+    protocol, classes = PROTOCOLS[name], len(split.train.classes)
+    if classes != sum(protocol.task_sizes):
+        raise BicrclError(
+            f"{data}: has {classes} classes, but {name} has {sum(protocol.task_sizes)}"
+        )
+    found, expected = (
+        (len(split.train), len(split.test)),
+        (protocol.train_images, protocol.test_images),
+    )
+    if found != expected:
+        log.warning(
+            "%s: %d training and %d test images; the paper has %d and %d", data, *found, *expected
+        )
+    return split
+
+
+def read_study_data(
+    data: Sequence[Path],
+    protocol: str | None,
+    read: Reader,
+    test: Path | None,
+    tasks: int | None,
+    task_sizes: Sequence[int] | None,
+) -> tuple[Split, Callable[[int], list[list[str]]]]:
+    """The images, and the tasks for a seed. Several data sets make one task each, in turn."""
+    if len(data) > 1:
+        if any(option is not None for option in (protocol, test, tasks, task_sizes)):
+            raise BicrclError(
+                "several data sets take no --protocol, --test, --tasks or --task-sizes"
+            )
+        splits = {
+            f"{n}-{path.resolve().stem}": read_split(path, read) for n, path in enumerate(data, 1)
+        }
+        plan = [[f"{name}/{c}" for c in split.train.classes] for name, split in splits.items()]
+        return join(splits), lambda seed: plan
+    split = (
+        read_protocol(protocol, data[0], read, test)
+        if protocol
+        else read_split(data[0], read, test)
+    )
+    classes = split.train.classes
+    if tasks is None and task_sizes is None:
+        task_sizes = PROTOCOLS[protocol].task_sizes if protocol else None
+        tasks = None if protocol else min(4, len(classes))
+    return split, lambda seed: plan_tasks(classes, seed, tasks, task_sizes)

@@ -1,0 +1,1 @@
+"""Latency, a server under load, and the check of a GPU."""

@@ -1,0 +1,92 @@
+"""The baseline for speed: the paper's model as one would write it, with two full passes."""
+
+import copy
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch import Tensor, nn
+
+from bicrcl.config import PRESETS
+from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
+from bicrcl.nn.backbone import load_backbone
+from bicrcl.nn.encoder import CLASS_TOKEN
+from bicrcl.nn.network import Network
+from bicrcl_export.graphs.tracing import quiet_exporter
+
+
+class _MlpWithAdapter(nn.Module):
+    def __init__(self, mlp: nn.Module, down: Tensor, up: Tensor) -> None:
+        super().__init__()
+        self.mlp, self.down, self.up = mlp, down, up
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.mlp(x) + torch.relu(x @ self.down) @ self.up
+
+
+class PaperModel(nn.Module):
+    """A network of the paper preset, run as two unchanged timm models with nothing folded."""
+
+    def __init__(self, network: Network, mixed: bool = False) -> None:
+        super().__init__()
+        self.mixed = mixed
+        encoder = network.encoder
+        self.mean, self.std = nn.Buffer(encoder.mean), nn.Buffer(encoder.std)
+        self.heads, self.fusion = network.heads, network.fusion
+        self.vits: Any = nn.ModuleList()
+        for learner in (CONSERVATIVE, RADICAL):
+            vit = copy.deepcopy(encoder.vit, {id(p): p for p in encoder.vit.parameters()})
+            for block, adapted in zip(vit.blocks, encoder.mlps, strict=True):
+                block.mlp = _MlpWithAdapter(block.mlp, adapted.down[learner], adapted.up[learner])
+            self.vits.append(vit)
+        self.eval()
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """uint8 [N, size, size, 3] → logits, probabilities and disagreement."""
+        images = (pixels.float().permute(0, 3, 1, 2) - self.mean) / self.std
+        with torch.autocast(pixels.device.type, torch.float16) if self.mixed else nullcontext():
+            features = [vit.forward_features(images)[:, 0] for vit in self.vits]
+        hidden = [self.heads.project(feature.float()) for feature in features]
+        logits = torch.stack([h @ self.heads.weights[i] for i, h in enumerate(hidden)], 1)
+        probabilities, disagreement = self.fusion(logits)
+        return logits, probabilities, disagreement
+
+
+def is_paper_model(network: Network, backbone: str) -> bool:
+    """Whether `PaperModel` computes what this network does."""
+    encoder = network.encoder
+    plain = encoder.first_adapted == 0 and encoder.reads == [(encoder.depth - 1, CLASS_TOKEN)]
+    whole = encoder.depth == len(load_backbone(backbone).vit.blocks) if plain else False
+    return whole and not network.heads.drift.any()
+
+
+def random_network(backbone: str, size: int, classes: int, device: str) -> Network:
+    """The paper's preset on every block of a backbone. Random weights take as long as trained."""
+    network = Network(load_backbone(backbone, "all", size), PRESETS["paper"]).to(device)
+    weights = torch.randn(2, network.heads.width, classes, device=device)
+    network.heads.weights = 1e-4 * weights
+    for mlp in network.encoder.mlps:
+        for up in mlp.up:
+            up.normal_(std=0.01)  # an exporter could drop zeros, or merge equal learners
+    return network
+
+
+def stock_export(model: PaperModel, size: int, path: Path) -> None:
+    """`torch.onnx.export` with its default settings."""
+    example = torch.zeros(2, size, size, 3, dtype=torch.uint8, device=model.mean.device)
+    with quiet_exporter():
+        torch.onnx.export(model, (example,), path, dynamic_shapes=[{0: "batch"}], verbose=False)
+
+
+def stock_int8(source: Path, path: Path) -> None:
+    """ONNX Runtime's dynamic quantisation, after the preparation that its manual asks for."""
+    from onnxruntime.quantization import quant_pre_process, quantize_dynamic
+
+    prepared = path.with_name("prepared.onnx")
+    onnx.save(onnx.load(source), prepared)  # the tool loses weights that lie in a second file
+    quant_pre_process(prepared, prepared, skip_symbolic_shape=True)
+    # Its integer convolution is slower than the float one, so a careful user leaves that out.
+    quantize_dynamic(prepared, path, op_types_to_quantize=["MatMul"])
+    prepared.unlink()

@@ -1,0 +1,1 @@
+"""From DATA to labelled images, and to batches of their pixels."""

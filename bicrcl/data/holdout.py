@@ -1,0 +1,76 @@
+"""Set test images aside where the data has none, keeping related images on one side."""
+
+import hashlib
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import TypeVar
+
+import numpy as np
+
+from bicrcl.data.imageset import ImageSet
+from bicrcl.errors import BicrclError
+
+Images = TypeVar("Images", bound=ImageSet)
+
+
+def hold_out(
+    images: Images, share: float, seed: int, *ties: Sequence[Hashable]
+) -> tuple[Images, Images]:
+    """The rest, and about `share` of each class. Every class keeps a training image.
+
+    Each of `ties` has a value per image, and images that share a value stay together.
+    """
+    groups = _connected(len(images), ties)
+    totals, held = Counter(images.labels), Counter[str]()
+    test = np.zeros(len(images), bool)
+
+    def miss(label: str, extra: int) -> float:
+        """As a share of the class, so that a rare one counts as much as a common one."""
+        return abs((held[label] + extra) / totals[label] - share)
+
+    for index in np.random.RandomState(seed).permutation(len(groups)):
+        counts = Counter(images.labels[row] for row in groups[index])
+        closer = sum(miss(label, n) - miss(label, 0) for label, n in counts.items()) < 0
+        if closer and all(held[label] + n < totals[label] for label, n in counts.items()):
+            held += counts
+            test[groups[index]] = True
+    return _divided(images, test)
+
+
+def split_by_name(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:
+    """The rest, and the first `share` of each class in the order of its file names' SHA-256.
+
+    It needs no seed, so a published split can be made again from the files alone.
+    """
+    hashes = [
+        hashlib.sha256(Path(str(s)).name.encode(errors="replace")).hexdigest()
+        for s in images.sources
+    ]
+    images, counts = images.take(np.argsort(hashes, kind="stable")), Counter(images.labels)
+    held = images.ranks() < [min(round(share * counts[c]), counts[c] - 1) for c in images.labels]
+    return _divided(images, held)
+
+
+def _divided(images: Images, held: np.ndarray) -> tuple[Images, Images]:
+    if not held.any():
+        raise BicrclError("there are too few images, or groups of them, to hold any out")
+    return images.take(np.flatnonzero(~held)), images.take(np.flatnonzero(held))
+
+
+def _connected(count: int, ties: Sequence[Sequence[Hashable]]) -> list[list[int]]:
+    parent = list(range(count))
+
+    def root(row: int) -> int:
+        while parent[row] != row:
+            parent[row] = row = parent[parent[row]]
+        return row
+
+    for values in ties:
+        first: dict[Hashable, int] = {}
+        for row, value in enumerate(values):
+            parent[root(row)] = root(first.setdefault(value, row))
+    groups = defaultdict(list)
+    for row in range(count):
+        groups[root(row)].append(row)
+    return list(groups.values())

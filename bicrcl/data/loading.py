@@ -1,0 +1,60 @@
+"""Images stream from disk in batches, decoded by threads while the caller computes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from itertools import chain
+from typing import Literal
+
+import numpy as np
+
+from bicrcl.data.imageset import Source
+from bicrcl.data.npz import ArrayRow
+from bicrcl.errors import BicrclError
+from bicrcl.images import ImageError, ImageLike, decode, simd
+from bicrcl.utils.iterators import map_ahead
+
+Decoded = np.ndarray | ImageError
+
+
+def settled_resize(setting: str) -> Literal["pillow", "simd"]:
+    """What the setting `resize` comes to on this machine."""
+    if setting == "auto":
+        return "simd" if simd.available() else "pillow"
+    if setting == "simd" and not simd.available():
+        raise BicrclError(
+            f'this model has resize = "simd", which needs: pip install {simd.PACKAGE}'
+        )
+    return "simd" if setting == "simd" else "pillow"
+
+
+def decode_ahead(
+    sources: Iterable[ImageLike | ArrayRow], size: int, ahead: int, resize: str = "pillow"
+) -> Iterator[Decoded]:
+    """Each image's pixels or error."""
+    return map_ahead(partial(_try_decode, size=size, resize=resize), sources, ahead)
+
+
+def pixel_batches(
+    batches: Sequence[Sequence[Source]], size: int, resize: str = "pillow"
+) -> Iterator[np.ndarray]:
+    """uint8 [batch, size, size, 3] for each list of images. An unreadable image is an error."""
+    ahead = 2 * max(map(len, batches), default=0)
+    decoded = decode_ahead(chain.from_iterable(batches), size, ahead, resize)
+    for sources in batches:
+        batch = []
+        for source, pixels in zip(sources, decoded, strict=False):
+            if isinstance(pixels, ImageError):
+                raise BicrclError(f"{source}: {pixels}")
+            batch.append(pixels)
+        yield np.stack(batch)
+
+
+def image_of(source: ImageLike | ArrayRow) -> ImageLike:
+    return source.array.read(source.row) if isinstance(source, ArrayRow) else source
+
+
+def _try_decode(source: ImageLike | ArrayRow, size: int, resize: str) -> Decoded:
+    try:
+        return decode(image_of(source), size, resize)
+    except ImageError as error:
+        return error

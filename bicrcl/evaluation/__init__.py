@@ -1,0 +1,1 @@
+"""Judging one model or an update, and the report on it."""

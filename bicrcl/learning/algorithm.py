@@ -1,0 +1,177 @@
+"""Algorithm 1: the conservative and the radical learner, task after task."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+
+from bicrcl.config import Config
+from bicrcl.data.imageset import ImageSet
+from bicrcl.learning.calibration import calibrate
+from bicrcl.learning.fitting import FeatureChunk, HeadFitter, feature_chunks
+from bicrcl.learning.sgd import SgdTrainer, drift_limit
+from bicrcl.learning.state import Context, RunState, Task, begin_task
+from bicrcl.metrics.records import image_counts
+from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
+from bicrcl.nn.encoder import Trunk
+from bicrcl.nn.fusion import gate_threshold
+from bicrcl.nn.network import Network
+from bicrcl.nn.ranges import observe, pool
+from bicrcl.utils.iterators import chunks, peek
+
+PROBE = 32  # images on which an adapter's drift is measured
+OBSERVED = 8  # images of each class from which int8 takes its ranges
+
+# The mean over a batch, given its trunk and its targets.
+TaskLoss = Callable[[Network, Context, Trunk, Tensor], Tensor]
+
+
+def learn_task(
+    network: Network,
+    state: RunState,
+    images: ImageSet,
+    classes: list[str],
+    context: Context,
+    *,
+    loss: TaskLoss | None = None,
+    replayed: ImageSet | None = None,
+) -> None:
+    """Algorithm 1, for one task. Baselines give another radical `loss`, or old images to replay."""
+    config = context.config
+    task = begin_task(state, images, classes, config.seed)
+    subset = adapter_subset(task.images + replayed if replayed else task.images, config)
+    conservative, radical = map(network.encoder.adapter, (CONSERVATIVE, RADICAL))
+
+    if task.number == 1:
+        train_adapter(network, CONSERVATIVE, alignment_loss, subset, task, context)  # Eq. 1
+        forward_transfer(conservative, radical)
+        network.radical_head.load_state_dict(network.conservative_head.state_dict())
+    else:
+        if config.forward_transfer:
+            forward_transfer(conservative, radical)
+        train_adapter(network, RADICAL, loss or radical_loss, subset, task, context)  # Eq. 3-5
+        consolidate(conservative, radical, config.ema_decay)  # Eq. 2
+    update_analytic_heads(network, state, task, context)  # Eq. 6-8, and the gate's Eq. 10
+    context.extractor.forget()
+
+
+def alignment_loss(network: Network, context: Context, trunk: Trunk, targets: Tensor) -> Tensor:
+    """Eq. 1."""
+    features = phi(network, context, trunk, CONSERVATIVE)
+    return cross_entropy(network.conservative_head(features), targets)
+
+
+def radical_loss(network: Network, context: Context, trunk: Trunk, targets: Tensor) -> Tensor:
+    """Eq. 5: the sum of Eq. 3 and Eq. 4, which the authors' code turns round."""
+    radical = phi(network, context, trunk, RADICAL)
+    if context.config.cross_loss == "paper":
+        crossed = network.radical_head(phi(network, context, trunk, CONSERVATIVE, gradient=False))
+    else:
+        crossed = network.conservative_head(radical)
+    return cross_entropy(network.radical_head(radical), targets) + cross_entropy(crossed, targets)
+
+
+def phi(
+    network: Network, context: Context, trunk: Trunk, learner: int, gradient: bool = True
+) -> Tensor:
+    """One learner's standardised features, [N, width]."""
+    with torch.set_grad_enabled(gradient):
+        return network.heads.standardise(context.extractor.branch(trunk, [learner])[:, 0])
+
+
+def adapter_subset(images: ImageSet, config: Config) -> ImageSet:
+    """The images that the adapter trains on. The analytic heads see them all."""
+    return images if config.adapter_images == "all" else images.evenly(config.adapter_images)
+
+
+def train_adapter(
+    network: Network, learner: int, loss: TaskLoss, images: ImageSet, task: Task, context: Context
+) -> None:
+    """With its cosine head."""
+    config = context.config
+    epochs = config.first_epochs if learner == CONSERVATIVE else config.later_epochs
+    if epochs == 0:
+        return
+    if not config.augment:
+        context.extractor.keep(images.sources)
+    imprint(network, learner, images, task, context)
+    adapter, head = network.encoder.adapter(learner), network.cosine_heads[learner]
+
+    def probe() -> Tensor:
+        batches = context.features(images.sources[:PROBE], [learner], "measuring drift", key=None)
+        return network.heads.standardise(torch.cat(list(batches)))
+
+    with drift_limit(adapter, probe, config.max_drift):
+        trainer = SgdTrainer(
+            partial(loss, network, context), [*adapter, *head.parameters()], context
+        )
+        task.record.losses = trainer.run(images, task.classes, epochs, task.random)
+
+
+def imprint(network: Network, learner: int, images: ImageSet, task: Task, context: Context) -> None:
+    """Give the cosine heads a row for each new class, from its mean feature."""
+    if not (new := images.of(task.record.new_classes)):
+        return
+    batches = context.features(new.sources, [learner], "imprinting", key="imprinting")
+    first, every = peek(feature_chunks(batches, new, task.classes, context))
+    _fit_standardiser(network, first, task, context.config)
+    sums = first.features.new_zeros(len(task.classes), network.encoder.width)
+    for chunk in every:
+        _add_to_classes(sums, network, chunk)
+    _add_missing_rows(network, sums)
+
+
+def update_analytic_heads(network: Network, state: RunState, task: Task, context: Context) -> None:
+    """From one pass over the task's unaugmented images."""
+    config, heads, counts = context.config, network.heads, image_counts(state.tasks)
+    running = network.distinct_adapters()
+    batches = context.features(task.images.sources, running, "fitting heads", key="fitting")
+    first, every = peek(feature_chunks(batches, task.images, task.classes, context))
+    _fit_standardiser(network, first, task, config)
+    if config.radical_statistics == "transferred":
+        # The radical head inherits the conservative sums, so its features must fit them.
+        heads.drift = (first.features[:, -1] - first.features[:, 0]).mean(0)
+    fitter = HeadFitter(
+        heads, running, state.statistics, task.images, counts, config, context.distributed
+    )
+    sums = first.features.new_zeros(len(task.classes), network.encoder.width)
+    for chunk in every:
+        fitter.add(chunk)
+        _add_to_classes(sums, network, chunk)
+    # A task with no training has not imprinted yet, and a later task will need its rows.
+    _add_missing_rows(network, sums)
+    fit = fitter.solve()
+    heads.weights, state.statistics, task.record.ridge = fit.weights, fit.kept, fit.ridges
+    # On images that a head was fitted to, the learners agree far more than they will in use.
+    _, disagreement = network.fusion.fused(fit.held_out.logits)
+    gate = gate_threshold(disagreement, config.gate_deviations) if len(disagreement) else 0
+    network.fusion.threshold.fill_(gate)
+    calibrate(network, state, fit.conservative, fit.trial, fit.held_out)
+
+
+def record_ranges(state: RunState, images: ImageSet, context: Context) -> None:
+    """After a task, while its images are at hand. Only export reads the ranges."""
+    sample = images.reshuffled(np.random.RandomState(context.config.seed)).per_class(OBSERVED)
+    extractor = context.extractor
+    passes = list(chunks(sample.sources, extractor.compute.batch_size))
+    with extractor.compute.autocast():
+        seen = observe(extractor.encoder, map(torch.from_numpy, extractor.pixels(passes)))
+    share = len(state.tasks[-1].images) / sum(len(task.images) for task in state.tasks)
+    state.ranges = pool(state.ranges, seen, share)
+
+
+def _fit_standardiser(network: Network, sample: FeatureChunk, task: Task, config: Config) -> None:
+    if config.standardise and task.number == 1:
+        network.heads.fit_standardiser(sample.features[:, 0])
+
+
+def _add_to_classes(sums: Tensor, network: Network, chunk: FeatureChunk) -> None:
+    sums.index_add_(0, chunk.targets, network.heads.standardise(chunk.features[:, -1]))
+
+
+def _add_missing_rows(network: Network, sums: Tensor) -> None:
+    for head in network.cosine_heads:
+        head.imprint(sums[len(head.weight) :])

@@ -1,0 +1,105 @@
+"""What learning works on beside the network: a run's state, one task, and the context."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bicrcl.config import Config
+from bicrcl.data.imageset import ImageSet, Source
+from bicrcl.learning.checkpoint import TaskCheckpoint
+from bicrcl.learning.distributed import DistributedContext
+from bicrcl.learning.features import FeatureExtractor
+from bicrcl.learning.statistics import Packed
+from bicrcl.metrics.records import TaskRecord, image_counts
+from bicrcl.nn.ranges import Ranges
+from bicrcl.utils.iterators import chunks
+
+QUANTILES = 128
+
+
+class Calibration(NamedTuple):
+    """What the sums cannot tell of the held-out images of earlier tasks."""
+
+    leverages: Tensor = torch.ones(QUANTILES)  # quantiles of them all; the sums give the mean
+    rivalry: Tensor = torch.tensor(0.5)  # of `LogitModel`, averaged over the tasks
+
+
+@dataclass
+class RunState:
+    """All that a run remembers but the network's weights. Its tensors are replaced, not changed."""
+
+    tasks: list[TaskRecord] = field(default_factory=list)
+    # By learner. The radical one is there only if it keeps sums of its own.
+    statistics: dict[str, Packed] = field(default_factory=dict)
+    calibration: Calibration = field(default_factory=Calibration)
+    ranges: Ranges = field(default_factory=dict)
+
+    @property
+    def classes(self) -> list[str]:
+        return list(image_counts(self.tasks))
+
+    def copy(self) -> "RunState":
+        return replace(self, tasks=copy.deepcopy(self.tasks))
+
+
+class Task(NamedTuple):
+    """The one that is being learnt."""
+
+    number: int
+    images: ImageSet  # in random order
+    classes: list[str]  # all so far
+    record: TaskRecord
+    random: np.random.RandomState
+
+
+def begin_task(state: RunState, images: ImageSet, classes: list[str], seed: int) -> Task:
+    """Add its record to the state. New classes take their indices in the order of `classes`.
+
+    Its randomness depends on the seed and the task's number alone, so that a run continued later
+    equals one made in a single call.
+    """
+    counts, known = Counter(images.labels), state.classes
+    record = TaskRecord([c for c in classes if c not in known], {c: counts[c] for c in classes})
+    state.tasks.append(record)
+    random = np.random.RandomState([seed, len(state.tasks)])
+    return Task(len(state.tasks), images.reshuffled(random), state.classes, record, random)
+
+
+@dataclass(frozen=True)
+class Context:
+    """How a task is learnt: its settings, where it computes, and what it saves on the way."""
+
+    config: Config
+    extractor: FeatureExtractor
+    distributed: DistributedContext = field(default_factory=DistributedContext)
+    checkpoint: TaskCheckpoint = field(default_factory=TaskCheckpoint)
+
+    def each_batch(
+        self,
+        key: str | None,
+        sources: Sequence[Source],
+        compute: Callable[[list[Source]], Iterator[Tensor]],
+        row: Tensor,
+    ) -> Iterator[Tensor]:
+        """One pass, shared among the processes and, if it has a key, kept in the checkpoint."""
+        batches = list(chunks(sources, self.extractor.compute.batch_size))
+        gathered = partial(self.distributed.map, compute=compute, row=row)
+        if key is None:
+            return gathered(batches)
+        return self.checkpoint.resumable(key, batches, gathered, row.device)
+
+    def features(
+        self, sources: Sequence[Source], learners: list[int], description: str, key: str | None
+    ) -> Iterator[Tensor]:
+        """φ [batch, learners, width] of the unaugmented images, in order."""
+        extractor = self.extractor
+        compute = partial(extractor.features, learners=learners, description=description)
+        row = torch.empty(len(learners), extractor.encoder.width, device=extractor.compute.device)
+        return self.each_batch(key, sources, compute, row)

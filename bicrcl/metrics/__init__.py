@@ -1,0 +1,1 @@
+"""Scores, and a run's history."""

@@ -1,0 +1,68 @@
+"""Accuracy of one model, and of a sequence of tasks. All figures are percentages."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from bicrcl.metrics.records import TaskRecord
+
+
+def share(part: float, whole: float) -> float | None:
+    return float(100 * part / whole) if whole else None
+
+
+def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
+    """Counts [true class, predicted class]."""
+    return np.bincount(truth * classes + predicted, minlength=classes**2).reshape(classes, classes)
+
+
+def accuracy(confusion: np.ndarray, rows: Sequence[int] | slice = slice(None)) -> float | None:
+    """Over the images of these true classes."""
+    return share(confusion.diagonal()[rows].sum(), confusion.sum(1)[rows].sum())
+
+
+def balanced_accuracy(confusion: np.ndarray) -> float | None:
+    """The mean recall of the classes that have images."""
+    return _mean([accuracy(confusion, [row]) for row in range(len(confusion))])
+
+
+def record_scores(tasks: Sequence[TaskRecord], confusion: np.ndarray) -> None:
+    """Give the last task its scores. Classes are indexed in the order they were learnt."""
+    ends = np.cumsum([len(task.new_classes) for task in tasks])
+    last = tasks[-1]
+    last.test_images = int(confusion.sum())
+    last.accuracy, last.balanced_accuracy = accuracy(confusion), balanced_accuracy(confusion)
+    last.accuracy_by_task = [
+        accuracy(confusion, slice(end - len(task.new_classes), end))
+        for task, end in zip(tasks, ends, strict=True)
+    ]
+
+
+def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
+    """The content of `metrics.json`.
+
+    Row t of the matrix holds, after task t, the accuracy on each task's classes so far.
+    Forgetting is the mean fall from a task's best earlier accuracy to its last.
+    """
+    matrix = [task.accuracy_by_task or [None] * (t + 1) for t, task in enumerate(tasks)]
+    falls = []
+    for column, last in enumerate(matrix[-1][:-1]):
+        earlier = [score for row in matrix[column:-1] if (score := row[column]) is not None]
+        if earlier and last is not None:
+            falls.append(max(earlier) - last)
+    scores = [task.accuracy for task in tasks]
+    return {
+        "acc_last": scores[-1],
+        "acc_avg": None if None in scores else _mean(scores),
+        "accuracy_matrix": matrix,
+        "forgetting": _mean(falls),
+        "tasks": [asdict(task) for task in tasks],
+    }
+
+
+def _mean(values: Sequence[float | None]) -> float | None:
+    present = [value for value in values if value is not None]
+    return fmean(present) if present else None

@@ -1,0 +1,31 @@
+"""What a run remembers of each task. It needs no NumPy, so a manifest is quick to read."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass
+class TaskRecord:
+    """What a run remembers of one task. Scores are None where there was no test image."""
+
+    new_classes: list[str]
+    images: dict[str, int]  # training images per class, known classes included
+    image_size: list[int] = field(default_factory=list)  # the median width and height on disk
+    fingerprints: dict[str, str] = field(default_factory=dict)  # of each class's images together
+    losses: list[float] = field(default_factory=list)  # one per epoch
+    ridge: list[float] = field(default_factory=list)  # β of each head that was solved
+    test_images: int = 0
+    accuracy: float | None = None  # over the test images of all classes seen so far
+    balanced_accuracy: float | None = None
+    accuracy_by_task: list[float | None] = field(default_factory=list)
+    evaluation: dict[str, Any] | None = None  # in full, for the newest task only
+    # Each change of labels that followed the task: old names to new ones, or to None if retired.
+    relabelled: list[dict[str, str | None]] = field(default_factory=list)
+
+
+def image_counts(tasks: Sequence[TaskRecord]) -> dict[str, int]:
+    """Every class in order, with its training images over all tasks."""
+    counts = sum((Counter(task.images) for task in tasks), Counter[str]())
+    return {name: counts[name] for task in tasks for name in task.new_classes}

@@ -1,0 +1,190 @@
+"""Load a frozen ViT from the Hugging Face hub or a folder."""
+
+import contextlib
+import fnmatch
+import hashlib
+import json
+import pickle
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import huggingface_hub
+import torch
+import yaml
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from timm.layers import Attention, resample_abs_pos_embed
+from timm.models.vision_transformer import Block, VisionTransformer
+from torch import nn
+
+from bicrcl.errors import BicrclError
+from bicrcl.nn.layouts import Colour, Layout, Weights, read_layout
+from bicrcl.utils.storage import read_json
+from bicrcl.utils.text import read_text
+
+# In order of preference. BiomedCLIP is published only as a `.bin` file.
+WEIGHT_FILES = (
+    "open_clip_model.safetensors",
+    "model.safetensors",
+    "model-*-of-*.safetensors",
+    "open_clip_pytorch_model.bin",
+    "pytorch_model.bin",
+)
+PAPER_IMAGE_SIZE = 224
+# Other libraries leave a model in the hub's cache without its card.
+LICENCES = {"google/vit-base-patch16-224": "apache-2.0", "facebook/dinov2-small": "apache-2.0"}
+
+
+@dataclass(frozen=True)
+class Backbone:
+    name: str  # a hub name, or a folder's absolute path
+    vit: VisionTransformer
+    mean: Colour
+    std: Colour
+    image_size: int
+    sha256: str  # of the kept weights and the colour statistics, whatever their layout
+    licence: str | None = None
+
+
+def load_backbone(
+    name: str,
+    depth: int | Literal["all", "two-thirds"] = "all",
+    image_size: int | Literal["auto"] = "auto",
+) -> Backbone:
+    """The first `depth` blocks, for images of this size (by default its own, up to 224)."""
+    local = Path(name).expanduser()
+    folder = local if local.is_dir() else _download(name)
+    try:
+        layout = read_layout(folder)
+        vit = _build(layout)
+        _keep_blocks(vit, depth)
+        weights = layout.rename(_read_weights(folder))
+        kept = {key: weights[key].float() for key in vit.state_dict()}
+        vit.load_state_dict(kept, assign=True)
+        size = _set_image_size(vit, image_size, layout.antialias)
+    except KeyError as error:
+        raise BicrclError(f"{name}: the backbone's config or weights lack {error}") from error
+    except (
+        OSError,
+        RuntimeError,
+        TypeError,
+        ValueError,
+        SafetensorError,
+        pickle.PickleError,
+    ) as error:
+        raise BicrclError(f"{name}: cannot be used as a backbone: {error}") from error
+    digest = hashlib.sha256(json.dumps([layout.mean, layout.std]).encode())
+    for key in sorted(kept):
+        digest.update(kept[key].contiguous().numpy().data)
+    name = str(local.resolve()) if local.is_dir() else name
+    vit.requires_grad_(False).eval()
+    return Backbone(
+        name, vit, layout.mean, layout.std, size, digest.hexdigest(), _licence(name, folder)
+    )
+
+
+def _licence(name: str, folder: Path) -> str | None:
+    """As its model card or timm's config states it."""
+    stated = None
+    with contextlib.suppress(BicrclError, ValueError, yaml.YAMLError):
+        if (card := read_text(folder / "README.md")).lstrip().startswith("---"):
+            stated = huggingface_hub.ModelCard(card, ignore_metadata_errors=True).data.get(
+                "license"
+            )
+    with contextlib.suppress(BicrclError):
+        config = read_json(folder / "config.json")
+        stated = stated or config.get("pretrained_cfg", config).get("license")
+    return ", ".join(stated) if isinstance(stated, list) else stated or LICENCES.get(name)
+
+
+def _download(name: str) -> Path:
+    """The cached copy if there is one, so that a run opens with no network."""
+    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name):
+        raise BicrclError(f"{name}: no such backbone folder, and not a hub name like owner/model")
+    for config in ("open_clip_config.json", "config.json"):
+        cached = huggingface_hub.try_to_load_from_cache(name, config)
+        if isinstance(cached, str) and _weight_files(Path(cached).parent):
+            return Path(cached).parent
+    try:
+        # The small files come first, so cached weights mean that the download is whole.
+        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "README.md"])
+        files = huggingface_hub.list_repo_files(name)
+        pattern = next((p for p in WEIGHT_FILES if fnmatch.filter(files, p)), "*.json")
+        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=pattern))
+    except Exception as error:  # the hub's client raises its HTTP library's errors too
+        cause = str(error).strip().partition("\n")[0]
+        raise BicrclError(
+            f"{name}: no such folder, and the download from the Hugging Face hub failed ({cause}). "
+            "Check the name and the network, or copy the model here and pass --backbone FOLDER"
+        ) from error
+    return folder
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    found = (sorted(folder.glob(pattern)) for pattern in WEIGHT_FILES)
+    return next((files for files in found if files), [])
+
+
+def _read_weights(folder: Path) -> Weights:
+    weights: Weights = {}
+    for file in _weight_files(folder):
+        if file.suffix == ".safetensors":
+            weights |= load_file(file)
+        else:
+            weights |= torch.load(file, map_location="cpu", weights_only=True)
+    if not weights:
+        raise ValueError(f"it holds none of {', '.join(WEIGHT_FILES)}")
+    return weights
+
+
+def _build(layout: Layout) -> VisionTransformer:
+    """An empty model, of the plain kind that `Encoder` computes."""
+    with torch.device("meta"):
+        vit = layout.build()
+    if type(vit) is not VisionTransformer or vit.cls_token is None or vit.pos_embed is None:
+        raise ValueError("it is not a ViT with a class token and position embeddings")
+    for block in vit.blocks:
+        if type(block) is not Block or type(block.attn) is not Attention:
+            raise ValueError("its blocks are not plain ViT blocks")
+        if getattr(block.attn, "gate", None) is not None:
+            raise ValueError("gated attention is not supported")
+    if vit.patch_embed.proj.in_channels != 3:
+        raise ValueError("it does not take three colour channels")
+    for unused in ("attn_pool", "fc_norm", "head"):
+        setattr(vit, unused, nn.Identity())
+    return vit
+
+
+def _keep_blocks(vit: VisionTransformer, depth: int | str) -> None:
+    blocks = len(vit.blocks)
+    keep = depth if isinstance(depth, int) else blocks if depth == "all" else round(2 * blocks / 3)
+    if keep > blocks:
+        raise ValueError(f"the depth is {keep}, but it has only {blocks} blocks")
+    vit.blocks = vit.blocks[:keep]
+
+
+def _set_image_size(vit: VisionTransformer, wanted: int | str, antialias: bool) -> int:
+    embed = vit.patch_embed
+    patch = embed.patch_size[0]
+    own = min(embed.img_size[0], PAPER_IMAGE_SIZE) // patch * patch
+    size = wanted if isinstance(wanted, int) else own
+    if size % patch:
+        lower = max(size // patch, 1) * patch
+        raise ValueError(
+            f"the image size {size} is not a multiple of its {patch} px patch; "
+            f"try {lower} or {lower + patch}"
+        )
+    assert vit.pos_embed is not None
+    vit.pos_embed = nn.Parameter(
+        resample_abs_pos_embed(
+            vit.pos_embed.detach(),
+            new_size=[size // patch] * 2,
+            old_size=list(embed.grid_size),
+            num_prefix_tokens=0 if vit.no_embed_class else vit.num_prefix_tokens,
+            antialias=antialias,
+        )
+    )
+    embed.set_input_size((size, size))
+    return size

@@ -1,0 +1,1 @@
+"""One call of training, and a run in memory and on disk."""

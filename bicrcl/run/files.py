@@ -1,0 +1,140 @@
+"""A run's files. They hold no image, file name or backbone weight, and no pickle."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from bicrcl.config import Config
+from bicrcl.errors import BicrclError
+from bicrcl.evaluation.report import REPORT, render_report
+from bicrcl.learning.state import Calibration, RunState
+from bicrcl.learning.statistics import folds_of
+from bicrcl.metrics.history import summarise
+from bicrcl.metrics.records import TaskRecord, image_counts
+from bicrcl.nn.network import Network
+from bicrcl.utils.storage import (
+    RUN_FORMAT,
+    RUN_MANIFEST,
+    atomic_folder,
+    checksum,
+    manifest,
+    verify_file,
+    write_json,
+    write_manifest,
+)
+from bicrcl.utils.validation import validated
+
+WEIGHTS, STATISTICS = "weights.safetensors", "statistics.safetensors"
+RANGES, CALIBRATION = "ranges.", "calibration."
+LEARNERS = ("conservative", "radical")
+Tensors = dict[str, Tensor]
+
+
+def learnt_tensors(network: Network, state: RunState) -> Tensors:
+    """All that learning sets, but for the statistics, by its name in the file."""
+    tensors = _network_tensors(network) | _named(CALIBRATION, state.calibration._asdict())
+    return tensors | _named(RANGES, state.ranges)
+
+
+def restore(network: Network, tasks: list[TaskRecord], tensors: Tensors) -> RunState:
+    """Give a new network these weights. Returns the state that goes with it, but for statistics."""
+    ranges, calibration = (
+        {name: tensor.clone() for name, tensor in _part(prefix, tensors).items()}
+        for prefix in (RANGES, CALIBRATION)
+    )
+    state, heads = RunState(tasks, {}, Calibration(**calibration), ranges), network.heads
+    heads.weights = heads.weights.new_zeros(2, heads.width, classes := len(state.classes))
+    for head in network.cosine_heads:
+        head.imprint(head.weight.new_zeros(classes, network.encoder.width))
+    for name, target in _network_tensors(network).items():
+        if (shape := tensors[name].shape) != target.shape:
+            raise TypeError(f"{name} has shape {list(shape)}, not {list(target.shape)}")
+        target.copy_(tensors[name])
+    return state
+
+
+def write_run(
+    folder: Path, network: Network, state: RunState, facts: dict[str, Any], report: bool
+) -> None:
+    """`facts` go into the manifest."""
+    tasks = state.tasks
+    statistics: Tensors = {}
+    description = {"format": RUN_FORMAT, "classes": state.classes, **facts}
+    description["tasks"] = [asdict(task) for task in tasks]
+    for learner, packed in state.statistics.items():
+        statistics |= _named(f"{learner}.", packed)
+    with atomic_folder(folder) as draft:
+        write_json(metrics := draft / "metrics.json", summarise(tasks))
+        if report:
+            (draft / REPORT).write_bytes(render_report(tasks, tasks[-1].evaluation))
+        for name, tensors in ((WEIGHTS, learnt_tensors(network, state)), (STATISTICS, statistics)):
+            try:
+                save_file({key: t.cpu().contiguous() for key, t in tensors.items()}, draft / name)
+            except SafetensorError as error:
+                raise OSError(str(error)) from error
+            (draft / name).chmod(metrics.stat().st_mode)  # safetensors ignores umask
+        sha256 = {name: checksum(draft / name) for name in (WEIGHTS, STATISTICS)}
+        write_manifest(draft / RUN_MANIFEST, description | {"sha256": sha256})
+
+
+def read_run(folder: Path, network: Network, config: Config) -> RunState:
+    """Into a new network. The statistics are only mapped, since only learning needs them."""
+    with manifest(folder / RUN_MANIFEST, RUN_FORMAT) as content:
+        for name in (WEIGHTS, STATISTICS):
+            verify_file(folder / name, content["sha256"][name])
+        tasks = [validated(TaskRecord, task) for task in content["tasks"]]
+        weights, packed = _map(folder / WEIGHTS), _map(folder / STATISTICS)
+        if content["format"] == 1:
+            weights = _network_tensors(network) | weights
+            _upgrade(config, tasks, packed)
+        state = restore(network, tasks, weights)
+    state.statistics = {name: sums for name in LEARNERS if (sums := _part(f"{name}.", packed))}
+    return state
+
+
+def _network_tensors(network: Network) -> Tensors:
+    state = network.state_dict(keep_vars=True)
+    tensors = {name: tensor for name, tensor in state.items() if not name.startswith("encoder.")}
+    for learner, name in enumerate(LEARNERS):
+        for block, mlp in enumerate(network.encoder.mlps, network.encoder.first_adapted):
+            tensors[f"{name}_adapter.{block}.down"] = mlp.down[learner]
+            tensors[f"{name}_adapter.{block}.up"] = mlp.up[learner]
+    return tensors
+
+
+def _named(prefix: str, tensors: Tensors) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _part(prefix: str, tensors: Tensors) -> Tensors:
+    return {k.removeprefix(prefix): t for k, t in tensors.items() if k.startswith(prefix)}
+
+
+def _upgrade(config: Config, tasks: list[TaskRecord], packed: Tensors) -> None:
+    """Format 1 was not calibrated, and stays so until it learns. Its masses follow from counts."""
+    classes = list(image_counts(tasks))
+    mass, seen = np.zeros((2, len(classes))), Counter[str]()
+    for number, task in enumerate(tasks):
+        twice = config.radical_statistics == "shared" and number > 0 and bool(task.losses)
+        for name, count in task.images.items():
+            sizes = np.bincount(folds_of(seen[name] + np.arange(count)), minlength=2) * (1 + twice)
+            seen[name] += count
+            mass[:, classes.index(name)] += sizes / (seen[name] if config.balance_classes else 1)
+    for learner in LEARNERS:
+        if f"{learner}.gram" in packed:
+            packed[f"{learner}.mass"] = torch.tensor(mass)
+            packed[f"{learner}.total"] = torch.tensor(mass.sum(1))
+
+
+def _map(path: Path) -> Tensors:
+    try:
+        return load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise BicrclError(f"{path}: missing or damaged: {error}") from error

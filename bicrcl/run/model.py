@@ -1,0 +1,185 @@
+"""A run in memory: it learns, predicts and saves."""
+
+import copy
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from bicrcl.config import Config, continued_config
+from bicrcl.data.imageset import ImageSet, Source
+from bicrcl.data.loading import settled_resize
+from bicrcl.errors import BicrclError, Diverged
+from bicrcl.learning.algorithm import learn_task, record_ranges
+from bicrcl.learning.checkpoint import TaskCheckpoint
+from bicrcl.learning.distributed import DistributedContext
+from bicrcl.learning.features import FeatureExtractor, Runner
+from bicrcl.learning.regrouping import regroup
+from bicrcl.learning.state import Context, RunState
+from bicrcl.metrics.assessment import assess
+from bicrcl.metrics.history import record_scores, summarise
+from bicrcl.metrics.relabelling import Changes, Renames, plan_changes
+from bicrcl.metrics.scores import FIGURES, Scores
+from bicrcl.nn.backbone import load_backbone
+from bicrcl.nn.compute import Compute
+from bicrcl.nn.network import Network
+from bicrcl.run.files import learnt_tensors, read_run, restore, write_run
+from bicrcl.run.scenario import DataOptions, Scenario, ScenarioBuilder
+from bicrcl.runtime.predictor import LocalPredictor
+from bicrcl.utils.progress import log
+from bicrcl.utils.storage import PathLike, read_run_manifest
+
+
+class Model(LocalPredictor):
+    """Made by `bicrcl.train` or `bicrcl.load`.
+
+    It learns on copies of its network and state, and takes them only once they are whole.
+    """
+
+    network: Network
+    state: RunState
+    running: list[int]  # the learners
+    runner: Runner | None  # made on first use, and again after every change
+    job: dict[str, Any] | None  # the digest of the call of `train` that made it, until it changes
+
+    def __init__(self, config: Config, device: str = "auto", precision: str = "auto") -> None:
+        self.compute = Compute.choose(device, precision, training=False)
+        self._training = Compute.choose(device, config.precision, training=True)
+        backbone = load_backbone(config.backbone, config.depth, config.image_size)
+        self.backbone_sha256, self.backbone_licence = backbone.sha256, backbone.licence
+        self.image_size, self.batch_size = backbone.image_size, self.compute.batch_size
+        network = Network(backbone, config).to(self.compute.device)
+        # A run stores what its open-ended settings came to.
+        self.config = replace(
+            config,
+            backbone=backbone.name,
+            depth=network.encoder.depth,
+            image_size=backbone.image_size,
+            resize=settled_resize(config.resize),
+            projection=network.heads.projection.shape[1],
+        )
+        self.resize = self.config.resize
+        self._commit(network, RunState())
+
+    @classmethod
+    def open(
+        cls,
+        run: PathLike,
+        device: str = "auto",
+        precision: str = "auto",
+        *,
+        backbone: PathLike | None = None,
+    ) -> "Model":
+        config = continued_config(Path(run), None, {"backbone": backbone})
+        return cls(config, device, precision).load(Path(run))
+
+    def load(self, run: Path) -> "Model":
+        """Fill a new model from a run."""
+        manifest = read_run_manifest(run)
+        if manifest["backbone_sha256"] != self.backbone_sha256:
+            raise BicrclError(
+                f"{run}: was trained on other weights than {self.config.backbone} now holds; "
+                "--backbone FOLDER names a copy of the original"
+            )
+        self._commit(self.network, read_run(run, self.network, self.config))
+        self.job = manifest.get("job")
+        return self
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The content of `metrics.json`."""
+        return summarise(self.tasks)
+
+    @property
+    def extractor(self) -> FeatureExtractor:
+        return FeatureExtractor(self.network.encoder, self.resize, self.compute)
+
+    def learn(self, data: PathLike, **options: Any) -> "Model":
+        """Learn new classes, more images of known ones, or both. No old image is needed.
+
+        The options are those of `bicrcl-train` that are about the data, such as `tasks` or `test`.
+        If it is interrupted or fails, the model is as it was.
+        """
+        scenario = ScenarioBuilder(data, DataOptions(**options), self.config.seed).build(self.tasks)
+        draft = copy.copy(self)
+        for classes in scenario.tasks:
+            draft.learn_task(scenario, classes, DistributedContext(), TaskCheckpoint())
+        self._commit(draft.network, draft.state)
+        return self
+
+    def relabel(
+        self, rename: Renames | None = None, retire: Iterable[str] | str | None = None
+    ) -> "Model":
+        """Rename, merge or retire classes, with no image. `rename` maps old names to new ones."""
+        self.apply(plan_changes(self.classes, rename, retire))
+        return self
+
+    def apply(self, changes: Changes) -> None:
+        if changes:
+            regroup(network := self.network.copy(), state := self.state.copy(), changes)
+            self._commit(network, state)
+
+    def learn_task(
+        self,
+        scenario: Scenario,
+        classes: list[str],
+        distributed: DistributedContext,
+        checkpoint: TaskCheckpoint,
+    ) -> None:
+        network, state, images = self.network.copy(), self.state.copy(), scenario.train.of(classes)
+        log.info("Learning task %d on %s", len(state.tasks) + 1, self._training)
+        extractor = FeatureExtractor(network.encoder, self.resize, self._training)
+        context = Context(self.config, extractor, distributed, checkpoint)
+        learn_task(network, state, images, classes, context)
+        record_ranges(state, images, context)
+        for earlier in state.tasks:
+            earlier.evaluation = None
+        record = state.tasks[-1]
+        record.image_size, record.fingerprints = images.describe(classes)
+        self._commit(network, state)
+        if seen := scenario.test.of(self.classes):
+            record.evaluation = self._test(seen, context)
+            record_scores(self.tasks, np.array(record.evaluation["confusion"]))
+            log.info("Accuracy %.2f on %d test images", record.accuracy, record.test_images)
+
+    def save(self, out: PathLike, report: bool = True) -> None:
+        """Write a run, whole or not at all. `out` must be new or empty."""
+        facts = {"config": asdict(self.config), "backbone_sha256": self.backbone_sha256}
+        write_run(Path(out), self.network, self.state, facts | {"job": self.job}, report)
+
+    @torch.inference_mode()
+    def scores(self, pixels: np.ndarray) -> Scores:
+        self.runner = self.runner or self.extractor.runner(self.running)
+        outputs = self.network(self.runner(torch.tensor(pixels)), self.running)
+        return Scores.of(*(output.cpu().numpy() for output in outputs))
+
+    def on_cpu(self) -> "Model":
+        """A model that predicts as this one does, on the CPU in fp32."""
+        if self.compute == Compute(torch.device("cpu"), torch.float32):
+            return self
+        model, tensors = Model(self.config, "cpu"), learnt_tensors(self.network, self.state)
+        model._commit(model.network, restore(model.network, self.tasks, tensors))
+        return model
+
+    def _test(self, images: ImageSet, context: Context) -> dict[str, Any]:
+        """The scores travel as rows of one tensor, for the checkpoint and the other processes."""
+        device, classes = self.compute.device, len(self.classes)
+
+        def rows(sources: list[Source]) -> Iterator[torch.Tensor]:
+            for scores in self.score_all(sources, "scoring"):
+                if not np.isfinite(scores.probabilities).all():
+                    raise Diverged("the test images give NaN")
+                yield torch.from_numpy(np.column_stack(scores[:-1])).to(device)
+
+        row = torch.empty(classes + len(FIGURES), device=device)
+        found = torch.cat(list(context.each_batch("testing", images.sources, rows, row))).cpu()
+        scores = Scores(found.numpy()[:, :classes], *found.numpy()[:, classes:].T)
+        return assess(self.classes, images.targets(self.classes), scores)
+
+    def _commit(self, network: Network, state: RunState) -> None:
+        fresh = {"network": network, "state": state, "tasks": state.tasks, "classes": state.classes}
+        fresh |= {"running": network.distinct_learners(), "runner": None, "job": None}
+        vars(self).update(fresh)  # in one step, which Ctrl-C cannot split

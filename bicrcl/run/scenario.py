@@ -1,0 +1,181 @@
+"""What one call is to learn: its tasks, its images read once, and its risks named."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bicrcl.data.datasets import READING, read_dataset
+from bicrcl.data.holdout import hold_out
+from bicrcl.data.imageset import ImageSet, known_images
+from bicrcl.data.scanning import ScannedImages, scan_images, warn_of_copies
+from bicrcl.errors import BicrclError, suggestion
+from bicrcl.metrics.records import TaskRecord, image_counts
+from bicrcl.utils.names import check_names, composed
+from bicrcl.utils.progress import log
+from bicrcl.utils.storage import PathLike
+
+HOLDOUT = 0.2
+FEW_IMAGES = 10
+UNLIKE = 1.5  # times the earlier width or height
+
+
+@dataclass(frozen=True)
+class Scenario:
+    tasks: list[list[str]]
+    train: ScannedImages
+    test: ScannedImages  # may be empty
+
+
+@dataclass(frozen=True)
+class DataOptions:
+    """The options of `bicrcl-train` that are about one call's data, not about the model."""
+
+    tasks: int | None = None
+    task_sizes: Sequence[int] | None = None
+    class_order: Sequence[str] | None = None
+    images: PathLike | None = None
+    test: PathLike | None = None
+    image_column: str | None = None
+    label_column: str | None = None
+    frame: int | None = None
+    holdout: float | None = None
+    group_by: str | None = None
+    skip_unreadable: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        paths = {"images": self.images, "test": self.test}
+        absolute = {key: path and str(Path(path).absolute()) for key, path in paths.items()}
+        return {key: np.array(v).tolist() for key, v in (vars(self) | absolute).items()}
+
+
+class ScenarioBuilder:
+    """It lists the images when it is made, so that mistakes show early. `build` reads them."""
+
+    def __init__(self, data: PathLike, options: DataOptions, seed: int) -> None:
+        reading = {name: getattr(options, name) for name in (*READING, "group_by")}
+        dataset = read_dataset(data, **reading)
+        other = dataset if options.test is None else read_dataset(options.test, **reading)
+        self.name, self.test_name, self.options, self.seed = data, other.path, options, seed
+        self.train, self.groups = dataset.part("train"), dataset.groups | other.groups
+        self.test = dataset.parts.get("test") if options.test is None else other.part("test")
+        self.holdout = holdout = options.holdout
+        if holdout is not None and not 0 < holdout < 1:
+            raise BicrclError(f"--holdout is a share between 0 and 1, such as 0.2, not {holdout}")
+        if holdout and self.test is not None:
+            raise BicrclError(f"{other.path}: already gives test images, so leave out --holdout")
+        if options.group_by is not None and self.test is None:
+            self.holdout = holdout or HOLDOUT
+        division = options.tasks, options.task_sizes, options.class_order
+        self.tasks = plan_tasks(self.train.classes, seed, *division)
+
+    def build(self, earlier: list[TaskRecord]) -> Scenario:
+        """`earlier` is what the model had learnt before this call."""
+        known = list(image_counts(earlier))
+        classes = list(dict.fromkeys([*known, *self.train.classes]))
+        check_names(classes, f"{self.name}, with the classes already learnt")
+        scored = ImageSet([], [])
+        if self.test is not None:
+            scored = known_images(self.test, classes, self.test_name)
+        train, test = scan_images([self.train, scored], self.options.skip_unreadable)
+        if lost := sorted(set(self.train.labels) - set(train.labels)):
+            raise BicrclError(f"{self.name}: no image of {', '.join(lost)} can be read")
+        warn_of_copies(train, test)
+        train, test = self._settle_test(train, test)
+        if test and (lacking := ", ".join(sorted(set(classes) - set(test.labels)))):
+            log.warning("%s: no test image, and so no score, for %s", self.test_name, lacking)
+        if not test:
+            log.info("There are no test images. To score on some of these, pass --holdout 0.2")
+        warn_of_oddities(train, self.tasks, earlier)
+        log.info("Known classes: %s", ", ".join(known) or "none")
+        for number, names in enumerate(self.tasks, len(earlier) + 1):
+            new = ", ".join(name for name in names if name not in known) or "none"
+            again = ", ".join(name for name in names if name in known) or "none"
+            count = len(train.of(names))
+            log.info("Task %d, %d images. New: %s. Known: %s.", number, count, new, again)
+        return Scenario(self.tasks, train, test)
+
+    def _settle_test(
+        self, train: ScannedImages, test: ScannedImages
+    ) -> tuple[ScannedImages, ScannedImages]:
+        ours, theirs = ([self.groups[s] for s in p.sources if self.groups] for p in (train, test))
+        if self.holdout:
+            train, test = hold_out(train, self.holdout, self.seed, train.digests, ours)
+            log.info("Holding out %d images to score on", len(test))
+        elif shared := len(set(ours) & set(theirs)):
+            log.warning(
+                "%d groups have both training and test images, which flatters the scores", shared
+            )
+        return train, test
+
+
+def warn_of_oddities(
+    train: ScannedImages, plan: list[list[str]], earlier: list[TaskRecord]
+) -> None:
+    """Rare classes, and tasks that repeat an earlier one or look unlike them."""
+    counts = Counter(image_counts(earlier)) + Counter(train.labels)
+    if few := [f"{name} ({counts[name]})" for name in train.classes if counts[name] < FEW_IMAGES]:
+        log.warning(
+            "under %d training images, so expect a low recall: %s", FEW_IMAGES, ", ".join(few)
+        )
+    sizes = [task.image_size for task in earlier]
+    for classes in plan:
+        size, fingerprints = train.describe(classes)
+        for number, task in enumerate(earlier, 1):
+            if again := [c for c in classes if fingerprints[c] in task.fingerprints.values()]:
+                log.warning(
+                    "task %d has already learnt these very images, which will now count twice: %s",
+                    number,
+                    ", ".join(again),
+                )
+        if sizes and all(np.abs(np.log(np.divide(size, s))).max() > np.log(UNLIKE) for s in sizes):
+            log.warning(
+                "the images of %s are typically %d x %d, unlike the earlier tasks' %d x %d; "
+                "the model may learn the camera in place of the disease",
+                ", ".join(classes),
+                *size,
+                *sizes[-1],
+            )
+        sizes.append(size)
+
+
+def plan_tasks(
+    classes: Sequence[str],
+    seed: int,
+    tasks: int | None = None,
+    task_sizes: Sequence[int] | None = None,
+    class_order: Sequence[str] | None = None,
+) -> list[list[str]]:
+    """Each task's classes. Tasks are as equal as possible, the larger first."""
+    if class_order is None:
+        order = [classes[i] for i in np.random.RandomState(seed).permutation(len(classes))]
+    else:
+        order = [composed(str(name)) for name in class_order]
+        _check_order(order, classes)
+    if task_sizes is None:
+        tasks = 1 if tasks is None else tasks
+        if not 1 <= tasks <= len(order):
+            raise BicrclError(f"--tasks must be from 1 to the {len(order)} classes, not {tasks}")
+        task_sizes = [len(part) for part in np.array_split(order, tasks)]
+    elif tasks not in (None, len(task_sizes)):
+        raise BicrclError(f"--tasks is {tasks}, but --task-sizes names {len(task_sizes)} tasks")
+    elif sum(task_sizes) != len(order) or min(task_sizes) < 1:
+        raise BicrclError(
+            f"--task-sizes must be positive and add up to the {len(order)} classes; "
+            f"found {list(task_sizes)}"
+        )
+    ends = np.cumsum(task_sizes)
+    return [order[end - size : end] for size, end in zip(task_sizes, ends, strict=True)]
+
+
+def _check_order(order: Sequence[str], classes: Sequence[str]) -> None:
+    for name, count in Counter(order).items():
+        if name not in classes:
+            raise BicrclError(f"--class-order: no class {name!r}; {suggestion(name, classes)}")
+        if count > 1:
+            raise BicrclError(f"--class-order names {name!r} more than once")
+    if missing := [name for name in classes if name not in order]:
+        raise BicrclError(f"--class-order leaves out {', '.join(missing)}")

@@ -1,0 +1,1 @@
+"""A bundle, local or served. Nothing here imports PyTorch."""

@@ -1,0 +1,90 @@
+"""A bundle's runtime, on ONNX Runtime or TensorRT. Nothing here imports PyTorch."""
+
+from typing import Protocol
+
+import numpy as np
+
+from bicrcl.data.loading import settled_resize
+from bicrcl.errors import BicrclError
+from bicrcl.metrics.scores import Scores
+from bicrcl.runtime.cascade import cascade
+from bicrcl.runtime.manifest import ENGINES, GRAPHS
+from bicrcl.runtime.predictor import LocalPredictor
+from bicrcl.runtime.sessions import LoadError, Session, has_cuda
+from bicrcl.runtime.versions import MAX_BATCH_SIZE, Version
+from bicrcl.utils.hardware import check_device, cores
+from bicrcl.utils.progress import log
+
+
+class Graph(Protocol):
+    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]: ...
+
+
+class Bundle(LocalPredictor):
+    """Made by `bicrcl.load`. On the CPU, even a bundle for TensorRT runs its ONNX graphs."""
+
+    def __init__(self, version: Version, device: str = "auto") -> None:
+        check_device(device)
+        self.version, self.manifest = version, (manifest := version.manifest)
+        version.verify()
+        self.classes, self.tasks = list(manifest.classes), manifest.tasks
+        self.image_size, self.resize = manifest.image_size, settled_resize(manifest.resize)
+        self.graphs: dict[str, Graph] = {
+            step: Session(version.graph(step), cores(), split=step == "encoder") for step in GRAPHS
+        }
+        self.device, self.runtime = "cpu", "ONNX Runtime"
+        if device != "cpu" and self.manifest.target == "tensorrt":
+            from bicrcl.runtime.engines import open_engines
+
+            self.graphs |= open_engines(version)
+            self.device, self.runtime = "cuda", "TensorRT"
+        elif device != "cpu":
+            self._try_cuda(insist=device == "cuda")
+        if isinstance(heads := self.graphs["heads"], Session):
+            heads.open_meanwhile()  # it takes as long to load as the encoder
+        self.batch_size = MAX_BATCH_SIZE if self.device == "cuda" else 4 * cores()
+
+    def scores(self, pixels: np.ndarray) -> Scores:
+        (logits, unfamiliarity), ran = self.heads(pixels, self.manifest.always_run), None
+        if self.manifest.learners == "cascade":
+            logits, ran = cascade(
+                logits, lambda rows: self.heads(pixels[rows], [1])[0], self.manifest.margin
+            )
+        probabilities, disagreement = self.run("fusion", logits=logits)
+        return Scores.of(logits, probabilities, disagreement, unfamiliarity, ran)
+
+    def heads(self, pixels: np.ndarray, learners: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Logits and unfamiliarity. The graphs of format 1 give only the first."""
+        learner = np.tile(np.array(learners, np.int32), (len(pixels), 1))
+        (features,) = self.run("encoder", pixels=pixels, learner=learner)
+        logits, *more = self.run("heads", features=features, learner=learner)
+        return logits, more[0] if more else np.zeros((len(pixels), 1), np.float32)
+
+    def run(self, step: str, **inputs: np.ndarray) -> list[np.ndarray]:
+        try:
+            return self.graphs[step].run(inputs)
+        except LoadError as error:
+            raise BicrclError(f"{self.version.graph(step)}: cannot be loaded: {error}") from error
+
+    def _try_cuda(self, insist: bool) -> None:
+        if (self.manifest.precision, self.manifest.target) == ("int8", "onnx"):
+            if insist:
+                raise BicrclError(
+                    f"{self.version}: its int8 is for a CPU; export for --device cuda"
+                )
+            return
+        problem = "needs onnxruntime-gpu, installed in place of onnxruntime"
+        if has_cuda():
+            sessions = {s: Session(self.version.graph(s), cores(), gpu=True) for s in ENGINES}
+            problem = "ONNX Runtime could not start CUDA"
+            try:
+                if all(session.on_gpu for session in sessions.values()):
+                    self.graphs |= sessions
+                    self.device = "cuda"
+                    return
+            except LoadError as error:
+                problem += f": {error}"
+        if insist:
+            raise BicrclError(f"--device cuda: {problem}")
+        if has_cuda() or self.manifest.device == "cuda":
+            log.warning("%s runs on the CPU. For a GPU: %s", self.version, problem)

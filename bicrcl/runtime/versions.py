@@ -1,0 +1,122 @@
+"""A bundle's layout on disk. docs/formats.md draws it."""
+
+import re
+from dataclasses import asdict, dataclass
+from functools import lru_cache
+from pathlib import Path
+
+from bicrcl.errors import BicrclError
+from bicrcl.runtime.manifest import Index, Manifest
+from bicrcl.utils.storage import (
+    BUNDLE_FORMAT,
+    BUNDLE_MANIFEST,
+    PathLike,
+    manifest,
+    verify_file,
+    write_manifest,
+)
+from bicrcl.utils.validation import validated
+
+MAX_BATCH_SIZE = 64  # of Triton's configs and TensorRT's profiles
+
+
+def split_version(path: PathLike) -> tuple[Path, int | None]:
+    """`BUNDLE@3` → the folder and 3. A folder that really has such a name is taken as it is."""
+    path = Path(path)
+    named = re.fullmatch(r"(.+)@([0-9]{1,9})", str(path))
+    return (Path(named[1]), int(named[2])) if named and not path.exists() else (path, None)
+
+
+def read_index(bundle: Path) -> Index:
+    if not (bundle / BUNDLE_MANIFEST).is_file():
+        raise BicrclError(f"{bundle}: not a bundle; bicrcl-export makes one from a run")
+    with manifest(bundle / BUNDLE_MANIFEST, BUNDLE_FORMAT) as content:
+        return validated(Index, content)
+
+
+@lru_cache(maxsize=32)
+def _read_manifest(path: Path, stamp: object) -> Manifest:
+    with manifest(path, BUNDLE_FORMAT) as content:
+        return validated(Manifest, content)
+
+
+def stamp(path: Path) -> tuple[int, ...] | None:
+    """It changes whenever the file does."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_ctime_ns, status.st_size
+
+
+def version_numbers(bundle: Path) -> list[int]:
+    names = (path.stem for path in (bundle / "versions").glob("*.json"))
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+@dataclass(frozen=True)
+class Version:
+    """One version of a bundle. Its graphs and Python steps never change once written."""
+
+    bundle: Path
+    name: str
+    number: int
+
+    @classmethod
+    def find(cls, path: PathLike) -> "Version":
+        """The version that `BUNDLE@N` names, or else the live one."""
+        bundle, number = split_version(path)
+        index = read_index(bundle)
+        if number is not None and number not in (numbers := version_numbers(bundle)):
+            choices = ", ".join(map(str, numbers))
+            raise BicrclError(f"{bundle}: has no version {number}; it has {choices}")
+        return cls(bundle, index.name, index.live if number is None else number)
+
+    def __str__(self) -> str:
+        return f"{self.bundle}@{self.number}"
+
+    @property
+    def repository(self) -> Path:
+        return self.bundle / "triton"
+
+    @property
+    def shelf(self) -> Path:
+        """Where its steps wait while Triton is not to load them."""
+        return self.bundle / "versions" / str(self.number)
+
+    @property
+    def manifest_path(self) -> Path:
+        return self.bundle / "versions" / f"{self.number}.json"
+
+    @property
+    def manifest(self) -> Manifest:
+        return _read_manifest(self.manifest_path, stamp(self.manifest_path))
+
+    def save_manifest(self, manifest: Manifest) -> None:
+        write_manifest(self.manifest_path, asdict(manifest))
+
+    def step(self, step: str) -> str:
+        """A Triton model's name. It holds the version, so that versions can never mix."""
+        return f"{self.name}_{step}_v{self.number}"
+
+    def folder(self, step: str) -> Path:
+        served = self.repository / self.step(step)
+        return served if served.exists() else self.shelf / self.step(step)
+
+    def files(self, step: str) -> Path:
+        return self.folder(step) / "1"
+
+    def graph(self, step: str) -> Path:
+        return self.files(step) / "model.onnx"
+
+    def engine(self, step: str, builder: str) -> Path:
+        """Triton's backend cannot load an engine from tensorrt-rtx, so that one stays outside."""
+        if builder == "tensorrt":
+            return self.files(step) / "model.plan"
+        return self.shelf / f"{step}.rtx.plan"
+
+    def verify(self) -> None:
+        """Compare every step's files with the checksums from their export."""
+        for step, files in self.manifest.sha256.items():
+            for name, expected in files.items():
+                verify_file(self.files(step) / name, expected)

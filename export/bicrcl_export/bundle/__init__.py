@@ -1,0 +1,1 @@
+"""A bundle's steps, configs, engines and versions. Nothing here imports PyTorch."""

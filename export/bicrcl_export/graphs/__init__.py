@@ -1,0 +1,1 @@
+"""From a run's modules to ONNX graphs."""

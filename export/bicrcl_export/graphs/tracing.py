@@ -1,0 +1,166 @@
+"""The encoder, heads and fusion as ONNX, traced from the modules that training uses."""
+
+import logging
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnxscript import optimizer
+from torch import Tensor, nn
+
+from bicrcl.nn.encoder import Encoder
+from bicrcl.nn.fold import fold, to_half_precision
+from bicrcl.nn.fusion import Fusion
+from bicrcl.nn.heads import AnalyticHeads
+from bicrcl.nn.network import Network
+from bicrcl.nn.ranges import Ranges
+from bicrcl.runtime.manifest import ENGINES, GRAPHS
+from bicrcl.runtime.versions import Version
+from bicrcl.utils.progress import log
+from bicrcl_export.graphs.layers import with_patch_product, with_traced_attention
+from bicrcl_export.graphs.quantise import quantise
+
+OPSET = 20  # the newest that every ONNX Runtime and TensorRT we support can read
+LARGE = 100_000  # weights in a matrix that is worth storing small
+
+
+def write_encoder(
+    network: Network, ranges: Ranges, version: Version, precision: str, target: str
+) -> None:
+    log.info("Tracing the graphs in %s", precision)
+    size = network.encoder.image_size
+    pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
+    learner = torch.zeros(3, 2, dtype=torch.int32)
+    encoder = _encoder(network.encoder, ranges, precision, target)
+    model = _trace(encoder, ["features"], pixels=pixels, learner=learner)
+    if precision != "fp32":
+        for value in list(model.graph.initializers.values()):
+            if value.dtype == ir.DataType.FLOAT and value.const_value.size >= LARGE:  # type: ignore[union-attr]
+                _store_small(value, "fp16")
+    _save(model, version, "encoder")
+
+
+def write_heads(
+    heads: AnalyticHeads, fusion: Fusion, version: Version, precision: str, target: str
+) -> None:
+    learner = torch.zeros(3, 2, dtype=torch.int32)
+    features = torch.zeros(3, 2, len(heads.projection))
+    model = _trace(heads, ["logits", "unfamiliarity"], features=features, learner=learner)
+    if precision != "fp32":
+        # TensorRT takes an int8 constant only as a quantised weight.
+        stored = "fp16" if target == "tensorrt" else precision
+        _store_small(model.graph.initializers["projection"], stored)
+    _save(model, version, "heads")
+    logits = torch.zeros(3, 2, heads.weights.shape[-1])
+    _save(_trace(fusion, ["probabilities", "disagreement"], logits=logits), version, "fusion")
+
+
+def copy_graphs(source: Version, target: Version, learners: list[int] | None) -> None:
+    """With `learners`, the input `learner` may be left out, and they run on every image."""
+    for step in GRAPHS:
+        model = ir.load(source.graph(step))
+        if learners is not None and step in ENGINES:
+            _give_default(model.graph, learners)
+        _save(model, target, step)
+
+
+def _give_default(graph: ir.Graph, learners: list[int]) -> None:
+    """An input that is also an initializer is optional. TensorRT takes it for a constant."""
+    rows, learner = graph.inputs
+    one = ir.node("Constant", [], {"value_ints": [1]}, name="learner.one")
+    count = ir.node("Shape", [rows], {"end": 1}, name="learner.count")
+    shape = ir.node("Concat", [*count.outputs, *one.outputs], {"axis": 0}, name="learner.shape")
+    each = ir.node("Expand", [None, *shape.outputs], name="learner.each")
+    for node in (nodes := [one, count, shape, each]):
+        node.outputs[0].name = node.name
+    each.outputs[0].type, each.outputs[0].shape = learner.type, learner.shape
+    ir.convenience.replace_all_uses_with(learner, each.outputs[0])
+    each.replace_input_with(0, learner)
+    graph.insert_before(graph[0], nodes)
+    learner.shape = ir.Shape(["one_or_batch", "learners"])
+    learner.const_value = ir.tensor(np.array([learners], np.int32), name=learner.name)
+    graph.register_initializer(learner)
+
+
+def _save(model: ir.Model, version: Version, step: str) -> None:
+    version.files(step).mkdir(parents=True)
+    ir.save(model, version.graph(step))
+
+
+def _encoder(encoder: Encoder, ranges: Ranges, precision: str, target: str) -> Encoder:
+    tensorrt = target == "tensorrt"
+    encoder = with_traced_attention(with_patch_product(encoder), own_operator=not tensorrt)
+    if precision == "int8":
+        encoder = quantise(encoder, ranges, symmetric=tensorrt)
+        return to_half_precision(encoder, torch.float16) if tensorrt else encoder
+    if precision == "fp16":
+        return to_half_precision(fold(encoder, torch.float16), torch.float16)
+    return fold(encoder)
+
+
+def _trace(module: nn.Module, outputs: list[str], **inputs: Tensor) -> ir.Model:
+    """Axis 0 is the batch. Axis 1 is the learners, in every input but the pixels."""
+    shapes = {name: {0: "batch"} | ({} if name == "pixels" else {1: "learners"}) for name in inputs}
+    with quiet_exporter():
+        program = torch.onnx.export(
+            module.eval(),
+            kwargs=inputs,
+            input_names=list(inputs),
+            output_names=outputs,
+            dynamic_shapes=shapes,
+            opset_version=OPSET,
+            dynamo=True,
+            optimize=False,
+            verbose=False,
+        )
+        assert program is not None
+        # With no size limit, weights are transposed here and not at every start-up.
+        optimizer.optimize(
+            program.model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize
+        )
+    # Stack traces name the exporting machine's files.
+    ClearMetadataAndDocStringPass()(program.model)
+    return program.model
+
+
+def _store_small(value: ir.Value, precision: str) -> None:
+    """Round a constant on disk. The runtime widens it again while loading, and computes in fp32."""
+    graph, name = value.graph, value.name
+    assert graph is not None and value.const_value is not None
+    exact = value.const_value.numpy()
+
+    def constant(suffix: str, array: np.ndarray) -> ir.Value:
+        made = ir.Value(name=f"{name}.{suffix}", const_value=ir.tensor(array))
+        graph.register_initializer(made)
+        return made
+
+    step = np.asarray(np.abs(exact).max() / 127)
+    small = (exact / step).round().astype(np.int8) if precision == "int8" else exact.astype("f2")
+    nodes = [ir.node("Cast", [constant("small", small)], {"to": ir.DataType.FLOAT})]
+    if precision == "int8":
+        nodes.append(ir.node("Mul", [nodes[0].outputs[0], constant("step", step)]))
+    for node in nodes:
+        node.name = node.outputs[0].name = f"{name}.{node.op_type}"
+    graph.insert_before(graph[0], nodes)
+    ir.convenience.replace_all_uses_with(value, nodes[-1].outputs[0])
+    del graph.initializers[str(name)]
+
+
+@contextmanager
+def quiet_exporter() -> Iterator[None]:
+    """The exporter warns about its own internals; the check after it is what counts."""
+    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
+    levels = [logger.level for logger in loggers]
+    for logger in loggers:
+        logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in zip(loggers, levels, strict=True):
+            logger.setLevel(level)

@@ -1,0 +1,1 @@
+"""Triton on a bundle. Nothing here imports PyTorch."""

@@ -1,0 +1,154 @@
+"""Compare a new bundle with its run before it is published: its graphs, then its recall."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from bicrcl.data.datasets import Dataset
+from bicrcl.data.imageset import ImageSet, known_images
+from bicrcl.data.scanning import check_readable
+from bicrcl.errors import CheckFailed
+from bicrcl.evaluation.comparison import recall_change
+from bicrcl.evaluation.scoring import under_current_names
+from bicrcl.metrics.history import accuracy, balanced_accuracy, confusion_matrix
+from bicrcl.metrics.scores import Scores
+from bicrcl.nn.heads import AnalyticHeads
+from bicrcl.run.model import Model
+from bicrcl.runtime.bundle import Bundle
+from bicrcl.runtime.predictor import LocalPredictor
+from bicrcl.runtime.sessions import Session
+from bicrcl.runtime.versions import Version
+from bicrcl.utils.hardware import cores
+from bicrcl.utils.progress import log
+from bicrcl_export.bundle.probes import FEATURE_TOLERANCE, feature_error, generated_images
+
+TOLERANCE = 1e-3  # in a logit or a probability, wherever nothing was rounded
+HEAD_TOLERANCE = {"fp32": TOLERANCE, "fp16": 0.01, "int8": 0.1}  # the projection is stored rounded
+BATCH_SIZES = (1, 3, 8)
+CLASS_ALLOWANCE = 4  # times --max-drop: one class has fewer images than the whole, so more noise
+
+
+class GraphCheck:
+    """Each graph against its module, on generated images. It says nothing of accuracy."""
+
+    def __init__(self, model: Model) -> None:
+        self.pixels = generated_images(max(BATCH_SIZES), model.image_size)
+        self.learner = np.tile(np.array(model.running, np.int32), (len(self.pixels), 1))
+        with torch.inference_mode():
+            features = model.extractor.encode(torch.from_numpy(self.pixels), model.running)
+            logits, probabilities, *_ = model.network(features, model.running)
+        self.features, self.logits = features.numpy(), logits.numpy()
+        self.probabilities = probabilities.numpy()
+
+    def encode(self, version: Version, sizes: Sequence[int] = BATCH_SIZES) -> list[np.ndarray]:
+        """The graph's features, for batches of these sizes. Each is one pass, as on a GPU."""
+        encoder = Session(version.graph("encoder"), cores())
+        return [
+            encoder.run({"pixels": self.pixels[:n], "learner": self.learner[:n]})[0] for n in sizes
+        ]
+
+    def __call__(self, bundle: Bundle, heads: AnalyticHeads) -> dict[str, Any]:
+        """What was found. Raises `CheckFailed` on NaN or a difference beyond the tolerance."""
+        precision, learner = bundle.manifest.precision, self.learner
+        batches = self.encode(bundle.version)
+        logits = [bundle.run("heads", features=f, learner=learner[: len(f)])[0] for f in batches]
+        if not all(np.isfinite(values).all() for values in (self.logits, *logits)):
+            raise CheckFailed("the model gives NaN or infinite values")
+        if precision == "fp32":
+            for found in logits:
+                within("logits", self.logits[: len(found)], found, TOLERANCE)
+        error = max(feature_error(self.features[: len(found)], found) for found in batches)
+        if not error <= FEATURE_TOLERANCE[precision]:
+            raise CheckFailed(
+                f"the features differ from the run's by {error:.1%}, "
+                f"and {precision} allows {FEATURE_TOLERANCE[precision]:.1%}"
+            )
+        from_exact, unfamiliarity = bundle.run("heads", features=self.features, learner=learner)
+        size = max(float(np.abs(self.logits).max()), 1)
+        within("heads' logits", self.logits, from_exact, HEAD_TOLERANCE[precision] * size)
+        with torch.inference_mode():
+            _, wanted = heads(torch.tensor(self.features), torch.tensor(learner))
+        # It spans many powers of ten, and goes with the fourth power of the projection's scale.
+        expected, found = (np.log1p(x) for x in (wanted.numpy(), unfamiliarity))
+        within("unfamiliarities' logs", expected, found, 10 * HEAD_TOLERANCE[precision] * size)
+        # The gate is a step, so fusion is compared on the very same logits.
+        probabilities, _ = bundle.run("fusion", logits=self.logits)
+        within("probabilities", self.probabilities, probabilities, TOLERANCE)
+        return {
+            "batch_sizes": list(BATCH_SIZES),
+            "feature_error": error,
+            "feature_tolerance": FEATURE_TOLERANCE[precision],
+            "largest_logit_difference": float(np.abs(self.logits - logits[-1]).max()),
+        }
+
+
+def within(name: str, expected: np.ndarray, found: np.ndarray, tolerance: float) -> None:
+    gap = float(np.abs(expected - found).max())
+    if not gap <= tolerance:  # NaN fails too
+        raise CheckFailed(
+            f"in a batch of {len(found)}, the {name} differ from the run's by {gap:.2g}, "
+            f"and at most {tolerance:.2g} is allowed"
+        )
+
+
+def images_to_check(dataset: Dataset, model: LocalPredictor) -> ImageSet:
+    images, classes = (
+        under_current_names(dataset.part("val", "train", "test"), model),
+        model.classes,
+    )
+    images = known_images(images, classes, dataset.path)
+    if lacking := [name for name in classes if name not in images.classes]:
+        log.warning("%s: has no image to check for %s", dataset.path, ", ".join(lacking))
+    check_readable(images.sources)
+    return images
+
+
+def score_all(model: LocalPredictor, images: ImageSet, description: str) -> Scores:
+    parts = list(model.score_all(images.sources, description))
+    if not all(np.isfinite(part.probabilities).all() for part in parts):
+        raise CheckFailed("the model gives NaN or infinite values")
+    return Scores.join(parts)
+
+
+def compare(run: Scores, bundle: Bundle, images: ImageSet) -> dict[str, Any]:
+    found, classes = score_all(bundle, images, "checking"), bundle.classes
+    if bundle.manifest.precision == "fp32":
+        shared = slice(None) if bundle.manifest.learners == "both" else slice(1)
+        within("logits", run.logits[:, shared], found.logits[:, shared], TOLERANCE)
+    labels = [scores.probabilities.argmax(1) for scores in (run, found)]
+    truth = images.targets(classes)
+    before, after = (confusion_matrix(truth, x, len(classes)) for x in labels)
+    right = np.stack(labels, 1) == truth[:, None]
+    changes = [recall_change([*map(tuple, right[truth == row])]) for row in range(len(classes))]
+    return {
+        "images": len(images),
+        "same_label": int((labels[0] == labels[1]).sum()),
+        "radical_ran": int(found.radical_ran.sum()),
+        "run_unfamiliar": int(run.unfamiliar.sum()),
+        "bundle_unfamiliar": int(found.unfamiliar.sum()),
+        "run_accuracy": accuracy(before),
+        "bundle_accuracy": accuracy(after),
+        "run_balanced_accuracy": balanced_accuracy(before),
+        "bundle_balanced_accuracy": balanced_accuracy(after),
+        "per_class": {
+            name: {"images": c["images"], "run_recall": c["before"], "bundle_recall": c["after"]}
+            for name, c in zip(classes, changes, strict=True)
+        },
+    }
+
+
+def losses(found: dict[str, Any], max_drop: float) -> list[str]:
+    """Each way in which the bundle loses too much. A gain elsewhere does not excuse a class."""
+    problems = []
+    for figure in ("accuracy", "balanced_accuracy"):
+        before, after = found[f"run_{figure}"], found[f"bundle_{figure}"]
+        if before - after > max_drop + 1e-9:
+            problems.append(f"{figure.replace('_', ' ')} falls from {before:.2f} to {after:.2f}")
+    for name, row in found["per_class"].items():
+        before, after = row["run_recall"] or 0, row["bundle_recall"] or 0
+        lost = round((before - after) * row["images"] / 100)
+        if lost > 1 and before - after > CLASS_ALLOWANCE * max_drop + 1e-9:
+            problems.append(f"the recall of {name} falls from {before:.2f} to {after:.2f}")
+    return problems

@@ -1,0 +1,112 @@
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import Executor, Future
+
+import numpy as np
+import pytest
+
+from bicrcl.errors import CheckFailed
+from bicrcl.nn.backbone import load_backbone
+from bicrcl_bench.speed import gpu_check, synthetic
+from support import ROOT, command, json_lines
+
+HIDDEN = "cykooz_resizer httptools imagecodecs openpyxl pydicom tensorrt tensorrt_rtx tritonclient"
+HIDDEN += " platformdirs"
+
+# Only from our code, since the newest typer needs it for itself.
+NO_PYDANTIC = """
+import builtins
+def hiding(name, globals=None, *rest, real=builtins.__import__, **options):
+    if name == "pydantic" and (globals or {}).get("__name__", "").startswith("bicrcl"):
+        raise ModuleNotFoundError(name=name)
+    return real(name, globals, *rest, **options)
+builtins.__import__ = hiding
+"""
+
+
+def test_it_rehearses_from_a_bare_checkout(backbone, tmp_path):
+    """Python's own start-up script hides the packages, in the workers too."""
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys; sys.modules.update(dict.fromkeys({HIDDEN.split()}))\n"
+        f"{NO_PYDANTIC}\n"
+        f"if '-m' in sys.argv: sys.path[:] = [p for p in sys.path if p not in {OURS}]"
+    )
+    flags = ["--device", "cpu", "--backbone", backbone, "--skip", "compiled"]
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "bench.bicrcl_bench",
+            "gpu-check",
+            *flags,
+            "--out",
+            tmp_path / "out",
+        ],
+        cwd=ROOT,
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    report = json.loads((tmp_path / "out" / "latency.json").read_text())
+    passed = {check["path"] for check in report["checks"] if check["result"] == "passed"}
+    assert passed == {"training on cpu", "PyTorch", "PyTorch, folded", "ONNX Runtime CPU"}
+    assert passed - {row["engine"] for row in report["results"]} == {"training on cpu"}
+    for path in ("PyTorch, CUDA graphs", "ONNX Runtime CUDA", "TensorRT fp16", "Triton"):
+        assert f"skipped {path}" in done.stdout
+
+
+OURS = [str(ROOT), str(ROOT / "export"), str(ROOT / "bench")]
+
+
+class InProcess:
+    """A worker whose bundle has its classes the wrong way round, and whose folded PyTorch dies."""
+
+    def __init__(self, opener, deadline=None):
+        self.engine, self.dies = opener(), "folded" in getattr(opener, "args", ())
+
+    def ask(self, job, *arguments):
+        if self.dies:
+            raise CheckFailed("its process died")
+        found = job(self.engine, *arguments)
+        wrong = job is gpu_check.answers and hasattr(self.engine, "version")
+        return np.flip(found, 1) if wrong else found
+
+    def close(self):
+        pass
+
+
+class AtOnce(Executor):
+    """In one process, an export beside the other paths would race them for PyTorch's flags."""
+
+    def submit(self, function, *arguments):
+        (future := Future()).set_result(function(*arguments))
+        return future
+
+
+def test_it_goes_on_past_a_path_that_fails_and_exits_1(backbone, tmp_path, monkeypatch):
+    for module in ("gpu_check", "latency"):
+        monkeypatch.setattr(f"bicrcl_bench.speed.{module}.Worker", InProcess)
+    monkeypatch.setattr(gpu_check, "ThreadPoolExecutor", lambda _: AtOnce())
+    monkeypatch.setattr("bicrcl_bench.speed.latency.SETTLE_SECONDS", 0)
+    monkeypatch.setattr("bicrcl_bench.speed.hardware.SIDE", {"cpu": 64})
+    flags = ["--device=cpu", f"--backbone={backbone}", "--skip=compiled,triton"]
+    command("bicrcl-bench", "gpu-check", *flags, "--out", tmp_path / "out", status=1)
+    text = (tmp_path / "out" / "latency.txt").read_text()
+    assert "FAILED  PyTorch, folded: its process died" in text
+    assert "FAILED  ONNX Runtime CPU: in batches of 1, its logits are" in text
+    assert "passed  PyTorch:" in text
+
+
+def test_the_random_backbone_loads(tmp_path, monkeypatch):
+    monkeypatch.setattr(synthetic, "ARCHITECTURE", "vit_tiny_patch16_224")
+    assert len(load_backbone(str(synthetic.write_backbone(tmp_path / "vit"))).vit.blocks) == 12
+
+
+@pytest.mark.gpu
+def test_every_installed_path_passes(backbone, tmp_path):
+    flags = ["--backbone", backbone, "--out", tmp_path / "out", "--json"]
+    (report,) = json_lines(command("bicrcl-bench", "gpu-check", *flags))
+    assert "PyTorch, CUDA graphs" in {row["engine"] for row in report["results"]}

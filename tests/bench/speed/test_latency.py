@@ -1,0 +1,62 @@
+import json
+
+import pytest
+
+from bicrcl_bench.speed import latency
+from bicrcl_bench.speed.discovery import EAGER
+from support import command, json_lines
+
+
+def test_a_run_is_exported_and_timed_beside_every_baseline(
+    run, versions, data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(latency, "SETTLE_SECONDS", 0)
+    flags = ["--data", data, "--batch-sizes", "1,4", "--rounds", 1, "--skip", "compiled"]
+    flags += ["--device", "cpu", "--out", tmp_path / "report", "--json"]
+    (report,) = json_lines(command("bicrcl-bench", "latency", run, f"{versions}@2", *flags))
+    engines = [EAGER, "stock ONNX export", "stock ONNX export, dynamic int8", f"{run}: PyTorch"]
+    engines += [f"{name}: ONNX Runtime CPU, int8, cascade" for name in (run, f"{versions}@2")]
+    found = [(row["batch_size"], row["engine"]) for row in report["results"]]
+    assert found == [(size, engine) for size in (1, 4) for engine in engines]
+    assert all(0 < row["share_of_peak"] < 1 for row in report["results"])
+    # The baselines have the run's own weights, so the exact ones score as it does.
+    eager, stock, _, ours, bundle, _ = report["engines"]
+    assert eager["accuracy"] == stock["accuracy"] == ours["accuracy"] > 90
+    assert bundle["peak_memory_bytes"] < eager["peak_memory_bytes"] / 2
+    assert report["skipped"][f"{run}: TensorRT fp16"] == "no CUDA GPU is in use"
+    assert report["skipped"]["compiled PyTorch fp32"] == "--skip compiled"
+    assert json.loads((tmp_path / "report" / "latency.json").read_text()) == report
+    assert "p99 ms" in (tmp_path / "report" / "latency.txt").read_text()
+    assert (tmp_path / "report" / "latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.gpu
+def test_a_gpu_adds_its_engines(run):
+    flags = [
+        "--batch-sizes",
+        "2",
+        "--rounds",
+        1,
+        "--decoded",
+        "--skip",
+        "stock,stock-int8",
+        "--json",
+    ]
+    (report,) = json_lines(command("bicrcl-bench", "latency", run, *flags))
+    timed = {row["engine"] for row in report["results"]}
+    assert {"eager PyTorch fp16", "compiled PyTorch fp16", f"{run}: PyTorch, compiled"} <= timed
+
+
+def test_engines_take_turns_and_rare_slow_rounds_count(monkeypatch):
+    calls = []
+
+    def clock(*turns):
+        turns = list(turns)
+        return lambda batch: calls.append(batch) or turns.pop(0)
+
+    monkeypatch.setattr(latency, "SETTLE_SECONDS", 0)
+    clocks = {EAGER: clock(*[(4, 4)] * 3), "cascade": clock((1, 0), (1, 0), (4, 3))}
+    _, row = latency.take_turns(clocks, "abcde", 4, 3)
+    figures = [row[key] for key in ("speedup", "images_per_second", "p50_ms", "radical_share")]
+    assert figures == pytest.approx([2, 2, 1000, 0.25])
+    assert ["".join(batch) for batch in calls] == ["abcd", "abcd", "eabc", "eabc", "deab", "deab"]

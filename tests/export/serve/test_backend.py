@@ -1,0 +1,112 @@
+"""Bundles in a plain `tritonserver`. With BICRCL_TEST_TRITON, these hold for NVIDIA's own ONNX
+Runtime backend; without, for our stand-in, which must therefore be as strict."""
+
+import runpy
+import shutil
+import sys
+from unittest.mock import Mock
+
+import numpy as np
+import pytest
+
+import bicrcl
+from bicrcl.runtime.versions import Version
+from bicrcl_export import export
+from bicrcl_export.bundle import releases
+from bicrcl_export.bundle.configs import THREADS, read_config
+from serving import assert_same_answers, infer, needs_triton, plain_triton, serve
+from support import ROOT, assert_configs_fit, command, contents, probabilities
+
+FIXTURES = ROOT / "tests" / "fixtures"
+FAULTS = {
+    "narrow_output": ("dims: [-1, 6]", "dims: [2, 6]", "'logits'"),
+    "wide_output": ("dims: [-1, 6]", "dims: [-1, -1]", "'logits'"),
+    "wide_input": ("TYPE_FP32 dims: [2, 32] }\n", "TYPE_FP32 dims: [2, -1] }\n", "'features'"),
+    "output_type": ('"logits" data_type: TYPE_FP32', '"logits" data_type: TYPE_FP16', "'logits'"),
+    "unknown_output": ('"unfamiliarity"', '"novelty"', "'novelty'"),
+    "extra_input": (
+        "backend:",
+        'input { name: "learner" data_type: TYPE_INT32 dims: [2] } backend:',
+        "expects 2 inputs",
+    ),
+    "mode": (
+        f'{THREADS}" value {{ string_value: "1',
+        'execution_mode" value { string_value: "7',
+        "7",
+    ),
+}
+
+
+@needs_triton
+def test_a_bundle_loads_as_it_is_and_wrong_configs_do_not(bundle, files, tmp_path):
+    repository = shutil.copytree(bundle / "triton", tmp_path / "triton")
+    for name, (old, new, _) in FAULTS.items():
+        path = shutil.copytree(repository / "bicrcl_heads_v1", repository / name) / "config.pbtxt"
+        before, _, warmups = (
+            path.read_text().replace("bicrcl_heads_v1", name).partition("model_warmup")
+        )
+        text = before + warmups[warmups.index("output {") :]
+        assert old in text
+        path.write_text(text.replace(old, new))
+    with plain_triton(repository) as (ports, refused):
+        assert refused.keys() == FAULTS.keys()
+        assert all(cause in refused[name] for name, (*_, cause) in FAULTS.items())
+        assert_same_answers(infer(ports, "grpc", files), bicrcl.load(bundle).predict(files))
+
+
+def test_the_stand_in_takes_its_threads_from_the_config(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton_python_backend_utils", Mock())
+    backend = runpy.run_path(str(ROOT / "triton_models" / "onnxruntime_backend.py"))
+    config = {
+        "parameters": {THREADS: {"string_value": "3"}},
+        "optimization": {"graph": {"level": -1}},
+    }
+    options = backend["session_options"](config)
+    assert (options.intra_op_num_threads, options.graph_optimization_level.name) == (
+        3,
+        "ORT_ENABLE_BASIC",
+    )
+    assert backend["session_options"]({"optimization": {}}).intra_op_num_threads == 0
+
+
+@needs_triton
+def test_a_mended_old_bundle_loads_in_a_plain_triton(files, tmp_path):
+    bundle = shutil.copytree(FIXTURES / "format2" / "bundle", tmp_path / "bundle")
+    releases.mend(bundle)
+    with plain_triton(bundle / "triton") as (ports, refused):
+        assert not refused
+        assert_same_answers(infer(ports, "http", files), bicrcl.load(bundle).predict(files))
+
+
+@pytest.mark.parametrize("name", ["format1", "format2"])
+def test_mending_keeps_what_was_tuned(name, tmp_path):
+    bundle = shutil.copytree(FIXTURES / name / "bundle", tmp_path / "bundle")
+    path = Version.find(bundle).folder("encoder") / "config.pbtxt"
+    tuned = path.read_text().replace("KIND_CPU }", "KIND_CPU count: 3 }  # for the night's batch")
+    path.write_text(tuned.replace("max_queue_size: 64", "max_queue_size: 9"))
+    assert f"Mended {path}" in command("bicrcl-release", bundle, "mend").stdout
+    encoder = assert_configs_fit(Version.find(bundle))["encoder"]
+    assert encoder.instance_group[0].count == 3
+    assert encoder.dynamic_batching.default_queue_policy.max_queue_size == 9
+    assert "# for the night's batch" in path.read_text()
+    assert releases.mend(bundle) == []
+    path.write_text("dims: [")
+    with pytest.raises(bicrcl.BicrclError, match=f"{path}: not a Triton config: 1:1"):
+        releases.mend(bundle)
+
+
+@needs_triton
+def test_format_1_is_served_untouched_and_updated_to_fp16(run, files, tmp_path):
+    bundle = shutil.copytree(FIXTURES / "format1" / "bundle", tmp_path / "bundle")
+    before, old = contents(bundle), Version.find(bundle)
+    with serve(bundle) as (process, ports):
+        served = bicrcl.load(f"http://127.0.0.1:{ports['http']}").predict(files)
+        expected = probabilities(bicrcl.load(bundle).predict(files))
+        np.testing.assert_allclose(probabilities(served), expected, atol=1e-4)
+        assert contents(bundle) == before
+        export(run, bundle, update=True, precision="fp16", learners="conservative", device="cuda")
+        assert any("Serving version 2" in line for line in process.stdout)
+        expected = bicrcl.load(bundle, device="cpu").predict(files)
+        assert_same_answers(infer(ports, "grpc", files), expected, 2)
+    # The old version stays in the repository, so the update has mended it.
+    assert read_config(old.folder("heads") / "config.pbtxt").output[0].dims[0] == -1

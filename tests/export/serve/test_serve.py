@@ -1,0 +1,301 @@
+"""A real Triton server, on loopback."""
+
+import base64
+import contextlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import tritonclient.grpc
+from tritonclient.utils import InferenceServerException
+
+import bicrcl
+from bicrcl.runtime.client import Client, Refused
+from bicrcl_export import export
+from bicrcl_export.serve.server import SHARED_MEMORY
+from serving import (
+    CLIENTS,
+    TRITON_FLAGS,
+    assert_same_answers,
+    eventually,
+    infer,
+    needs_triton,
+    serve,
+)
+from support import ROOT, command, contents, json_lines, probabilities, some_pixels
+
+pytestmark = needs_triton
+
+
+@pytest.fixture(scope="module")
+def ports(bundle):
+    before = contents(bundle)
+    with serve(bundle, "--decoders", 2) as (_, ports):
+        yield ports
+    assert contents(bundle) == before
+
+
+@pytest.mark.parametrize("protocol", CLIENTS)
+@pytest.mark.parametrize("count", [1, 24])
+def test_triton_gives_the_bundles_answers(ports, bundle, files, protocol, count):
+    expected = bicrcl.load(bundle, device="cpu").predict(files[:count])
+    assert_same_answers(infer(ports, protocol, files[:count]), expected)
+
+
+def test_requests_are_batched_and_a_bad_image_fails_alone(ports, bundle, files):
+    expected = bicrcl.load(bundle, device="cpu").predict(files)
+
+    def ask(i):
+        rows = slice(i % 20, i % 20 + 1 + i % 3)
+        if i % 7:
+            assert_same_answers(infer(ports, "grpc", files[rows]), expected[rows])
+        else:
+            with pytest.raises(InferenceServerException, match="image 1: not an image"):
+                infer(ports, "grpc", [files[0], b"junk"])
+
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(ask, range(300)))
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}") as client:
+        (encoder,) = client.get_inference_statistics("bicrcl_encoder_v1").model_stats
+    assert encoder.execution_count < encoder.inference_stats.success.count
+
+
+def url(ports):
+    return f"http://127.0.0.1:{ports['http']}"
+
+
+def test_clients_may_decode_for_themselves(ports, bundle):
+    tensor = tritonclient.grpc.InferInput("pixels", (pixels := some_pixels(5)).shape, "UINT8")
+    tensor.set_data_from_numpy(pixels)
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}") as client:
+        assert_same_answers(
+            client.infer("bicrcl_pixels", [tensor]), bicrcl.load(bundle).predict(pixels)
+        )
+        assert client.get_model_config("bicrcl_decode_v1").config.instance_group[0].count == 2
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty file"),
+        (b"P6 9000 9000 255 ", "over 80,000,000 pixels"),
+        (b"P6 99999 99999 255 ", "over 80,000,000 pixels"),
+    ],
+)
+def test_the_cause_is_named(ports, content, cause):
+    with pytest.raises(InferenceServerException, match=f"image 0: .*{cause}"):
+        infer(ports, "http", [content])
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        base64.b64encode,
+        base64.encodebytes,
+        lambda data: base64.urlsafe_b64encode(data).rstrip(b"="),
+        lambda data: b"data:image/png;base64," + base64.b64encode(data),
+    ],
+    ids=["plain", "lines", "url-safe", "data url"],
+)
+def test_json_takes_base64(ports, files, encode):
+    client, content = Client(url(ports)), Path(files[7]).read_bytes()
+
+    def ask(data):
+        tensor = {"name": "image", "datatype": "BYTES", "shape": [1, 1], "data": [data.decode()]}
+        return client.call("models/bicrcl/infer", json.dumps({"inputs": [tensor]}).encode())
+
+    found = {output["name"]: output["data"] for output in ask(encode(content))["outputs"]}
+    assert found["probabilities"] == client.infer([content])["probabilities"][0].tolist()
+    with pytest.raises(Refused, match="image 0: truncated PNG"):
+        ask(encode(content[:300]))
+
+
+def test_the_client_keeps_several_requests_in_flight(ports, bundle, files, monkeypatch):
+    model, together = bicrcl.load(url(ports)), threading.Barrier(6, timeout=60)
+    send = model.client.infer
+    monkeypatch.setattr(model.client, "infer", lambda batch: (together.wait(), send(batch))[1])
+    found = model.predict(files, 4)
+    assert [r["path"] for r in found] == files
+    expected = probabilities(bicrcl.load(bundle).predict(files))
+    np.testing.assert_allclose(probabilities(found), expected, atol=1e-4)
+
+
+def test_a_url_is_a_model(ports, bundle, data, files, tmp_path):
+    (tmp_path / "cut.png").write_bytes(Path(files[0]).read_bytes()[:200])
+    paths = [files[0], tmp_path / "cut.png", files[5], tmp_path / "none.png", tmp_path / "cut.png"]
+    served, local = (
+        json_lines(command("bicrcl-predict", model, *paths, "--json", status=1))
+        for model in (f"{url(ports)}/v2/models/bicrcl", bundle)
+    )
+    for key in ("path", "label", "error"):
+        assert [r.get(key) for r in served] == [r.get(key) for r in local]
+    scores = [
+        command("bicrcl-eval", model, data, "--json").stdout for model in (url(ports), bundle)
+    ]
+    assert scores[0] == scores[1]
+    served, local = (
+        bicrcl.load(model).predict(some_pixels(70, 50), 99) for model in (url(ports), bundle)
+    )
+    np.testing.assert_allclose(probabilities(served), probabilities(local), atol=1e-4)
+
+
+def test_a_wrong_url_is_explained(ports):
+    for address, cause in {
+        f"{url(ports)}/v2/models/cells": "name the model",
+        f"http://127.0.0.1:{ports['grpc']}": "HTTP port|cannot be reached",
+        f"grpc://127.0.0.1:{ports['grpc']}": "HTTP address",
+    }.items():
+        with pytest.raises(bicrcl.BicrclError, match=cause):
+            bicrcl.load(address)
+
+
+def test_the_calls_in_the_docs_work(ports, files, tmp_path):
+    shutil.copy(files[0], tmp_path / "cell.jpg")
+    section = (ROOT / "docs" / "serving.md").read_text().split("## Call it")[1].split("\n## ")[0]
+    blocks = re.findall(r"```(python|sh)\n(.*?)```", section, re.S)
+    assert {language for language, _ in blocks} == {"python", "sh"}
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    for language, code in blocks:
+        shell = [sys.executable, "-c"] if language == "python" else ["bash", "-ec"]
+        done = subprocess.run(
+            [*shell, code.replace(":8000", f":{ports['http']}")],
+            cwd=tmp_path,
+            env=os.environ | {"PATH": path, "no_proxy": "127.0.0.1"},
+            capture_output=True,
+            text=True,
+        )
+        assert re.search(r"\bant\b", done.stdout), done.stdout + done.stderr
+
+
+def test_models_cannot_be_loaded_or_unloaded_from_outside(ports):
+    for action in ("load", "unload"):
+        with pytest.raises(Refused, match="not allowed"):
+            Client(url(ports)).call(f"repository/models/bicrcl/{action}", b"{}")
+
+
+def test_the_routes_and_the_metric_of_the_manifests_exist(ports):
+    text = "".join(p.read_text() for p in (ROOT / "triton_models" / "kubernetes").iterdir())
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert [direct.open(url(ports) + r).status for r in re.findall(r"path: (/v2\S+),", text)] == [
+        200
+    ] * 3
+    metrics = direct.open(f"http://127.0.0.1:{ports['metrics']}/metrics").read().decode()
+    assert re.search(r"nv_\w+", text)[0] + '{model="bicrcl_encoder_v1"' in metrics
+
+
+def test_overload_is_refused_and_the_server_recovers(ports, files):
+    client, large = Client(url(ports)), [Path(files[0]).read_bytes()] * 64
+
+    def ask(_):
+        try:
+            return set(client.infer(large)["label"].flat)
+        except Refused as error:
+            assert error.overloaded, error
+            return {"refused"}
+
+    with ThreadPoolExecutor(300) as pool:
+        assert set().union(*pool.map(ask, range(300))) == {"ant", "refused"}
+    assert ask(0) == {"ant"}
+
+
+def test_the_bench_sweeps_concurrency(ports, data):
+    flags = ["--images", data / "test", "--concurrency", "1,4", "--requests", 30, "--batch-size", 2]
+    (report,) = json_lines(
+        command("bicrcl-bench", "serve", url(ports), *flags, "--seconds", 60, "--json")
+    )
+    assert [(r["concurrency"], r["requests"], r["errors"]) for r in report["results"]] == [
+        (1, 30, 0),
+        (4, 30, 0),
+    ]
+    steps = report["results"][0]["steps"]
+    assert set(steps) == {"decode", "encoder", "heads", "fusion", "labels"}
+    assert steps["encoder"]["mean_batch"] == 2 and steps["encoder"]["compute_ms"] > 0
+
+
+def test_the_bench_times_the_pipeline_alone(bundle):
+    flags = ["--pipeline-only", "--concurrency", 4, "--requests", 200, *TRITON_FLAGS, "--json"]
+    before = contents(bundle)
+    (report,) = json_lines(command("bicrcl-bench", "serve", bundle, *flags))
+    assert report["results"][0]["errors"] == 0 < report["results"][0]["server_cpu_ms_per_image"]
+    assert contents(bundle) == before
+
+
+def test_it_listens_on_loopback_only(ports):
+    tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
+    rows = [
+        line.split()
+        for table in tables
+        if table.exists()
+        for line in table.read_text().splitlines()
+    ]
+    for port in ports.values():
+        (address,) = [row[1] for row in rows if row[3] == "0A" and row[1].endswith(f":{port:04X}")]
+        assert address.split(":")[0].endswith("0100007F")
+
+
+def test_a_port_in_use_is_explained(ports, bundle):
+    done = command("bicrcl-serve", bundle, "--http-port", ports["http"], status=2)
+    assert "--http-port" in done.stderr
+
+
+def processes_naming(folder):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with contextlib.suppress(OSError):
+            found += [path] * (str(folder).encode() in path.read_bytes())
+    return found
+
+
+def test_the_server_stops_with_the_command_and_the_next_start_clears_up(bundle, tmp_path):
+    options = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
+    (stranger := tmp_path / "bicrcl-serve-notes").mkdir()
+    with serve(bundle, **options) as (process, _):
+        assert len(processes_naming(tmp_path)) > 2
+        (left,) = set(tmp_path.glob("bicrcl*")) - {stranger}
+        assert list(SHARED_MEMORY.glob(f"{left.name}*"))
+        process.kill()
+        assert process.wait(60) == -signal.SIGKILL
+    eventually(lambda: not processes_naming(tmp_path))
+    (region := SHARED_MEMORY / f"{left.name}-0").touch()  # as if Triton had been killed too
+    with serve(bundle, **options) as (process, _):
+        assert not left.exists() and not region.exists()
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+    assert not processes_naming(tmp_path)
+    assert list(tmp_path.glob("bicrcl*")) == [stranger]
+
+
+def test_the_server_recovers_when_a_steps_process_dies(bundle, files):
+    expected = bicrcl.load(bundle, device="cpu").predict(files)
+    with serve(bundle, "--decoders", 2, stderr=subprocess.PIPE) as (process, ports):
+        stubs = psutil.Process(process.pid).children(recursive=True)
+        next(stub for stub in stubs if "bicrcl_decode_v1_0_1" in stub.cmdline()).kill()
+        assert "bicrcl_decode_v1" in next(line for line in process.stderr if "has died" in line)
+        assert any("Triton answers again" in line for line in process.stderr)
+        for _ in range(4):
+            assert_same_answers(infer(ports, "grpc", files), expected)
+
+
+def test_real_blood_cells_from_training_to_triton(real_data, tmp_path):
+    options = {"depth": 3, "image_size": 96, "epochs": 1, "projection": 512}
+    options |= {"adapter_images": 48, "read_class_token": [0], "read_mean_token": [1]}
+    model = bicrcl.train(real_data / "blood", tmp_path / "run", tasks=2, device="cpu", **options)
+    assert model.metrics["acc_last"] > 75
+    assert export(tmp_path / "run", tmp_path / "bundle", device="cpu")["precision"] == "int8"
+    files = sorted((real_data / "blood" / "test").rglob("*.jpg"))[::8]
+    expected = bicrcl.load(tmp_path / "bundle", device="cpu").predict(files)
+    same = [a["label"] == b["label"] for a, b in zip(expected, model.predict(files), strict=True)]
+    assert np.mean(same) >= 0.95
+    with serve(tmp_path / "bundle") as (_, ports):
+        assert_same_answers(infer(ports, "http", files), expected)

@@ -1,0 +1,157 @@
+"""Versions change under a real Triton server while clients call it."""
+
+import collections
+import contextlib
+import io
+import itertools
+import re
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+from PIL import Image
+
+import bicrcl
+from bicrcl.runtime.client import Client, Refused
+from bicrcl.runtime.versions import Version
+from bicrcl_export.bundle import releases
+from bicrcl_export.bundle.configs import THREADS, read_config
+from bicrcl_export.bundle.repository import write_configs
+from bicrcl_export.serve.install import Triton
+from bicrcl_export.serve.repository_manager import RepositoryManager
+from bicrcl_export.serve.server import Address, _command, serving
+from serving import TRITON, assert_same_answers, infer, needs_triton, serve
+from support import mixed_pixels
+
+pytestmark = needs_triton
+
+
+def png(pixels):
+    Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+@contextlib.contextmanager
+def clients(ports, bundle):
+    """Every answer must be the offline one of the version that it names. Yields their counts."""
+    images = [png(pixels) for pixels in mixed_pixels(20)]
+    offline = {n: bicrcl.load(f"{bundle}@{n}", device="cpu").predict(images) for n in (1, 2)}
+    counts, stop = collections.Counter(), threading.Event()
+
+    def call(protocol):
+        for i in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
+            rows = slice(i % 18, i % 18 + 1 + i % 3)
+            response = infer(ports, protocol, images[rows])
+            version = int(response.as_numpy("version")[0, 0])
+            assert_same_answers(response, offline[version][rows], version)
+            counts[version] += 1
+            time.sleep(0.02)
+
+    with ThreadPoolExecutor(4) as pool:
+        running = [pool.submit(call, protocol) for protocol in ("http", "grpc") * 2]
+
+        def wait_for(version):
+            goal = counts[version] + 40
+            while counts[version] < goal and not any(client.done() for client in running):
+                time.sleep(0.05)
+
+        try:
+            yield wait_for
+        finally:
+            stop.set()
+        for client in running:
+            client.result()
+
+
+def line_with(stream, text):
+    return next(line for line in stream if text in line)
+
+
+def test_a_broken_update_a_good_one_and_a_rollback_fail_no_request(staged):
+    second = Version.find(f"{staged}@2")
+    with (
+        serve(staged, stderr=subprocess.PIPE) as (process, ports),
+        clients(ports, staged) as wait_for,
+    ):
+        wait_for(1)
+        # Only a server can find this fault: the checksums do not cover configs.
+        config = second.folder("heads") / "config.pbtxt"
+        config.write_text(config.read_text().replace("onnxruntime", "missing"))
+        releases.promote(second)
+        config = second.folder("heads") / "config.pbtxt"
+        assert "bicrcl_heads_v2" in line_with(process.stderr, "still serving version 1")
+        wait_for(1)
+
+        # Triton tries this one again and again, which must not pass for progress.
+        write_configs(second, second.manifest)
+        config.write_text(config.read_text().replace("[-1,", "[1,"))
+        releases.promote(second)
+        assert "'logits'" in line_with(process.stderr, "still serving version 1")
+        wait_for(1)
+
+        write_configs(second, second.manifest)
+        releases.promote(second)
+        line_with(process.stdout, "Serving version 2")
+        wait_for(2)
+
+        releases.roll_back(staged)
+        releases.prune(staged, 0)
+        line_with(process.stdout, "Serving version 1")
+        wait_for(1)
+
+
+def test_a_restart_falls_back_and_old_versions_are_unloaded(staged, caplog, monkeypatch):
+    releases.promote(second := Version.find(f"{staged}@2"))
+    whole = second.graph("encoder").read_bytes()
+    second.graph("encoder").write_bytes(whole[:-1])
+    with serving(staged, Address.free(), TRITON) as server:
+        assert server.live.number == 1
+        assert f"going back to version 1. {second.graph('encoder')}: damaged" in caplog.text
+        second.graph("encoder").write_bytes(whole)
+        assert next(server.follow(staged)) == second
+        monkeypatch.setattr("bicrcl_export.serve.repository_manager.DRAIN_SECONDS", 0)
+        with pytest.raises(Refused):
+            for _ in range(300):
+                server.manager.retire_idle()
+                server.manager.client.call("models/bicrcl_encoder_v1")
+                time.sleep(0.1)
+        assert bicrcl.load(server.manager.client.url).classes[-1] == "gnu"
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+def test_a_bundle_for_a_gpu_is_recast_only_for_a_triton_without_one(staged, tmp_path, gpu):
+    version = Version.find(staged)
+    description = replace(version.manifest, device="cuda")
+    write_configs(version, description)
+    version.save_manifest(description)
+    (manager := RepositoryManager(tmp_path, Client("http://127.0.0.1:1"), gpu, None)).place(version)
+    assert (
+        "KIND_GPU" in (manager.repository / "bicrcl_encoder_v1" / "config.pbtxt").read_text()
+    ) == gpu
+
+
+def test_only_untouched_configs_are_sized_for_the_serving_machine(staged, tmp_path, monkeypatch):
+    version = Version.find(staged)
+    monkeypatch.setattr("bicrcl_export.bundle.repository.cores", lambda: 20)
+
+    def served(root):
+        root.mkdir()
+        (manager := RepositoryManager(root, Client("http://127.0.0.1:1"), False, None)).place(
+            version
+        )
+        config = read_config(manager.repository / "bicrcl_encoder_v1" / "config.pbtxt")
+        return config.instance_group[0].count, config.parameters[THREADS].string_value
+
+    assert served(tmp_path / "untouched") == (6, "3")
+    path = version.folder("encoder") / "config.pbtxt"
+    path.write_text(re.sub(r'string_value: "\d+"', 'string_value: "7"', path.read_text()))
+    assert served(tmp_path / "tuned") == (read_config(path).instance_group[0].count, "7")
+
+
+def test_a_gpus_memory_pool_is_turned_off(tmp_path):
+    manager = RepositoryManager(tmp_path, Client("http://127.0.0.1:1"), True, None)
+    flags = _command(Triton(tmp_path, {}, gpus=2), manager, Address.free())
+    assert {f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in (0, 1)} < set(flags)

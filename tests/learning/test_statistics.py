@@ -1,0 +1,79 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bicrcl.config import Config
+from bicrcl.learning.statistics import Statistics
+from bicrcl.nn.heads import AnalyticHeads
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def narrow_bands():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bicrcl.learning.statistics.BAND", 7)
+        yield
+
+
+def ridge(h, y, weights, beta):
+    """Eq. 7 as a least-squares problem, with no Gram matrix."""
+    root = np.sqrt(weights)[:, None]
+    rows = np.vstack([h * root, np.sqrt(beta) * np.eye(h.shape[1])])
+    return np.linalg.lstsq(rows, np.vstack([y * root, np.zeros((h.shape[1], y.shape[1]))]))[0]
+
+
+def summed(h, targets, weights, folds, cuts=()):
+    statistics = Statistics.empty(h.shape[1], CPU)
+    for rows in np.split(np.arange(len(h)), cuts):
+        statistics.grow(max(statistics.cross.shape[-1], targets[rows].max(initial=0) + 1))
+        statistics.add(*(torch.tensor(a[rows]) for a in (h, targets, weights, folds)))
+    statistics.symmetrise()
+    return statistics
+
+
+@given(st.integers(0, 999), st.lists(st.integers(0, 40), max_size=4), st.floats(0.01, 100))
+def test_any_division_into_tasks_gives_the_ridge_solution(seed, cuts, beta):
+    random = np.random.default_rng(seed)
+    h, targets = random.normal(size=(40, 25)), np.sort(random.integers(0, 5, 40))
+    weights, folds = random.uniform(0.1, 1, 40), random.integers(0, 2, 40)
+    statistics = summed(h, targets, weights, folds, sorted(cuts))
+    stored = Statistics.unpack(statistics.pack(), CPU)
+    expected = ridge(h, np.eye(targets.max() + 1)[targets], weights, beta)
+    np.testing.assert_allclose(stored.solve(beta), expected, atol=1e-8)
+    torch.testing.assert_close(stored.gram, statistics.gram)
+
+
+@pytest.mark.parametrize("noise", [0.3, 2, 6])
+@pytest.mark.parametrize("offset", [0, 300])
+def test_beta_from_the_sums_is_as_good_as_a_search_on_the_images(noise, offset):
+    random = np.random.default_rng(0)
+    targets, folds = np.arange(150) % 3, (np.arange(150) % 5 == 1).astype(int)
+    h = offset + random.normal(size=(3, 100))[targets] + noise * random.normal(size=(150, 100))
+    y, fit = np.eye(3)[targets], folds == 0
+
+    def error(beta):
+        return np.square(h[~fit] @ ridge(h[fit], y[fit], np.ones(120), beta) - y[~fit]).sum()
+
+    beta, head = summed(h, targets, np.ones(150), folds).cross_validate()
+    assert error(beta) < 1.1 * min(map(error, np.logspace(-3, 8, 45)))
+    np.testing.assert_allclose(head, ridge(h[fit], y[fit], np.ones(120), beta), atol=1e-3)
+
+
+def test_eq_6():
+    heads = AnalyticHeads(2, 2, Config(projection=3), torch.Generator())
+    heads.projection = torch.tensor([[1.0, -1, 2], [1, 0, -3]])
+    assert heads.project(torch.tensor([2.0, 1])).tolist() == [3, 0, 1]
+
+
+def test_direct_features_stand_for_the_same_kernel_as_relu():
+    features = torch.randn(6, 10, generator=torch.Generator().manual_seed(0))
+    kernels = []
+    for direct in (False, True):
+        generator = torch.Generator().manual_seed(1)
+        config = Config(projection=200_000, direct_features=direct)
+        h = AnalyticHeads(10, 10, config, generator).project(features)
+        kernels.append(h @ h.T / 200_000)
+    torch.testing.assert_close(*kernels, rtol=0.03, atol=0.03)

@@ -1,0 +1,146 @@
+"""Each layout gives the features of its own library."""
+
+import json
+
+import pytest
+import timm
+import torch
+from safetensors.torch import save_file
+
+from bicrcl import BicrclError
+from bicrcl.config import Config
+from bicrcl.nn.backbone import load_backbone
+from bicrcl.nn.encoder import Encoder
+from support import SIZE, randomise, some_pixels, write_timm_backbone
+
+SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
+SHAPE |= {"image_size": SIZE, "patch_size": 8}
+
+
+def assert_same_features(name, library, mean, std, size=SIZE, depth="all", **settings):
+    pixels = torch.tensor(some_pixels(2, size))
+    encoder = Encoder(load_backbone(str(name), depth, size), Config(**settings), torch.Generator())
+    images = ((pixels / 255 - torch.tensor(mean)) / torch.tensor(std)).permute(0, 3, 1, 2)
+    with torch.no_grad():
+        found = encoder(pixels, torch.tensor([[0]]))[:, 0]
+        torch.testing.assert_close(found, library(images), atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"qkv_bias": False},
+        {"qk_norm": True},
+        {"pre_norm": True, "init_values": 0.1},
+        {"reg_tokens": 2, "no_embed_class": True},
+        {"architecture": "vit_giant_patch14_dinov2"},
+    ],
+)
+def test_timm(tmp_path, arguments):
+    model = write_timm_backbone(tmp_path, **arguments)
+    colours = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
+    assert_same_features(tmp_path, lambda x: model.forward_features(x)[:, 0], *colours)
+
+
+@pytest.mark.parametrize("size", [SIZE, 16, 48])
+@pytest.mark.parametrize("kind", ["vit", "classifier", "dinov2", "swiglu"])
+def test_transformers(tmp_path, kind, size):
+    import transformers  # here, so that only one worker takes the time
+
+    if kind in ("vit", "classifier"):
+        build = transformers.ViTModel if kind == "vit" else transformers.ViTForImageClassification
+        model = build(transformers.ViTConfig(**SHAPE, intermediate_size=72))
+    else:
+        config = transformers.Dinov2Config(**SHAPE, use_swiglu_ffn=kind == "swiglu")
+        model = transformers.Dinov2Model(config)
+    randomise(model).save_pretrained(tmp_path)
+    colours = {"image_mean": [0.1, 0.2, 0.3], "image_std": [0.4, 0.5, 0.6]}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(colours))
+    resize = {"interpolate_pos_encoding": True} if kind in ("vit", "classifier") else {}
+
+    def library(images):
+        return model.base_model(images, **resize).last_hidden_state[:, 0]
+
+    assert_same_features(tmp_path, library, *colours.values(), size)
+
+
+@pytest.mark.parametrize("file", ["open_clip_model.safetensors", "open_clip_pytorch_model.bin"])
+def test_open_clip(tmp_path, file):
+    import open_clip
+
+    vision = {
+        "timm_model_name": "test_vit",
+        "timm_pool": "",
+        "timm_proj": "linear",
+        "image_size": 160,
+    }
+    text = {"context_length": 8, "vocab_size": 16, "width": 16, "heads": 2, "layers": 1}
+    config = {"embed_dim": 16, "vision_cfg": vision, "text_cfg": text}
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    weights = randomise(open_clip.CLIP(**config)).state_dict()
+    (torch.save if file.endswith(".bin") else save_file)(weights, tmp_path / file)
+    model = open_clip.create_model(f"local-dir:{tmp_path}").eval()
+    colours = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
+    assert_same_features(tmp_path, model.visual.trunk, *colours, 160)
+
+
+@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
+def test_real_weights(name, real_data):
+    import transformers
+
+    model = transformers.AutoModel.from_pretrained(name).eval()
+    processor = transformers.AutoImageProcessor.from_pretrained(name)
+    colours = processor.image_mean, processor.image_std
+    assert_same_features(name, lambda x: model(x).last_hidden_state[:, 0], *colours, 224)
+
+
+@pytest.mark.parametrize("read_mean_token", [(1,), (0, 1)])
+@pytest.mark.parametrize("adapted_blocks", [1, 2, "all"])
+def test_depth_and_reading_several_blocks(tmp_path, read_mean_token, adapted_blocks):
+    model = write_timm_backbone(tmp_path, depth=5, reg_tokens=1)
+
+    def library(images):
+        blocks = model.forward_intermediates(
+            images, output_fmt="NLC", return_prefix_tokens=True, intermediates_only=True
+        )
+        tokens = [blocks[3][1][:, 0], blocks[1][1][:, 0]]
+        tokens += [blocks[3 - back][0].mean(1) for back in read_mean_token]
+        return torch.cat([model.norm(token) for token in tokens], 1)
+
+    assert_same_features(
+        tmp_path,
+        library,
+        [0.4, 0.5, 0.6],
+        [0.2, 0.3, 0.25],
+        depth=4,
+        read_class_token=(0, 2, 9),
+        read_mean_token=read_mean_token,
+        adapted_blocks=adapted_blocks,
+    )
+
+
+def test_what_cannot_be_a_backbone(tmp_path, backbone):
+    with pytest.raises(BicrclError, match="only 3 blocks"):
+        load_backbone(str(backbone), 4)
+    with pytest.raises(BicrclError, match="try 24 or 32"):
+        load_backbone(str(backbone), image_size=30)
+    with pytest.raises(BicrclError, match="no such backbone folder"):
+        load_backbone(str(tmp_path / "absent"))
+    with pytest.raises(BicrclError, match=r"no config\.json"):
+        load_backbone(str(tmp_path))
+    (tmp_path / "config.json").write_text('{"architecture": "resnet18"}')
+    assert timm.is_model("resnet18")
+    with pytest.raises(BicrclError, match="not a ViT"):
+        load_backbone(str(tmp_path))
+    write_timm_backbone(tmp_path)
+    save_file({"cls_token": torch.zeros(1, 1, 32)}, tmp_path / "model.safetensors")
+    with pytest.raises(BicrclError, match="lack 'pos_embed'"):
+        load_backbone(str(tmp_path))
+
+
+def test_the_licence_comes_from_the_backbone(tmp_path):
+    write_timm_backbone(tmp_path)
+    assert load_backbone(str(tmp_path)).licence is None
+    (tmp_path / "README.md").write_text("---\ntags: [vision]\nlicense: cc-by-nc-4.0\n---\n")
+    assert load_backbone(str(tmp_path)).licence == "cc-by-nc-4.0"

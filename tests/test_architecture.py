@@ -1,0 +1,110 @@
+"""Which part of the code may import which. docs/development.md draws the same map."""
+
+import ast
+import graphlib
+import re
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT
+
+PACKAGES = {"bicrcl": ROOT, "bicrcl_export": ROOT / "export", "bicrcl_bench": ROOT / "bench"}
+BASE = "errors utils config"
+# Each part, with the others of its package that it may import. `api` and `cli` may import all.
+MAY_IMPORT = {
+    "bicrcl": {
+        **dict.fromkeys(BASE.split(), "errors utils"),
+        "images": "",
+        "data": f"{BASE} images",
+        "metrics": BASE,
+        "runtime": f"{BASE} images data metrics",
+        "evaluation": f"{BASE} images data metrics runtime",
+        "nn": BASE,
+        "learning": f"{BASE} data metrics nn",
+        "run": f"{BASE} data metrics runtime evaluation nn learning",
+    },
+    "bicrcl_export": {
+        "options": "",
+        "graphs": "",
+        "bundle": "",
+        "serve": "bundle",
+        "verify": "bundle",
+        "selection": "options graphs bundle verify",
+    },
+    "bicrcl_bench": {"accuracy": "", "speed": "", "demo": "", "__main__": "cli"},
+}
+NO_PYTORCH = ["utils", "images", "data", "metrics", "runtime", "evaluation"]
+NO_PYTORCH = [*(f"bicrcl.{p}" for p in NO_PYTORCH), "bicrcl_export.bundle", "bicrcl_export.serve"]
+
+
+def imports():
+    """Each module with those of ours that it imports, at the top or later, but not for types."""
+    files = {
+        ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): file
+        for package, root in PACKAGES.items()
+        for file in (root / package).rglob("*.py")
+    }
+    for module, file in files.items():
+        tree, found = ast.parse(file.read_text()), set()
+        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                found |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                named = (f"{node.module}.{alias.name}" for alias in node.names)
+                found |= {name if name in files else node.module for name in named}
+        yield module, found & files.keys()
+
+
+def test_imports_run_one_way():
+    graph, rank = dict(imports()), list(PACKAGES).index
+    for module, used in graph.items():
+        assert all(rank(u.split(".")[0]) <= rank(module.split(".")[0]) for u in used), module
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_each_part_imports_only_what_it_may():
+    for module, used in imports():
+        package, part, *_ = [*module.split("."), "api"]
+        if part not in ("api", "cli"):
+            parts = {name.split(".")[1] for name in used if name.startswith(f"{package}.")}
+            assert parts <= {part, *MAY_IMPORT[package][part].split()}, module
+
+
+@pytest.mark.parametrize(
+    ("parts", "absent"),
+    [
+        (NO_PYTORCH, ["torch", "timm", "onnx"]),
+        (["bicrcl.nn", "bicrcl.learning"], ["pydantic", "onnxruntime"]),
+    ],
+)
+def test_parts_import_without_what_they_do_not_need(parts, absent):
+    modules = [name for name, _ in imports() if ".".join(name.split(".")[:2]) in parts]
+    script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
+    subprocess.run([sys.executable, "-c", f"{script}import {', '.join(modules)}"], check=True)
+
+
+def folders(root):
+    return {file.parent.relative_to(root).as_posix() for file in root.glob("*/*.py")}
+
+
+def test_the_map_and_the_tests_have_the_folders_of_the_source():
+    page = (ROOT / "docs" / "development.md").read_text().partition("## Map of the code")[2]
+    parts = re.split(r"(?m)^(?:\w+/)?(bicrcl\w*)/.*", page.split("```")[1])[1:]
+    drawn = {
+        name: set(re.findall(r"(?m)^  (\w+)/", text))
+        for name, text in zip(parts[::2], parts[1::2], strict=True)
+    }
+    assert drawn == {name: folders(root / name) for name, root in PACKAGES.items()}
+    assert folders(ROOT / "tests") - {"export", "bench"} <= drawn["bicrcl"]
+    for name in ("export", "bench"):
+        assert folders(ROOT / "tests" / name) <= drawn[f"bicrcl_{name}"]
+
+
+def test_no_test_imports_another():
+    for file in (ROOT / "tests").rglob("*.py"):
+        assert not re.search(r"(?m)^\s*(from|import) [\w.]*(conftest|test_)", file.read_text()), (
+            file
+        )

@@ -1,0 +1,75 @@
+import json
+from dataclasses import asdict, fields
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bicrcl import BicrclError
+from bicrcl.config import PRESETS, Config, continued_config, new_config, override
+from support import ROOT
+
+
+def toml(tmp_path, text, encoding="utf-8"):
+    (tmp_path / "c.toml").write_text(text, encoding)
+    return tmp_path / "c.toml"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flag_beats_the_file_which_beats_the_preset(tmp_path, encoding):
+    file = toml(tmp_path, 'preset = "paper"\nfirst_epochs = 7\nepochs = 3\nseed = 1', encoding)
+    config = new_config(file, {"seed": 2, "depth": None})
+    assert config == Config(first_epochs=7, later_epochs=3, seed=2)
+    assert new_config(file, {"epochs": 0}).first_epochs == 0
+    assert new_config(file, {"preset": "default"}).standardise
+
+
+def test_all_mistakes_are_reported_with_the_file(tmp_path):
+    with pytest.raises(BicrclError) as error:
+        new_config(toml(tmp_path, 'lerning_rate = 1\ndepth = 0\naugment = "no"\nridge = nan'), {})
+    for part in (
+        "c.toml",
+        "did you mean 'learning_rate'",
+        "depth must",
+        "true or false",
+        "ridge must",
+    ):
+        assert part in str(error.value)
+
+
+def test_bad_files_and_presets(tmp_path):
+    with pytest.raises(BicrclError, match=r"c\.toml: not valid TOML"):
+        new_config(toml(tmp_path, "seed ="), {})
+    with pytest.raises(BicrclError, match="No such file"):
+        new_config(tmp_path / "absent.toml", {})
+    with pytest.raises(BicrclError, match="'default' or 'paper'"):
+        new_config(None, {"preset": "papr"})
+
+
+def test_from_keeps_what_the_statistics_depend_on(run):
+    config = continued_config(run, None, {"epochs": 9, "depth": 3, "preset": "paper"})
+    assert (config.later_epochs, config.learning_rate) == (9, 0.05)
+    with pytest.raises(BicrclError, match="depth is 3, not 2"):
+        continued_config(run, None, {"depth": 2})
+
+
+scalars = st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(["all", "auto"])
+
+
+@given(st.dictionaries(st.sampled_from([*asdict(Config()), "epochs"]), scalars | st.lists(scalars)))
+def test_any_values_are_refused_or_survive_storage(values):
+    for key, value in values.items():
+        try:
+            config = override(PRESETS["default"], {key: value})
+        except BicrclError as error:
+            assert key in str(error)
+        else:
+            assert (
+                override(Config(), json.loads(json.dumps(asdict(config), allow_nan=False)))
+                == config
+            )
+
+
+def test_every_setting_is_documented():
+    page = (ROOT / "docs" / "training.md").read_text()
+    assert [f.name for f in fields(Config) if f"`{f.name}`" not in page] == []

@@ -1,0 +1,68 @@
+"""Runs and bundles of every released format. The fixtures are never made again."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+import bicrcl
+from bicrcl.runtime.versions import Version
+from bicrcl_export import export
+from bicrcl_export.bundle import releases
+from bicrcl_export.bundle.configs import mend, parse, read_config
+from bicrcl_export.bundle.repository import entry_config, render
+from support import CLASSES, ROOT, picture, probabilities, statistics, write_classes
+
+pytestmark = pytest.mark.parametrize(
+    "folder", sorted((ROOT / "tests" / "fixtures").glob("format*")), ids=lambda path: path.name
+)
+
+
+def test_they_give_the_answers_that_they_gave(folder):
+    answers = json.loads((folder / "answers.json").read_text())
+    expected = probabilities({"probabilities": row} for row in answers)
+    run = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
+    for model in (run, bicrcl.load(folder / "bundle", device="cpu")):
+        found = model.predict([picture(label, "fixture") for label in CLASSES])
+        np.testing.assert_allclose(probabilities(found), expected, atol=1e-3)
+        scores = folder / "unfamiliarity.json"  # format 1 has none
+        flags = json.loads(scores.read_text()) if scores.exists() else np.nan
+        given = np.array([result["unfamiliarity"] for result in found], float)
+        np.testing.assert_allclose(given, flags, rtol=1e-2)
+
+
+def test_their_configs_can_be_written_again(folder):
+    version = Version.find(folder / "bundle")
+    description = version.manifest
+    for step in description.steps:
+        stored = read_config(version.folder(step) / "config.pbtxt")
+        mend(stored, fresh := parse(render(step, version, description)))
+        assert fresh == stored
+    assert render("image", version, description) == entry_config(version, "image").read_text()
+
+
+def test_they_keep_pillows_pixels(folder):
+    run = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
+    assert run.resize == bicrcl.load(folder / "bundle").resize == "pillow"
+
+
+def test_their_sums_have_the_weights_of_a_new_run(folder, train, tmp_path):
+    old = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
+    new = train(write_classes(tmp_path, CLASSES[:4], 12), tasks=2)
+    found, expected = (statistics(m.relabel({"ant": "cat"}))[0] for m in (old, new))
+    np.testing.assert_allclose(found.mass, expected.mass)
+    np.testing.assert_allclose(found.total, expected.total)
+
+
+def test_they_can_learn_and_be_updated(folder, tmp_path):
+    new = write_classes(tmp_path / "new", ["gnu"], 12)
+    model = bicrcl.train(new, from_run=folder / "run", backbone=folder / "backbone", device="cpu")
+    bundle = shutil.copytree(folder / "bundle", tmp_path / "bundle")
+    export(model, bundle, update=True)
+    labels = ["gnu", *CLASSES[:4]]
+    found = bicrcl.load(bundle).predict([picture(label, "fixture") for label in labels])
+    assert [result["label"] for result in found] == labels
+    assert all(result["unfamiliarity"] > 0 for result in found)
+    assert releases.roll_back(bundle).number == 1
+    assert "version 1" in (bundle / "MODEL_CARD.md").read_text()
