@@ -24,7 +24,8 @@ class AdaptedMlp(nn.Module):
         return self.mlp(x) + self.side_branch(x, learner)
 
     def side_branch(self, x: Tensor, learner: Tensor) -> Tensor:
-        down, up = (pick(torch.stack([*matrices]), learner) for matrices in (self.down, self.up))
+        # By index, since torch.compile in PyTorch 2.11 cannot unpack a ParameterList.
+        down, up = (pick(torch.stack([m[0], m[1]]), learner) for m in (self.down, self.up))
         return torch.relu(x.to(down.dtype) @ down) @ up
 
 

@@ -10,7 +10,7 @@ from support import some_pixels
 
 COLOUR = 40 + some_pixels(1, 16)[0] // 2
 GREY = COLOUR[..., 0].copy()
-DEEP = GREY * np.uint16(16)
+DEEP = GREY.astype(np.uint16) * 16
 WINDOW = {"WindowCenter": 2040.5, "WindowWidth": 4081, "BitsStored": 12}
 # Stored as 2 × grey + 1000, so in Hounsfield units it is grey - 200.
 CT = (

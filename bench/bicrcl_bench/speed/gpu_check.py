@@ -4,6 +4,7 @@ Each path works in a process of its own, so that one which crashes or hangs stop
 """
 
 import contextlib
+import importlib.util
 import time
 from collections.abc import Callable, Collection, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -27,7 +28,7 @@ from bicrcl_bench.speed.discovery import EAGER, NO_GPU, lacking
 from bicrcl_bench.speed.engines import Baseline, Engine, open_bundle, open_run
 from bicrcl_bench.speed.latency import BATCH_SIZES, WarmEngine, time_engines
 from bicrcl_bench.speed.samples import bench_folder
-from bicrcl_bench.speed.workers import Worker
+from bicrcl_bench.speed.workers import Worker, cause_of
 from bicrcl_export import export
 from bicrcl_export.bundle.builder import find_builder
 from bicrcl_export.bundle.probes import feature_error
@@ -196,7 +197,7 @@ class GpuCheck:
             return lacking(BUNDLES[name], self.device)
         if self.triton is None or (self.device == "cuda" and not self.triton.gpus):
             return f"no Triton for {self.device} is installed; --triton FOLDER names one"
-        return None
+        return None if importlib.util.find_spec("tritonclient") else "needs tritonclient"
 
     def _served(self) -> str:
         if self.device == "cpu":
@@ -222,8 +223,8 @@ class GpuCheck:
         log.info("Checking %s", name)
         try:
             yield
-        except BicrclError as error:
-            self._record(name, "FAILED", " ".join(str(error).split()))
+        except Exception as error:  # whatever stops one path, the others are still checked
+            self._record(name, "FAILED", cause_of(error))
 
     def _record(self, name: str, result: str, detail: str) -> None:
         self.checks[name] = {"result": result, "detail": detail}

@@ -96,10 +96,10 @@ def _work(opener: Callable[[], object], pipe: Connection) -> None:
                 engine = engine or opener()
                 pipe.send((job(engine, *arguments), None))
             except Exception as error:  # whatever stops one engine, the others are still timed
-                pipe.send((None, _cause(error)))
+                pipe.send((None, cause_of(error)))
 
 
-def _cause(error: Exception) -> str:
+def cause_of(error: Exception) -> str:
     """In one line."""
     if isinstance(error, BicrclError):
         return " ".join(str(error).split())

@@ -139,7 +139,7 @@ def _store_small(value: ir.Value, precision: str) -> None:
         graph.register_initializer(made)
         return made
 
-    step = np.asarray(np.abs(exact).max() / 127)
+    step = np.asarray(np.abs(exact).max() / 127, exact.dtype)
     small = (exact / step).round().astype(np.int8) if precision == "int8" else exact.astype("f2")
     nodes = [ir.node("Cast", [constant("small", small)], {"to": ir.DataType.FLOAT})]
     if precision == "int8":
