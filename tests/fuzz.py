@@ -29,7 +29,7 @@ from bicrcl.images import Frame, ImageError, decode
 from dicoms import CODECS, dicom, item
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (12, 12, 3), np.uint8)
-DEEP = PIXELS[..., 0] * np.uint16(16)
+DEEP = PIXELS[..., 0].astype(np.uint16) * 16
 TOKENS = [
     b"\0",
     b"\xff" * 4,
@@ -60,7 +60,7 @@ def images():
     ]
     found += [saved(lambda f: tifffile.imwrite(f, PIXELS / 255, photometric="rgb", tile=(16, 16)))]
 
-    return [("a", data) for data in (*found, imagecodecs.png_encode(PIXELS * np.uint16(16)))]
+    return [("a", data) for data in (*found, imagecodecs.png_encode(PIXELS.astype(np.uint16) * 16))]
 
 
 def dicoms():

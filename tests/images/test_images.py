@@ -49,22 +49,22 @@ def test_twelve_bit_images_keep_their_contrast():
 DULL = 40 + PIXELS // 2  # it reaches neither black nor white, so stretching it would show
 GREY = DULL[..., 0]
 TWINS = {
-    "12-bit grey PNG": (GREY, encoded(GREY * np.uint16(16))),
+    "12-bit grey PNG": (GREY, encoded(GREY.astype(np.uint16) * 16)),
     "16-bit grey PNG": (GREY, encoded(GREY * np.uint16(257))),
     "8 bits in 16": (GREY, encoded(GREY.astype(np.uint16))),
-    "12-bit colour PNG": (DULL, imagecodecs.png_encode(DULL * np.uint16(16))),
+    "12-bit colour PNG": (DULL, imagecodecs.png_encode(DULL.astype(np.uint16) * 16)),
     "12-bit grey and alpha PNG": (
         GREY,
         imagecodecs.png_encode(
-            np.dstack([GREY * np.uint16(16), np.full_like(GREY, 65535, np.uint16)])
+            np.dstack([GREY.astype(np.uint16) * 16, np.full_like(GREY, 65535, np.uint16)])
         ),
     ),
-    "12-bit JPEG 2000": (GREY, imagecodecs.jpeg2k_encode(GREY * np.uint16(16))),
-    "12-bit colour TIFF": (DULL, tiff(DULL * np.uint16(16), compression="lzw")),
+    "12-bit JPEG 2000": (GREY, imagecodecs.jpeg2k_encode(GREY.astype(np.uint16) * 16)),
+    "12-bit colour TIFF": (DULL, tiff(DULL.astype(np.uint16) * 16, compression="lzw")),
     "planar big-endian TIFF": (
         DULL,
         tiff(
-            DULL.transpose(2, 0, 1) * np.uint16(64),
+            DULL.transpose(2, 0, 1).astype(np.uint16) * 64,
             photometric="rgb",
             planarconfig="separate",
             byteorder=">",
