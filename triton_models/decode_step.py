@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-
 from images import ImageError, decode  # bicrcl/images/, copied beside this file
 
 # As `base64` writes it, with or without line breaks, or in a data URL.
