@@ -121,9 +121,11 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
 
     signature, offered = inspect.signature(command), []
     for parameter in signature.parameters.values():
-        kinds = READING_OPTIONS if parameter.name == "reading" else {}
-        more = [parameter.replace(name=n, annotation=k, default=None) for n, k in kinds.items()]
-        offered += more or [parameter]
+        if parameter.name == "reading":
+            for name, kind in READING_OPTIONS.items():
+                offered.append(parameter.replace(name=name, annotation=kind, default=None))
+        else:
+            offered.append(parameter)
     wrapper.__signature__ = signature.replace(parameters=offered)  # type: ignore[attr-defined]
     wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in offered}
     return wrapper

@@ -50,7 +50,7 @@ def export(
 
     import torch
 
-    from bicrcl.data.datasets import READING, read_dataset
+    from bicrcl.data.datasets import read_dataset
     from bicrcl.run.model import Model
     from bicrcl.utils.progress import log
     from bicrcl_export.bundle import releases
@@ -58,8 +58,11 @@ def export(
     from bicrcl_export.selection import Selector
     from bicrcl_export.verify import images_to_check
 
-    reading = dict(zip(READING, (images, image_column, label_column, frame), strict=True))
-    dataset = None if check is None else read_dataset(check, **reading)  # type: ignore[arg-type]
+    dataset = None
+    if check is not None:
+        dataset = read_dataset(
+            check, images=images, image_column=image_column, label_column=label_column, frame=frame
+        )
     model = run.on_cpu() if isinstance(run, Model) else Model.open(run, "cpu", backbone=backbone)
     real = None if dataset is None else images_to_check(dataset, model)
     if not model.network.heads.familiarity.sensitivity:

@@ -94,12 +94,9 @@ def within(name: str, expected: np.ndarray, found: np.ndarray, tolerance: float)
 
 
 def images_to_check(dataset: Dataset, model: LocalPredictor) -> ImageSet:
-    images, classes = (
-        under_current_names(dataset.part("val", "train", "test"), model),
-        model.classes,
-    )
-    images = known_images(images, classes, dataset.path)
-    if lacking := [name for name in classes if name not in images.classes]:
+    images = under_current_names(dataset.part("val", "train", "test"), model)
+    images = known_images(images, model.classes, dataset.path)
+    if lacking := [name for name in model.classes if name not in images.classes]:
         log.warning("%s: has no image to check for %s", dataset.path, ", ".join(lacking))
     check_readable(images.sources)
     return images

@@ -44,10 +44,9 @@ def lacking(options: dict[str, str], device: str) -> str | None:
         return None if has_cuda() else "needs onnxruntime-gpu"
     if builds_for_this_gpu():
         return None
-    return (
-        "tensorrt-rtx cannot build for this GPU; " * bool(find_builder(None))
-        + "needs bicrcl[tensorrt]"
-    )
+    if find_builder(None):
+        return "tensorrt-rtx cannot build for this GPU; needs bicrcl[tensorrt]"
+    return "needs bicrcl[tensorrt]"
 
 
 def discover_engines(
@@ -140,14 +139,7 @@ class Discovery:
                 except BicrclError as error:
                     self.skipped[name] = str(error)
         trained = run if is_paper_model(model.network, model.config.backbone) else None
-        return Baseline(
-            model.config.backbone,
-            model.image_size,
-            model.resize,
-            model.classes,
-            self.device,
-            trained,
-        )
+        return Baseline.like(model, self.device, trained)
 
     def add_bundle(self, path: str, source: str | None = None) -> Baseline:
         version = Version.find(path)

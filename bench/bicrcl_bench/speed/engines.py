@@ -14,6 +14,7 @@ from bicrcl.metrics.scores import Scores
 from bicrcl.runtime.predictor import LocalPredictor, Predictor
 
 if TYPE_CHECKING:
+    from bicrcl.run.model import Model
     from bicrcl_bench.speed.paper_model import PaperModel
 
 
@@ -51,6 +52,11 @@ class Baseline:
     classes: list[str]
     device: str
     run: Path | None
+
+    @classmethod
+    def like(cls, model: "Model", device: str, run: Path | None = None) -> "Baseline":
+        backbone = model.config.backbone
+        return cls(backbone, model.image_size, model.resize, model.classes, device, run)
 
     def model(self, mixed: bool = False) -> "PaperModel":
         from bicrcl.run.model import Model

@@ -139,9 +139,7 @@ class GpuCheck:
 
     def _start_pytorch(self, model: Model) -> None:
         gpu = self.device == "cuda"
-        baseline = Baseline(
-            model.config.backbone, model.image_size, model.resize, model.classes, self.device, None
-        )
+        baseline = Baseline.like(model, self.device)
         with self._path(EAGER):
             engine = Engine(EAGER, baseline.in_pytorch, self.device, "fp32", baseline.operations())
             self.warmed.append(self._start(engine))
@@ -170,10 +168,8 @@ class GpuCheck:
         self._check(name, opener, BUNDLES[bundle.name]["precision"])
 
     def _check(self, name: str, opener: Callable[[], Predictor], precision: str) -> None:
-        warm, worst = (
-            self._start(Engine(name, opener, self.device, precision, self.operations)),
-            0.0,
-        )
+        warm = self._start(Engine(name, opener, self.device, precision, self.operations))
+        worst = 0.0
         for size in CHECKED_BATCHES:
             found = warm.worker.ask(answers, self.files, size)
             error = feature_error(_logits(self.expected), _logits(found))

@@ -17,7 +17,7 @@ WATCH_SECONDS = 1
 
 
 class Watchdog(threading.Thread):
-    """Tells Triton to stop, which ends its readiness at once, and sets `barked`."""
+    """Tells Triton to stop, which ends its readiness at once, and sets `tripped`."""
 
     def __init__(self, triton: subprocess.Popen[bytes], manager: RepositoryManager) -> None:
         super().__init__(daemon=True)
