@@ -1,11 +1,9 @@
 import gc
-import hashlib
 import os
 import shutil
 from functools import cache, partial
 from pathlib import Path
 
-import onnx_ir
 import pytest
 import torch
 from filelock import FileLock
@@ -14,7 +12,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import bicrcl
 import bicrcl_export
-from bicrcl_export.graphs import tracing
+from bicrcl_export.graphs import outlines
 from support import CLASSES, QUICK, write_classes, write_timm_backbone
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
@@ -64,29 +62,11 @@ def shared(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def trace_each_module_once(shared):
-    """Tracing is most of an export's time, and many tests export the very same modules."""
-    trace = tracing._trace
-
-    def remembered(module, outputs, **inputs):
-        plain = (bool, int, float, str, list, tuple, torch.dtype)
-        layers = [
-            (name, type(layer), {k: v for k, v in vars(layer).items() if isinstance(v, plain)})
-            for name, layer in module.eval().named_modules()
-        ]
-        key = hashlib.sha256(repr([layers, outputs, list(inputs)]).encode())
-        for tensor in (*module.parameters(), *module.buffers(), *inputs.values()):
-            key.update(
-                f"{tensor.shape}{tensor.dtype}".encode() + tensor.numpy(force=True).tobytes()
-            )
-
-        def make(path):
-            onnx_ir.save(trace(module, outputs, **inputs), path, "protobuf")
-
-        return onnx_ir.load(shared(key.hexdigest(), make), "protobuf")
-
+def outlines_apart(shared):
+    """The workers share them, and no test's patch reaches the user's cache."""
+    folder = shared("outlines", Path.mkdir)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tracing, "_trace", remembered)
+        patch.setattr(outlines, "outline_folder", lambda: folder)
         # PyTorch would build its table of operators anew for every trace.
         patch.setattr(
             ONNXRegistry, "from_torchlib", staticmethod(cache(ONNXRegistry.from_torchlib))

@@ -1,5 +1,6 @@
 """What every command shares: options, logging, errors and tables."""
 
+import atexit
 import functools
 import gc
 import inspect
@@ -96,6 +97,7 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
         os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
         reuse_freed_memory()
         gc.set_threshold(100_000)  # else importing PyTorch, and tracing, set off sweep after sweep
+        atexit.register(gc.freeze)  # and the last sweeps take seconds
         if isinstance(sys.stdout, io.TextIOWrapper):  # a file's name need not be valid text
             sys.stdout.reconfigure(errors="backslashreplace")
         log, handler = logging.getLogger("bicrcl"), _Messages()

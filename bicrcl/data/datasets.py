@@ -38,9 +38,14 @@ class Dataset:
 
 
 def read_dataset(
-    data: Data, images: PathLike | None = None, *, group_by: str | None = None, **reading: Any
+    data: Data,
+    images: PathLike | None = None,
+    *,
+    group_by: str | None = None,
+    argument: str = "DATA",
+    **reading: Any,
 ) -> Dataset:
-    """`reading` are the fields of `ReadingOptions`.
+    """`reading` are the fields of `ReadingOptions`. `argument` is what messages call `data`.
 
     `group_by` is a table's column; for folders, a pattern to find in each image's path.
     """
@@ -50,7 +55,7 @@ def read_dataset(
         parts = _read_parts(path := Path(data), options, group_by)
     else:
         columns = Columns(options.image_column, options.label_column, group_by, False)
-        path, parts = NAME, {"all": read_objects(data, columns, options.images)}
+        path, parts = NAME, {"all": read_objects(data, columns, options.images, argument)}
     for name, part in parts.items():
         spelling = {label: composed(label) for label in set(part.labels)}
         sources = [at_frame(source, options.frame) for source in part.sources]

@@ -51,25 +51,25 @@ def from_tensor(tensor: Any) -> np.ndarray:
     return (array * (255 if high <= 1.01 else 1)).round().clip(0, 255).astype(np.uint8)
 
 
-def read_objects(data: Any, columns: Columns, folder: Path | None) -> ImageSet:
+def read_objects(data: Any, columns: Columns, folder: Path | None, argument: str) -> ImageSet:
     """A DataFrame's relative paths start from `folder`."""
     if hasattr(data, "columns"):
         return _read_frame(data, columns, folder)
     if columns.image or columns.label or columns.group:
         raise BicrclError("only a table or a DataFrame has columns to name")
     if isinstance(data, bytes | Mapping | np.ndarray) or is_tensor(data):
-        raise BicrclError(f"DATA is {FORMS}, not {type(data).__name__}")
+        raise BicrclError(f"{argument} is {FORMS}, not {type(data).__name__}")
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair_of_columns(*data):
         return _image_set(*data)
     if not (hasattr(data, "__getitem__") and isinstance(data, Sized)):
         if not isinstance(data, Iterable):
-            raise BicrclError(f"DATA is {FORMS}, not {type(data).__name__}")
+            raise BicrclError(f"{argument} is {FORMS}, not {type(data).__name__}")
         data = list(data)
     held, names = HeldImages(lambda index: data[index][0]), getattr(data, "classes", None)
     sources, labels = [], []
     for index in range(len(data)):
         if not isinstance(item := data[index], tuple | list) or len(item) != 2:
-            raise BicrclError(f"DATA is {FORMS}, but item {index} is no such pair")
+            raise BicrclError(f"{argument} is {FORMS}, but item {index} is no such pair")
         sources.append(_source(item[0], held, index))
         label = _label(item[1], index)
         named = names is not None and not isinstance(item[1], str)  # as in ImageFolder

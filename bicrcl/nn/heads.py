@@ -61,13 +61,16 @@ class AnalyticHeads(nn.Module):
         """φ [N, K, features] and learner [1 or N, K] → h [N, K, width], corrected for drift."""
         return self.project(features - learner[..., None].to(features.dtype) * self.drift)
 
-    def forward(self, features: Tensor, learner: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        self, features: Tensor, learner: Tensor, weights: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """φ [N, K, features], learner [1 or N, K] → logits [N, K, classes], unfamiliarity [N, 1].
 
         Unfamiliarity comes from the first learner listed, and is set for the conservative one.
         """
         hidden = self.hidden(features, learner)
-        conservative, radical = hidden @ self.weights[0], hidden @ self.weights[1]
+        weights = self.weights if weights is None else weights
+        conservative, radical = hidden @ weights[0], hidden @ weights[1]
         logits = torch.where(learner[..., None] == 0, conservative, radical)
         return logits, self.familiarity(hidden[:, 0], logits[:, 0])
 

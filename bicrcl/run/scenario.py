@@ -63,7 +63,8 @@ class ScenarioBuilder:
         options = replace(replace(options, test=None).checked(), test=options.test)
         reading = options.reading() | {"group_by": options.group_by}
         dataset = read_dataset(data, **reading)
-        other = dataset if options.test is None else read_dataset(options.test, **reading)
+        test = options.test
+        other = dataset if test is None else read_dataset(test, argument="test", **reading)
         self.name, self.test_name, self.options, self.seed = dataset.path, other.path, options, seed
         self.in_folders = absolute(data) is not None and dataset.path.is_dir()
         self.train = dataset.part("train")

@@ -163,7 +163,7 @@ def test_bad_json(tmp_path, text, cause):
         ({"task_sizes": "3,3"}, "task_sizes must be"),
         ({"class_order": 5}, "class_order must be"),
         ({"holdout": "0.2"}, "holdout must be"),
-        ({"test": ["a"]}, "item 0 is no such pair"),
+        ({"test": ["a"]}, "test is a path, .* item 0 is no such pair"),
         ({"images": 1}, "images must be"),
         ({"group_by": 1}, "group_by must be"),
         ({"frame": 1.5}, "frame must be"),

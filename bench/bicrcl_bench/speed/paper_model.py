@@ -14,7 +14,7 @@ from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
 from bicrcl.nn.backbone import load_backbone
 from bicrcl.nn.encoder import CLASS_TOKEN
 from bicrcl.nn.network import Network
-from bicrcl_export.graphs.tracing import quiet_exporter
+from bicrcl_export.graphs.outlines import quiet_exporter
 
 
 class _MlpWithAdapter(nn.Module):

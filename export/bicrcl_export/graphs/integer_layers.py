@@ -107,10 +107,10 @@ class AfterGeluLinear(nn.Module):
         )
         self.product = IntegerProduct(rounded.weight, rounded.scale, None, step, BELOW_ZERO)
         self.bias = nn.Buffer(rounded.bias)
-        self.least_peak = max(-rounded.low / (BELOW_ZERO * step), 1e-6)
+        self.least_peak = nn.Buffer(torch.tensor(max(-rounded.low / (BELOW_ZERO * step), 1e-6)))
 
     def forward(self, x: Tensor) -> Tensor:
-        peak = x.amax(-1, keepdim=True).clamp_min(self.least_peak)
+        peak = torch.maximum(x.amax(-1, keepdim=True), self.least_peak)
         return self.product(x / peak) * peak + self.bias
 
 

@@ -1,17 +1,10 @@
 """The encoder, heads and fusion as ONNX, traced from the modules that training uses."""
 
-import logging
-import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+import copy
 
 import numpy as np
 import onnx_ir as ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
-from onnxscript import optimizer
-from torch import Tensor, nn
 
 from bicrcl.nn.encoder import Encoder
 from bicrcl.nn.fold import fold, to_half_precision
@@ -24,9 +17,9 @@ from bicrcl.runtime.versions import Version
 from bicrcl.utils.progress import log
 from bicrcl_export.graphs.integer_layers import IntegerHeads
 from bicrcl_export.graphs.layers import with_patch_product, with_traced_attention
+from bicrcl_export.graphs.outlines import graph_of
 from bicrcl_export.graphs.quantise import quantise_for_cpu, quantise_for_tensorrt
 
-OPSET = 20  # the newest that every ONNX Runtime and TensorRT we support can read
 LARGE = 100_000  # weights in a matrix that is worth storing small
 
 
@@ -38,7 +31,7 @@ def write_encoder(
     pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
     learner = torch.zeros(3, 2, dtype=torch.int32)
     encoder = _encoder(network.encoder, ranges, precision, target)
-    model = _trace(encoder, ["features"], pixels=pixels, learner=learner)
+    model = graph_of(encoder, ["features"], {"pixels": pixels, "learner": learner})
     if precision != "fp32":
         for value in list(model.graph.initializers.values()):
             if value.dtype == ir.DataType.FLOAT and value.const_value.size >= LARGE:  # type: ignore[union-attr]
@@ -52,15 +45,18 @@ def write_heads(
     learner = torch.zeros(3, 2, dtype=torch.int32)
     features = torch.zeros(3, 2, len(heads.projection))
     integer = heads.signs and (precision, target) == ("int8", "onnx")
-    heads = IntegerHeads(heads) if integer else heads
-    model = _trace(heads, ["logits", "unfamiliarity"], features=features, learner=learner)
+    heads = IntegerHeads(heads) if integer else copy.deepcopy(heads)
+    # The weights go in as an input, so that one outline serves any number of classes.
+    weights, heads.weights, classes = heads.weights, torch.zeros(()), heads.weights.shape[-1]
+    inputs = {"features": features, "learner": learner, "weights": torch.zeros(2, heads.width, 5)}
+    model = graph_of(heads, ["logits", "unfamiliarity"], inputs, classes, weights=weights)
     if precision != "fp32" and not integer:
         # TensorRT takes an int8 constant only as a quantised weight.
         stored = "fp16" if target == "tensorrt" else precision
         _store_small(model.graph.initializers["projection"], stored)
     _save(model, version, "heads")
-    logits = torch.zeros(3, 2, heads.weights.shape[-1])
-    _save(_trace(fusion, ["probabilities", "disagreement"], logits=logits), version, "fusion")
+    inputs = {"logits": torch.zeros(3, 2, 5)}
+    _save(graph_of(fusion, ["probabilities", "disagreement"], inputs, classes), version, "fusion")
 
 
 def copy_graphs(source: Version, target: Version, learners: list[int] | None) -> None:
@@ -108,31 +104,6 @@ def _encoder(encoder: Encoder, ranges: Ranges, precision: str, target: str) -> E
     return fold(encoder)
 
 
-def _trace(module: nn.Module, outputs: list[str], **inputs: Tensor) -> ir.Model:
-    """Axis 0 is the batch. Axis 1 is the learners, in every input but the pixels."""
-    shapes = {name: {0: "batch"} | ({} if name == "pixels" else {1: "learners"}) for name in inputs}
-    with quiet_exporter():
-        program = torch.onnx.export(
-            module.eval(),
-            kwargs=inputs,
-            input_names=list(inputs),
-            output_names=outputs,
-            dynamic_shapes=shapes,
-            opset_version=OPSET,
-            dynamo=True,
-            optimize=False,
-            verbose=False,
-        )
-        assert program is not None
-        # With no size limit, weights are transposed here and not at every start-up.
-        optimizer.optimize(
-            program.model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize
-        )
-    # Stack traces name the exporting machine's files.
-    ClearMetadataAndDocStringPass()(program.model)
-    return program.model
-
-
 def _store_small(value: ir.Value, precision: str) -> None:
     """Round a constant on disk. The runtime widens it again while loading, and computes in fp32."""
     graph, name = value.graph, value.name
@@ -154,18 +125,3 @@ def _store_small(value: ir.Value, precision: str) -> None:
     graph.insert_before(graph[0], nodes)
     ir.convenience.replace_all_uses_with(value, nodes[-1].outputs[0])
     del graph.initializers[str(name)]
-
-
-@contextmanager
-def quiet_exporter() -> Iterator[None]:
-    """The exporter warns about its own internals; the check after it is what counts."""
-    loggers = [logging.getLogger(name) for name in ("torch.onnx", "onnxscript", "onnx_ir")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
