@@ -23,7 +23,7 @@ from torch import Tensor, nn
 
 import bicrcl.nn
 from bicrcl.utils.hardware import cache_folder
-from bicrcl.utils.storage import replace_file
+from bicrcl.utils.storage import replace_file, with_checksum, without_checksum
 
 OPSET = 20  # the newest that every ONNX Runtime and TensorRT we support can read
 CLASSES = "classes"
@@ -49,12 +49,14 @@ def graph_of(
     weights = dict(module.eval().named_parameters(remove_duplicate=False))
     tensors = weights | dict(module.named_buffers(remove_duplicate=False))
     path = outline_folder() / f"{_layout_digest(module, tensors, outputs, inputs)}.outline"
-    if (model := _load(path)) is None:
+    try:
+        model = ir.from_proto(onnx.load_from_string(without_checksum(path.read_bytes())))
+    except (OSError, ValueError):
         model = _trace(module, tensors, outputs, inputs)
         with contextlib.suppress(OSError):  # it only saves time
             path.parent.mkdir(parents=True, exist_ok=True)
             content = ir.to_proto(model).SerializeToString()
-            replace_file(path, hashlib.sha256(content).digest() + content, path.parent)
+            replace_file(path, with_checksum(content), path.parent)
     _fill(model.graph, tensors | constants, classes)
     with quiet_exporter():
         # With no size limit, weights are transposed here and not at every start-up.
@@ -65,16 +67,6 @@ def graph_of(
 
 def outline_folder() -> Path:
     return cache_folder() / "outlines"
-
-
-def _load(path: Path) -> ir.Model | None:
-    """The file starts with the checksum of the rest."""
-    try:
-        stored = path.read_bytes()
-    except OSError:
-        return None
-    whole = hashlib.sha256(stored[32:]).digest() == stored[:32]
-    return ir.from_proto(onnx.load_from_string(stored[32:])) if whole else None
 
 
 def _trace(
