@@ -1,6 +1,7 @@
 """The one place where features are computed, whatever runs the encoder."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from bicrcl.data.imageset import Source
 from bicrcl.data.loading import pixel_batches
+from bicrcl.nn.casts import KeptCasts
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.cuda_graphs import CudaGraphRunner
 from bicrcl.nn.encoder import Encoder, Trunk
@@ -37,6 +39,12 @@ class FeatureExtractor:
         self.encoder, self.resize, self.compute = encoder, resize, compute
         self._kept, self._keeps_all = {} if lasting is None else lasting, lasting is not None
         self._kept_pixels: dict[Source, np.ndarray] = {}
+        self._casts = nullcontext() if compute.dtype == torch.float32 else KeptCasts(compute.dtype)
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        with self.compute.autocast(), self._casts:
+            yield
 
     def pixels(self, passes: list[list[Source]], keep: bool = False) -> Iterator[np.ndarray]:
         """uint8 [batch, size, size, 3] for each list of images."""
@@ -73,7 +81,7 @@ class FeatureExtractor:
         return self.branch(self._trunk(pixels), learners)
 
     def branch(self, trunk: Trunk, learners: list[int]) -> Tensor:
-        with self.compute.autocast():
+        with self.autocast():
             return self.encoder.branch(trunk, torch.tensor([learners], device=self.compute.device))
 
     def trunks(self, passes: list[list[Source]]) -> Iterator[Trunk]:
@@ -135,7 +143,7 @@ class FeatureExtractor:
         self._kept_pixels.clear()
 
     def _trunk(self, pixels: np.ndarray | Tensor) -> Trunk:
-        with self.compute.autocast():
+        with self.autocast():
             return self.encoder.trunk(torch.as_tensor(pixels, device=self.compute.device))
 
 

@@ -52,7 +52,7 @@ class L2p(GradientLearner):
     def prompted(self, pixels: Tensor, chosen: Tensor) -> Tensor:
         """The mean output at the prompts' places, [N, token width]."""
         vit, prompts = self.encoder.vit, self.prompts[chosen].flatten(1, 2)
-        with self.setup.compute.autocast():
+        with self.context.extractor.autocast():
             tokens = vit.blocks(torch.cat([prompts, self.encoder.embed(pixels)[:, 0]], 1))
         return vit.norm(tokens[:, : CHOSEN * LENGTH].float()).mean(1)
 

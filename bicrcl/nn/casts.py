@@ -1,0 +1,38 @@
+"""Autocast rounds a frozen weight again at every pass. This rounds it once, to the same values."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+
+class KeptCasts(TorchFunctionMode):
+    """Enter it together with autocast. A weight that has changed since is rounded anew."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype, self._kept = dtype, WeakTensorKeyDictionary()
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is functional.linear and _is_frozen(args[1]):
+            args = (args[0], self._cast(args[1]), *args[2:])
+        return func(*args, **kwargs or {})
+
+    def _cast(self, weight: Tensor) -> Tensor:
+        version, cast = self._kept.get(weight, (None, weight))
+        if version != weight._version:
+            with torch.inference_mode(False):  # a later pass may need a gradient through it
+                cast = weight.to(self._dtype, copy=True)
+            self._kept[weight] = weight._version, cast
+        return cast
+
+
+def _is_frozen(weight: Tensor) -> bool:
+    """A tensor made in inference mode does not count its changes, so it is left to autocast."""
+    return isinstance(weight, nn.Parameter) and not (weight.requires_grad or weight.is_inference())
