@@ -10,10 +10,10 @@ from torch import Tensor
 
 from bicrcl.data.imageset import Source
 from bicrcl.data.loading import pixel_batches
-from bicrcl.nn.casts import KeptCasts
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.cuda_graphs import CudaGraphRunner
 from bicrcl.nn.encoder import Encoder, Trunk
+from bicrcl.nn.mixed import FastAutocast
 from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import progress_bar
 
@@ -39,11 +39,12 @@ class FeatureExtractor:
         self.encoder, self.resize, self.compute = encoder, resize, compute
         self._kept, self._keeps_all = {} if lasting is None else lasting, lasting is not None
         self._kept_pixels: dict[Source, np.ndarray] = {}
-        self._casts = nullcontext() if compute.dtype == torch.float32 else KeptCasts(compute.dtype)
+        mixed = compute.dtype != torch.float32
+        self._fast = FastAutocast(compute.dtype) if mixed else nullcontext()
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
-        with self.compute.autocast(), self._casts:
+        with self.compute.autocast(), self._fast:
             yield
 
     def pixels(self, passes: list[list[Source]], keep: bool = False) -> Iterator[np.ndarray]:

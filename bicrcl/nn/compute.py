@@ -1,6 +1,6 @@
 """Where PyTorch computes, and in what precision."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import torch
@@ -9,12 +9,14 @@ from bicrcl.errors import BicrclError, suggestion
 from bicrcl.utils.hardware import Precision, check_device, cores, cpu_flags
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+PASS_TOKENS = 8 * 197  # as in eight images of 224 px
 
 
 @dataclass(frozen=True)
 class Compute:
     device: torch.device
     dtype: torch.dtype
+    cpu_batch_size: int = 8
 
     @classmethod
     def choose(cls, device: str, precision: str, *, training: bool) -> "Compute":
@@ -42,7 +44,12 @@ class Compute:
     @property
     def batch_size(self) -> int:
         """Images per pass. A CPU is fastest while the activations fit its cache."""
-        return 128 if self.device.type == "cuda" else 8
+        return 128 if self.device.type == "cuda" else self.cpu_batch_size
+
+    def for_tokens(self, tokens: int) -> "Compute":
+        """In 16 bits, a CPU's pass over a few small images would mostly be spent on the weights."""
+        fitting = max(self.cpu_batch_size, PASS_TOKENS // tokens)
+        return self if self.dtype == torch.float32 else replace(self, cpu_batch_size=fitting)
 
     @property
     def accelerate(self) -> bool:

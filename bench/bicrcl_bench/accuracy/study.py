@@ -104,9 +104,8 @@ class Study:
     def _learn(
         self, method: Method, backbone: Backbone, config: Config, split: Split, plan: Plan
     ) -> dict[str, Tensor]:
-        learner = method.learner(
-            Setup(backbone, config, self.compute, self.cache, self.replay_images)
-        )
+        compute = self.compute.for_tokens(backbone.vit.patch_embed.num_patches + 1)
+        learner = method.learner(Setup(backbone, config, compute, self.cache, self.replay_images))
         scores = {}
         for t, classes in enumerate(plan):
             learner.learn(split.train.of(classes), classes)

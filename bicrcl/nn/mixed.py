@@ -1,17 +1,23 @@
-"""Autocast rounds a frozen weight again at every pass. This rounds it once, to the same values."""
+"""Two ways in which PyTorch's mixed precision is needlessly slow for a frozen ViT."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 
-class KeptCasts(TorchFunctionMode):
-    """Enter it together with autocast. A weight that has changed since is rounded anew."""
+class FastAutocast(TorchFunctionMode):
+    """Enter it together with autocast.
+
+    Autocast rounds a frozen weight at every pass; this does so once, and again if it changes.
+    On a CPU, the gradient of fused 16-bit attention takes longer than all the linear layers'.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -22,7 +28,9 @@ class KeptCasts(TorchFunctionMode):
     ) -> Any:
         if func is functional.linear and _is_frozen(args[1]):
             args = (args[0], self._cast(args[1]), *args[2:])
-        return func(*args, **kwargs or {})
+        trains = func is functional.scaled_dot_product_attention and args[0].requires_grad
+        with sdpa_kernel(SDPBackend.MATH) if trains and args[0].is_cpu else nullcontext():
+            return func(*args, **kwargs or {})
 
     def _cast(self, weight: Tensor) -> Tensor:
         version, cast = self._kept.get(weight, (None, weight))

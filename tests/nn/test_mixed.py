@@ -2,7 +2,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bicrcl.nn.casts import KeptCasts
+from bicrcl.nn.mixed import FastAutocast
 
 
 class CountingCasts(TorchDispatchMode):
@@ -25,14 +25,14 @@ def mixed(layer, x):
 
 def test_a_frozen_weight_is_rounded_once_and_gives_the_same_digits():
     layer, x = frozen_layer()
-    with KeptCasts(torch.bfloat16), CountingCasts() as casts:
+    with FastAutocast(torch.bfloat16), CountingCasts() as casts:
         found = [mixed(layer, x) for _ in range(3)]
     assert casts.count == 1
     assert all(torch.equal(result, mixed(layer, x)) for result in found)
 
 
 def test_a_weight_that_trains_between_passes_is_rounded_anew():
-    (layer, x), kept = frozen_layer(), KeptCasts(torch.bfloat16)
+    (layer, x), kept = frozen_layer(), FastAutocast(torch.bfloat16)
     with kept:
         before = mixed(layer, x)
         mixed(layer.requires_grad_(True), x).sum().backward()
@@ -44,8 +44,23 @@ def test_a_weight_that_trains_between_passes_is_rounded_anew():
 
 def test_a_gradient_passes_through_a_weight_first_used_for_inference():
     layer, x = frozen_layer()
-    with KeptCasts(torch.bfloat16):
+    with FastAutocast(torch.bfloat16):
         with torch.inference_mode():
             mixed(layer, x)
         mixed(layer, x.requires_grad_()).sum().backward()
     assert torch.allclose(x.grad[0], layer.weight.sum(0), atol=0.02)
+
+
+def test_attention_is_fused_unless_it_needs_a_gradient():
+    torch.manual_seed(0)
+    x = torch.randn(2, 2, 5, 8).bfloat16()
+    trained = [x.clone().requires_grad_() for _ in range(2)]
+    attend = nn.functional.scaled_dot_product_attention
+    fused = attend(trained[0], x, x)
+    with FastAutocast(torch.bfloat16):
+        frozen, plain = attend(x, x, x), attend(trained[1], x, x)
+    assert torch.equal(frozen, fused)
+    assert "Flash" in fused.grad_fn.name()
+    assert "Flash" not in plain.grad_fn.name()
+    (fused + plain).sum().backward()
+    assert torch.allclose(trained[0].grad, trained[1].grad, atol=0.05)
