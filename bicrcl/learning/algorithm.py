@@ -104,6 +104,13 @@ def train_adapter(
     epochs = config.first_epochs if learner == CONSERVATIVE else config.later_epochs
     if epochs == 0:
         return
+    log.info(
+        "Training the adapter in %d of %d blocks, on %d images; epochs: %d",
+        len(network.encoder.mlps),
+        network.encoder.depth,
+        len(images),
+        epochs,
+    )
     if not config.augment:
         context.extractor.keep(images.sources)
     imprint(network, learner, images, task, context)

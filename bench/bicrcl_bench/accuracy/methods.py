@@ -72,6 +72,14 @@ class Method:
 
 
 RAW: dict[str, Any] = {"standardise": False}  # these methods have no such step
+HARD: dict[str, Any] = {
+    "adapted_blocks": "all",
+    "adapter_images": "all",
+    "augment": True,
+    "first_epochs": 20,
+    "later_epochs": 0,  # or the stored sums would go stale
+    "max_drift": "none",
+}
 METHODS = {
     "bi-crcl": Method("Bi-CRCL"),
     "crcl": Method(
@@ -97,6 +105,7 @@ METHODS = {
         "Conservative learner alone (Abla-4)", rule=lambda logits, *_: logits[:, 0]
     ),
     "frozen": Method("No adapter training", settings={"epochs": 0}),
+    "hard-adapters": Method("Adapters in every block, trained hard on task 1", settings=HARD),
     "reversed": Method("Reversed order", replan=_reversed),
     "more-tasks": Method("Twice as many tasks", replan=_twice_as_many),
     "single-classes": Method("One class at a time after task 1", replan=_one_at_a_time),
@@ -140,6 +149,7 @@ STUDIES = {
         "icarl",
     ],
     "ablations": ["bi-crcl", "no-alignment", "no-transfer", "radical", "conservative", "frozen"],
+    "adapters": ["bi-crcl", "conservative", "frozen", "hard-adapters"],
     "order": ["bi-crcl", "reversed", *_rivals("reversed")],
     "tasks": ["bi-crcl", "more-tasks", "single-classes", *_rivals("more-tasks")],
     "memory": ["bi-crcl", "replay"],

@@ -27,7 +27,8 @@ def accuracy(
         str,
         Option(
             metavar="NAME,...",
-            help="methods, ablations, order, tasks, memory, gate, authors, all; or single rows.",
+            help="methods, ablations, adapters, order, tasks, memory, gate, authors, all; "
+            "or single rows.",
         ),
     ] = "bi-crcl",
     protocol: Annotated[
