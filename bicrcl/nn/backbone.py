@@ -109,18 +109,21 @@ def _download(name: str) -> Path:
         if isinstance(cached, str) and _weight_files(Path(cached).parent):
             return Path(cached).parent
     try:
-        # The small files come first, so cached weights mean that the download is whole.
-        huggingface_hub.snapshot_download(name, allow_patterns=["*.json", "README.md"])
-        files = huggingface_hub.list_repo_files(name)
-        pattern = next((p for p in WEIGHT_FILES if fnmatch.filter(files, p)), "*.json")
-        folder = Path(huggingface_hub.snapshot_download(name, allow_patterns=pattern))
+        files = [file for file in huggingface_hub.list_repo_files(name) if "/" not in file]
+        small = [file for file in files if file.endswith(".json") or file == "README.md"]
+        weights = next((found for p in WEIGHT_FILES if (found := fnmatch.filter(files, p))), [])
+        # File by file, since a mirror of the hub may fail to list a snapshot. The small files come
+        # first, so cached weights mean that the download is whole.
+        paths = [huggingface_hub.hf_hub_download(name, file) for file in small + weights]
     except Exception as error:  # the hub's client raises its HTTP library's errors too
         cause = str(error).strip().partition("\n")[0]
         raise BicrclError(
             f"{name}: no such folder, and the download from the Hugging Face hub failed ({cause}). "
             "Check the name and the network, or copy the model here and pass --backbone FOLDER"
         ) from error
-    return folder
+    if not weights:
+        raise BicrclError(f"{name}: the model on the hub has no weights, such as model.safetensors")
+    return Path(paths[-1]).parent
 
 
 def _weight_files(folder: Path) -> list[Path]:

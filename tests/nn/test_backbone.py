@@ -95,6 +95,24 @@ def test_real_weights(name, real_data):
     assert_same_features(name, lambda x: model(x).last_hidden_state[:, 0], *colours, 224)
 
 
+def test_a_download_takes_one_kind_of_weights_and_takes_them_last(tmp_path, monkeypatch):
+    write_timm_backbone(tmp_path)
+    files = ["model.safetensors", "pytorch_model.bin", "onnx/config.json", "config.json"]
+    fetched = []
+
+    def download(name, file):
+        fetched.append(file)
+        return str(tmp_path / file)
+
+    monkeypatch.setattr("huggingface_hub.list_repo_files", lambda name: files)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert load_backbone("owner/model").sha256 == load_backbone(str(tmp_path)).sha256
+    assert fetched == ["config.json", "model.safetensors"]
+    del files[:2]
+    with pytest.raises(BicrclError, match=r"owner/model: .* no weights"):
+        load_backbone("owner/model")
+
+
 @pytest.mark.parametrize("read_mean_token", [(1,), (0, 1)])
 @pytest.mark.parametrize("adapted_blocks", [1, 2, "all"])
 def test_depth_and_reading_several_blocks(tmp_path, read_mean_token, adapted_blocks):
