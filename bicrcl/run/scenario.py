@@ -61,7 +61,7 @@ class ScenarioBuilder:
 
     def __init__(self, data: Data, options: DataOptions, seed: int) -> None:
         options = replace(replace(options, test=None).checked(), test=options.test)
-        reading = options.reading() | {"group_by": options.group_by}
+        reading: dict[str, Any] = options.reading() | {"group_by": options.group_by}
         dataset = read_dataset(data, **reading)
         test = options.test
         other = dataset if test is None else read_dataset(test, argument="test", **reading)

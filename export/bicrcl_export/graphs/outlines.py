@@ -96,7 +96,7 @@ def _trace(
 
 def _fill(graph: ir.Graph, tensors: dict[str, Tensor], classes: int) -> None:
     for value in (*graph.inputs, *(output for node in graph for output in node.outputs)):
-        if value.shape is not None and CLASSES in value.shape:
+        if value.shape is not None and CLASSES in value.shape.dims:
             value.shape = ir.Shape([classes if size == CLASSES else size for size in value.shape])
     for value in [value for value in graph.inputs if value.name in tensors]:
         graph.inputs.remove(value)
