@@ -18,16 +18,19 @@ MAY_IMPORT = {
     "bicrcl": {
         **dict.fromkeys(BASE.split(), "errors utils migrations"),
         "images": "",
-        "data": f"{BASE} images",
+        "slides": f"{BASE} images",
+        "data": f"{BASE} images slides",
         "metrics": BASE,
         "decisions": f"{BASE} data metrics",
         "history": f"{BASE} data metrics",
         "evaluation": f"{BASE} data decisions metrics history",
-        "runtime": f"{BASE} images data decisions metrics history evaluation",
+        "maps": f"{BASE} images slides data decisions",
+        "runtime": f"{BASE} images slides data decisions metrics history evaluation maps",
+        "archive": f"{BASE} images data decisions history runtime",
         "nn": BASE,
         "learning": f"{BASE} data metrics history nn",
         "corrections": f"{BASE} data history nn learning",
-        "run": f"{BASE} data decisions history runtime evaluation nn learning corrections",
+        "run": f"{BASE} slides data decisions history runtime evaluation nn learning corrections",
     },
     "bicrcl_export": {
         "options": "",
@@ -36,10 +39,12 @@ MAY_IMPORT = {
         "serve": "bundle",
         "verify": "bundle",
         "selection": "options graphs bundle verify",
+        "review": "api options bundle",
     },
     "bicrcl_bench": {"accuracy": "", "speed": "", "demo": "", "__main__": "cli"},
 }
 NO_PYTORCH = ["utils", "images", "data", "metrics", "decisions", "history", "runtime", "evaluation"]
+NO_PYTORCH += ["slides", "maps", "archive"]
 NO_PYTORCH = [*(f"bicrcl.{p}" for p in NO_PYTORCH), "bicrcl_export.bundle", "bicrcl_export.serve"]
 
 

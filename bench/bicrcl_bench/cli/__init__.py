@@ -2,11 +2,11 @@
 
 from bicrcl.cli import common
 from bicrcl_bench.cli import accuracy as studies
-from bicrcl_bench.cli import speed
+from bicrcl_bench.cli import archive, review, slides, speed
 
 app = common.new_app()
-app.add_typer(speed.app)
-app.add_typer(studies.app)
+for commands in (speed, slides, archive, review, studies):
+    app.add_typer(commands.app)
 
 
 @app.callback(epilog="Example: bicrcl-bench latency bundle --images blood/test")

@@ -1,0 +1,5 @@
+"""bicrcl-bench archive"""
+
+import typer
+
+app = typer.Typer()

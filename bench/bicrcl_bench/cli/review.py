@@ -1,0 +1,5 @@
+"""bicrcl-bench review"""
+
+import typer
+
+app = typer.Typer()

@@ -1,0 +1,5 @@
+"""bicrcl-bench slides"""
+
+import typer
+
+app = typer.Typer()
