@@ -40,6 +40,7 @@ class Config:
     depth: Count | DepthWord = "all"
     image_size: Annotated[int, Field(ge=1, le=2048)] | Literal["auto"] = "auto"
     resize: Literal["pillow", "simd", "auto"] = "pillow"
+    tile_microns: Annotated[float, Field(ge=1, le=100_000)] | Literal["none"] = "none"
     read_class_token: tuple[Whole, ...] = (0,)
     read_mean_token: tuple[Whole, ...] = ()
     read_centre_token: tuple[Whole, ...] = ()
@@ -81,11 +82,17 @@ class Config:
         for name in READS:
             object.__setattr__(self, name, tuple(sorted(set(getattr(self, name)))))
 
+    @property
+    def tile_side(self) -> float | None:
+        """`tile_microns`, or None if the images' scale was never stated."""
+        return None if self.tile_microns == "none" else self.tile_microns
+
 
 # The stored statistics depend on these, so they cannot change after task 1.
 FIXED = ["preset", "depth", "image_size", "resize", *READS, "mlp_share", "sharp_centre"]
 FIXED += ["adapter_width", "adapted_blocks", "standardise", "projection", "direct_features"]
 FIXED += ["balance_classes", "radical_statistics", "projection_weights", "compact_sums"]
+FIXED += ["tile_microns"]  # but a run that never stated it may do so later, once
 # The sums of a stored run may rest on these, and a study may try them.
 NOT_FOR_NEW_RUNS = {
     "balance_classes": (True, 'use "means"'),

@@ -13,7 +13,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 THREADS = "intra_op_thread_count"
 
-# Of a run's settings, all from format 3.
+# Of a run's settings: the last is from format 4, and the others from format 3.
 SETTINGS = {
     "resize": "pillow",
     "read_centre_token": [],
@@ -25,13 +25,14 @@ SETTINGS = {
     "folds": "rank",
     "compact_sums": False,
     "merge_megabytes": 600,
+    "tile_microns": "none",
 }
 STUDY_SETTINGS = ("forward_transfer", "cross_loss")  # up to format 3; no stored tensor needs them
 # Of a version's manifest, by the format that added them.
 VERSION_FIELDS: dict[int, Json] = {
     2: {"has_unfamiliarity": False},
     3: {"has_learner_step": True},
-    4: {"refers_unjudged": False},
+    4: {"refers_unjudged": False, "tile_microns": None},
 }
 
 

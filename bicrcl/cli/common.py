@@ -37,6 +37,13 @@ Reading = dict[str, Any]  # keywords for `read_dataset`
 FrameOption = Annotated[
     int | None, typer.Option(min=0, help="The frame to take, from 0, where a file has several.")
 ]
+TileMicronsOption = Annotated[
+    float | None, typer.Option(metavar="112", help="A tile's side in microns. A run keeps it.")
+]
+MppOption = Annotated[
+    float | None,
+    typer.Option(metavar="0.25", help="The slides' microns a pixel, in place of their own."),
+]
 # One for each field of `ReadingOptions`.
 READING_FLAGS = {
     "images": Annotated[
@@ -73,6 +80,8 @@ READING_FLAGS = {
             "--literal-labels", help="Take each label as a class, even a list of findings."
         ),
     ],
+    "tile_microns": TileMicronsOption,
+    "mpp": MppOption,
 }
 BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
 TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]

@@ -1,12 +1,13 @@
 """The options with which every command, and Python, reads DATA, and the account of one reading."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from bicrcl.errors import listing
+from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, tile_side
 from bicrcl.utils.progress import log
 from bicrcl.utils.validation import Flag, Options, Ordinal, PathLike, Text, expected
 
@@ -26,6 +27,8 @@ class ReadingOptions(Options):
     frame: Ordinal | None = None
     masks: Masks | None = None
     literal_labels: Flag = None
+    tile_microns: TileMicrons | None = None
+    mpp: MicronsPerPixel | None = None
 
     def reading(self) -> dict[str, Any]:
         """Keywords for `read_dataset`, without the fields of a subclass."""
@@ -60,6 +63,12 @@ class Reading(ReadingOptions):
         """What it chose, and what it left out."""
         left_out = "; ".join(_counted(count, why) for why, count in self.left_out.items())
         return "; ".join(self.choices), left_out
+
+
+def at_scale(reading: Mapping[str, Any], learnt: float | None) -> dict[str, Any]:
+    """Keywords for `read_dataset`, with which slides give tiles of the side that a model learnt."""
+    asked = ReadingOptions(tile_microns=reading.get("tile_microns")).tile_microns
+    return {**reading, "tile_microns": tile_side(learnt, asked)}
 
 
 def _counted(count: int, why: str) -> str:

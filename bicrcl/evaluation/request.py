@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bicrcl.data.datasets import read_dataset
-from bicrcl.data.options import Data, ReadingOptions
+from bicrcl.data.options import Data, ReadingOptions, at_scale
 from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, positive_classes
 from bicrcl.errors import BicrclError
 from bicrcl.evaluation.comparison import MARGIN, compare, compare_screening
@@ -60,7 +60,8 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
     """What `bicrcl-eval --json` prints."""
     request.check(old is not None)
     positive, screening = _screening(model, request)
-    dataset = read_dataset(data, group_by=request.group_by, **request.reading())
+    reading = at_scale(request.reading(), model.tile_microns)
+    dataset = read_dataset(data, group_by=request.group_by, **reading)
     scored = single = evaluate(model, dataset.part("test"), dataset.path, request.batch_size)
     aggregate = Aggregate.parse(request.aggregate or (screening and screening.aggregate) or None)
     about: dict[str, Any] = {} if model.number is None else {"version": model.number}

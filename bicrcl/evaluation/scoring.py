@@ -23,6 +23,7 @@ class Scorer(Classifier, Protocol):
     """What an evaluation needs of a run, a bundle or a server."""
 
     screening: Screening | None
+    tile_microns: float | None
     number: int | None  # its version, in a bundle
     location: str | None  # the path or address that it was loaded from
     backbone: str | None

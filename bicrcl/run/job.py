@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import reduce
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +16,13 @@ from bicrcl.data.options import Data
 from bicrcl.data.receipts import images_to_forget
 from bicrcl.errors import BicrclError
 from bicrcl.history.labels import Changes, plan_changes
-from bicrcl.run.manifest import continued_config, read_run_manifest, with_changes
+from bicrcl.run.manifest import (
+    continued_config,
+    read_run_manifest,
+    stored_config,
+    with_changes,
+    with_stated_scale,
+)
 from bicrcl.run.scenario import DataOptions, Scenario, ScenarioBuilder, absolute
 from bicrcl.utils.validation import Invalid, Names, PathLike, Renames, unknown_option, validated
 
@@ -52,8 +59,8 @@ class Job:
         options: dict[str, Any],
     ) -> "Job":
         """What the call leaves out comes from the one that had `begun` this job, if any."""
-        names = DataOptions.model_fields
-        offered = [*names, *asdict(Config()), "epochs"]
+        names = DataOptions.model_fields.keys() - {"tile_microns"}  # the run keeps that one
+        offered = [*sorted(names), *asdict(Config()), "epochs"]
         if unknown := [unknown_option(name, offered) for name in options if name not in offered]:
             raise Invalid(*unknown)
         settings = {key: value for key, value in options.items() if key not in names}
@@ -76,9 +83,15 @@ class Job:
         if base is None and (merges or forget is not None):
             raise BicrclError(f"--{'merge' if merges else 'forget'} needs --from RUN")
         known = [read_run_manifest(run)["classes"] for run in filter(None, [base, *merges])]
+        config = reduce(with_stated_scale, map(stored_config, merges), config)
         if relabels:
             changes = plan_changes([*dict.fromkeys(chain(*known))], asked.rename, asked.retire)
-        given, builder, images = DataOptions(**about_data), None, None
+        about_data.pop("tile_microns", None)
+        given, builder, images = (
+            DataOptions(**about_data, tile_microns=config.tile_side),
+            None,
+            None,
+        )
         if data is not None:
             builder = ScenarioBuilder(data, given, config.seed)
         elif base is None or not (changes or merges or forget is not None):

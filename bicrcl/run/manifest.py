@@ -38,7 +38,7 @@ def continued_config(run: Path, file: PathLike | None, flags: Mapping[str, Any])
 
 def check_fixed(run: Path, config: Config) -> None:
     """A setting that is still open-ended passes, until a model loads the run and asks again."""
-    before, after = asdict(stored_config(run)), asdict(config)
+    before, after = asdict(with_stated_scale(stored_config(run), config)), asdict(config)
     changes = [
         f"{name} is {before[name]!r}, not {after[name]!r}"
         for name in FIXED
@@ -46,6 +46,11 @@ def check_fixed(run: Path, config: Config) -> None:
     ]
     if changes:
         raise BicrclError(f"{run}: these settings were fixed by its first task:{listing(changes)}")
+
+
+def with_stated_scale(config: Config, other: Config) -> Config:
+    """No sum depends on the scale, so a run that never stated it may take another's word."""
+    return config if config.tile_side else replace(config, tile_microns=other.tile_microns)
 
 
 def with_changes(before: Config, file: PathLike | None, flags: Mapping[str, Any]) -> Config:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,13 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from bicrcl.config import Config
+from bicrcl.config import Config, override
 from bicrcl.corrections.label_errors import Suspect, rank_suspects, write_suspects
 from bicrcl.corrections.relabel import regroup
 from bicrcl.corrections.unlearn import forget
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.options import Data
+from bicrcl.data.options import Data, at_scale
 from bicrcl.data.receipts import images_to_forget, write_receipts
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole
@@ -95,11 +96,13 @@ class Model(LocalPredictor):
         The options are those of `bicrcl-train` that are about the data, such as `tasks` or `test`.
         If it is interrupted or fails, the model is as it was.
         """
-        scenario = self.plan(
-            ScenarioBuilder(data, DataOptions(**options), self.config.seed), len(self.tasks)
-        )
+        asked = DataOptions(**at_scale(options, self.tile_microns))
+        scenario = self.plan(ScenarioBuilder(data, asked, self.config.seed), len(self.tasks))
         self.write_receipts(scenario, len(self.tasks))
         draft = copy.copy(self)
+        if asked.tile_microns != self.tile_microns:  # it is stated for the first time
+            config = override(self.config, {"tile_microns": asked.tile_microns})
+            draft.commit(replace(self.run.copy(), config=config))
         for classes in scenario.tasks:
             draft.learn_task(scenario, classes, DistributedContext(), TaskCheckpoint(), True)
         self.commit(draft.run)
@@ -108,7 +111,7 @@ class Model(LocalPredictor):
     @checked
     def forget(self, data: Data, **reading: Any) -> "Model":
         """Take learnt images out again. `data` is receipts, or images with their learnt labels."""
-        self.take_out(read_whole(images_to_forget(data, reading)))
+        self.take_out(read_whole(images_to_forget(data, at_scale(reading, self.tile_microns))))
         return self
 
     @checked
@@ -119,7 +122,8 @@ class Model(LocalPredictor):
         """
         if out is not None:
             check_output_file(Path(out), ".csv")
-        images = read_whole(read_dataset(data, **reading).part("train"))
+        dataset = read_dataset(data, **at_scale(reading, self.tile_microns))
+        images = read_whole(dataset.part("train"))
         found = rank_suspects(self.network, self.state, images, next(self._spares()), self.config)
         if out is not None:
             write_suspects(found, Path(out))
@@ -200,6 +204,7 @@ class Model(LocalPredictor):
         fresh = {"run": run, "config": run.config, "network": run.network, "state": run.state}
         fresh |= {"tasks": run.state.tasks, "classes": run.state.classes}
         fresh |= {"backbone": run.config.backbone, "checksum": run.checksum}
+        fresh |= {"tile_microns": run.config.tile_side}
         fresh |= {"running": run.network.distinct_learners(), "runner": None}
         vars(self).update(fresh)  # in one step, which Ctrl-C cannot split
 

@@ -16,7 +16,7 @@ from bicrcl.learning.distributed import process_group
 from bicrcl.learning.ledger import find
 from bicrcl.nn.compute import Compute
 from bicrcl.run.job import Job
-from bicrcl.run.manifest import read_run_manifest, stored_config
+from bicrcl.run.manifest import read_run_manifest, stored_config, with_stated_scale
 from bicrcl.run.model import Model
 from bicrcl.run.resume import CheckpointManager
 from bicrcl.run.run import Run
@@ -96,7 +96,7 @@ def start_from_base(model: Model, job: Job, forgetting: ImageSet | None) -> None
 
 
 def _site(run: Path, like: Run, base: Path) -> Site:
-    ours, theirs = asdict(like.config), asdict(stored_config(run))
+    ours, theirs = asdict(like.config), asdict(with_stated_scale(stored_config(run), like.config))
     causes = [f"{k} is {theirs[k]!r}, not {ours[k]!r}" for k in FIXED if ours[k] != theirs[k]]
     if read_run_manifest(run)["backbone_sha256"] != like.origin.sha256:
         causes.append("its backbone has other weights")

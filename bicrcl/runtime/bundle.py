@@ -37,6 +37,7 @@ class Bundle(LocalPredictor):
         self.version, self.manifest = version, (manifest := version.manifest)
         self.classes, self.tasks = list(manifest.classes), manifest.tasks
         self.image_size, self.resize = manifest.image_size, settled_resize(manifest.resize)
+        self.tile_microns = manifest.tile_microns
         on_tensorrt = device != "cpu" and manifest.target == "tensorrt"
         paths = {s: version.graph(s) for s in GRAPHS if not (on_tensorrt and s in ENGINES)}
         version.verify(manifest, but=paths.values())

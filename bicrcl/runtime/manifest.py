@@ -90,6 +90,7 @@ class Manifest:
     classes: list[str]
     image_size: int
     resize: Literal["pillow", "simd"]
+    tile_microns: float | None = None  # the side of an image, if the run states it
     feature_width: int
     precision: Literal["fp32", "fp16", "int8"]
     learners: Literal["both", "cascade", "conservative"]

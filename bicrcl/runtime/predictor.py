@@ -69,6 +69,8 @@ class Predictor(ABC):
     classes: list[str]
     tasks: list[TaskRecord]  # empty where the history is not known
     batch_size: int
+    image_size: int
+    tile_microns: float | None  # the side of its images, if its run states that
     screening: Screening | None = None
     backbone: str | None = None
     checksum: str | None = None  # of the manifest of its run or version
@@ -139,6 +141,18 @@ class Predictor(ABC):
         if against is not None:
             self._note_comparison(against, result)
         return result
+
+    @checked
+    def map(
+        self, slide: PathLike, out: PathLike | None = None, **options: Any
+    ) -> list[dict[str, Any]]:
+        """The place and the answer of each tile of tissue. `out` gets the files of `bicrcl-map`.
+
+        The options are that command's flags, such as `mpp`.
+        """
+        from bicrcl.maps.mapping import tile_answers  # predicting starts sooner without
+
+        return tile_answers(self, Path(slide), None if out is None else Path(out), options)
 
     def answer_all(self, images: Sequence[Any], batch_size: int | None) -> Batch:
         """As one batch, with a progress bar."""
@@ -224,7 +238,6 @@ class Predictor(ABC):
 class LocalPredictor(Predictor):
     """A predictor that computes in this process."""
 
-    image_size: int
     resize: str
 
     @abstractmethod

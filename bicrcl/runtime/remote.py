@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,20 @@ class TritonPredictor(Predictor):
                 f"{error}; name the model as {self.client.url}/v2/models/NAME"
             ) from error
         self.classes, self.number, self.screening = self._model_in(found)
+
+    @cached_property
+    def image_size(self) -> int:  # type: ignore[override]
+        (pixels,) = self.client.call(f"models/{self.client.model}_pixels")["inputs"]
+        return int(pixels["shape"][1])
+
+    @cached_property
+    def tile_microns(self) -> float | None:  # type: ignore[override]
+        try:
+            config = self.client.call(f"models/{self.client.model}/config")
+        except Refused:  # a gateway may pass on nothing but requests to infer
+            return None
+        stated = config.get("parameters", {}).get("tile_microns")
+        return stated and float(stated["string_value"])
 
     def _model_in(self, found: dict[str, np.ndarray]) -> tuple[list[str], int, Screening | None]:
         """The classes, the number and the threshold of the version that gave these outputs."""

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bicrcl.data.options import ReadingOptions
+from bicrcl.data.options import ReadingOptions, at_scale
 from bicrcl.errors import BicrclError, naming_missing_packages
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
@@ -101,11 +101,13 @@ def export(
     from bicrcl_export.selection import Selector
     from bicrcl_export.verify import images_to_check
 
-    dataset = None if check is None else read_dataset(check, **reading)
     if not isinstance(run, Model | str | os.PathLike):
         kind = type(run).__name__
         raise BicrclError(f"run must be a run's folder or a model from bicrcl.train, not {kind}")
     model = run.on_cpu() if isinstance(run, Model) else Model.open(run, "cpu", backbone=backbone)
+    dataset = (
+        None if check is None else read_dataset(check, **at_scale(reading, model.tile_microns))
+    )
     screening = None
     if positive is not None and threshold is not None:
         screening = Screening(positive_classes(positive, model.classes), threshold, aggregate)

@@ -164,6 +164,7 @@ class Selector:
             "format": FORMAT,
             "bicrcl": __version__,
             "classes": model.classes,
+            "tile_microns": model.tile_microns,
             "feature_width": model.network.encoder.width,
             "margin": MARGIN,
             "cores": cores(),

@@ -72,6 +72,7 @@ def render(model: str, version: Version, manifest: Manifest) -> str:
         "step": version.step,
         "max_batch_size": MAX_BATCH_SIZE,
         "size": manifest.image_size,
+        "tile_microns": manifest.tile_microns,
         "classes": len(manifest.classes),
         "feature_width": manifest.feature_width,
         "cascade": manifest.learners == "cascade",

@@ -58,6 +58,8 @@ def single_file(version: Version, card: str) -> bytes:
         "resize": RESIZE.format(manifest.image_size),
         "model_card": card,
     }
+    if manifest.tile_microns:
+        facts["tile_microns"] = repr(manifest.tile_microns)
     if screening:
         facts |= {
             "positive": json.dumps(screening.positive),
