@@ -84,3 +84,11 @@ def dicom(*frames, syntax=uid.ExplicitVRLittleEndian, codec=None, **fields):
         file.PixelData = b"".join(frame.tobytes() for frame in frames)
     file.save_as(out := io.BytesIO(), enforce_file_format=True)
     return out.getvalue()
+
+
+def report(kind=uid.BasicTextSRStorage, **fields):
+    """An object with no picture."""
+    file = item(SOPClassUID=kind, SOPInstanceUID="1.2.4", PatientName=PATIENT, **fields)
+    file.file_meta = FileMetaDataset(item(TransferSyntaxUID=uid.ExplicitVRLittleEndian))
+    file.save_as(out := io.BytesIO(), enforce_file_format=True)
+    return out.getvalue()

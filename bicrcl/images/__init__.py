@@ -3,24 +3,29 @@
 Export copies this folder into the Triton repository, so it imports nothing else from the package.
 """
 
+import io
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from . import memory, simd
-from .files import MAX_PIXELS, ImageError, looks_like_an_image, read_file
+from .files import MAX_PIXELS, ImageError, NoPicture, looks_like_an_image, opened, read_file
 from .formats import HEAD, SUFFIXES, is_dicom, is_tiff
 from .intensity import Warn, from_array, to_grey_or_rgb
-from .pillow import read_with_pillow
+from .pillow import count_with_pillow, read_with_pillow
 
 __all__ = [
     "SUFFIXES",
     "ImageError",
     "ImageLike",
+    "NoPicture",
     "decode",
     "dicom_tag",
+    "frame_count",
     "looks_like_an_image",
     "picture_of",
     "read_file",
@@ -48,6 +53,25 @@ def picture_of(image: ImageLike, frame: int | None = None, warn: Warn = None) ->
         return _shown(image, frame, warn).convert("RGB")
 
 
+def frame_count(image: ImageLike) -> int:
+    """How many pictures it holds, from its headers alone. A picture may still fail to decode.
+
+    Raises `NoPicture` for a report or the like, and `ImageError` for a slide or a damaged header.
+    """
+    if not isinstance(image, str | os.PathLike | bytes):
+        return 1
+    with _as_image_errors(), opened(image) as file:
+        if is_dicom(head := file.read(HEAD)):
+            from .dicom import count_dicom_frames
+
+            return count_dicom_frames(file)
+        if is_tiff(head):
+            from .tiff import count_tiff_frames
+
+            return count_tiff_frames(file)
+        return count_with_pillow(file, head)
+
+
 def dicom_tag(path: str | os.PathLike[str], keyword: str) -> str | None:
     """One top-level attribute, such as PatientID, read without the pixels.
 
@@ -69,7 +93,7 @@ def dicom_tag(path: str | os.PathLike[str], keyword: str) -> str | None:
 def _resized(image: ImageLike, size: int, resize: str, warn: Warn, frame: int | None) -> np.ndarray:
     if resize != "simd":
         return np.asarray(_shown(image, frame, warn).resize((size, size), Image.Resampling.BICUBIC))
-    if isinstance(image, str | os.PathLike | bytes):
+    if frame is None and isinstance(image, str | os.PathLike | bytes):
         image = read_file(image)
         if (values := simd.read_plain_jpeg(image)) is not None:
             return simd.resized(values, size)
@@ -78,13 +102,19 @@ def _resized(image: ImageLike, size: int, resize: str, warn: Warn, frame: int | 
 
 def _shown(image: ImageLike, frame: int | None, warn: Warn) -> Image.Image:
     """Grey or RGB."""
-    try:
+    with _as_image_errors():
         picture = _open(image, frame)
         if picture is image:  # the caller's, which must not change
             picture = ImageOps.exif_transpose(picture)
         else:
             ImageOps.exif_transpose(picture, in_place=True)
         return to_grey_or_rgb(picture, warn)
+
+
+@contextmanager
+def _as_image_errors() -> Iterator[None]:
+    try:
+        yield
     except ImageError:
         raise
     except Image.DecompressionBombError:
@@ -103,6 +133,8 @@ def _open(image: ImageLike, frame: int | None) -> Image.Image:
         return from_array(image)
     if not isinstance(image, str | os.PathLike | bytes):
         raise ImageError(f"expected a path, bytes, PIL image or array, not {type(image).__name__}")
+    if frame is not None and (picture := _frame_alone(image, frame)):
+        return picture
     data = read_file(image)
     # DICOM comes first: its preamble may hold a TIFF header.
     if is_dicom(data):
@@ -112,5 +144,19 @@ def _open(image: ImageLike, frame: int | None) -> Image.Image:
     if is_tiff(data):
         from .tiff import read_tiff
 
-        return read_tiff(data, frame)
+        return read_tiff(io.BytesIO(data), frame)
     return read_with_pillow(data, frame)
+
+
+def _frame_alone(image: str | os.PathLike[str] | bytes, frame: int) -> Image.Image | None:
+    """Without reading the file's other frames. None if it has none, or they cannot be parted."""
+    with opened(image) as file:
+        if is_dicom(head := file.read(HEAD)):
+            from .dicom import read_dicom_frame
+
+            return read_dicom_frame(file, frame)
+        if is_tiff(head):
+            from .tiff import read_tiff_frame
+
+            return read_tiff_frame(file, frame)
+    return None

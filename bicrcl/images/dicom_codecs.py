@@ -7,7 +7,7 @@ need NumPy 2, which Triton's Python backend cannot use; or are GPL; or abort on 
 
 import struct
 from itertools import takewhile
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from pydicom import pixels, uid
@@ -24,6 +24,7 @@ RARE_COLOURS = ("HSV", "ARGB", "CMYK", "YBR_PARTIAL_422", "YBR_PARTIAL_420", "XY
 YBR = ("YBR_FULL", "YBR_FULL_422")
 YBR_TO_RGB = np.array([[1, 1, 1], [0, -0.344136, 1.772], [1.402, -0.714136, 0]], np.float32)
 OVERLAY_BITS = range(0x60000102, 0x60200102, 0x20000)  # each overlay's place in a pixel's word
+OFFSET_TABLES = ("ExtendedOffsetTable", "ExtendedOffsetTableLengths")
 ADOBE, JFIF, JPEG_LS, START_OF_SCAN = 0xEE, 0xE0, 0xF7, 0xDA
 CODESTREAM, CODING_STYLE, START_OF_TILE = b"\xff\x4f\xff\x51", 0x52, 0x90  # of JPEG 2000
 
@@ -53,6 +54,17 @@ def stored_frame(file: Any, index: int) -> np.ndarray:
     return values
 
 
+def frame_stream(pixel_data: bytes | BinaryIO, file: Any, index: int) -> bytes:
+    """One frame as it was compressed."""
+    offsets = file.get(OFFSET_TABLES[0]), file.get(OFFSET_TABLES[1])
+    return get_frame(
+        pixel_data,
+        index,
+        number_of_frames=int(file.get("NumberOfFrames") or 1),
+        extended_offsets=offsets if all(offsets) else None,
+    )
+
+
 def _used_bits(file: Any) -> int:
     """How many of a word's lowest bits reach up to the top of its value."""
     bits, high = file.get("BitsStored") or file.BitsAllocated, file.get("HighBit") or 0
@@ -76,13 +88,7 @@ def _unpacked(file: Any, index: int) -> np.ndarray:
 
 def _decompressed(file: Any, index: int) -> tuple[np.ndarray, bool]:
     """The values, and whether they are YCbCr. The stream's first bytes choose the codec."""
-    offsets = file.get("ExtendedOffsetTable"), file.get("ExtendedOffsetTableLengths")
-    stream = get_frame(
-        file.PixelData,
-        index,
-        number_of_frames=int(file.get("NumberOfFrames") or 1),
-        extended_offsets=offsets if all(offsets) else None,
-    )
+    stream = frame_stream(file.PixelData, file, index)
     if stream.startswith(b"\xff\xd8"):
         return _jpeg(stream, file)
     if lacking_format(stream[:16]) == "JPEG XL":

@@ -1,13 +1,16 @@
 """Reading a file: the limits that come before any decoding, and what a message may say of it."""
 
+import io
 import logging
 import os
 import stat
+import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
+from typing import BinaryIO, TypeVar
 
 from . import memory
 from .formats import (
@@ -25,12 +28,20 @@ MAX_BYTES = 256 * 2**20  # of a file
 MAX_DECODED_BYTES = 320_000_000
 PIXEL_BYTES = 4  # what Pillow takes for a pixel of RGB, which every image may become
 MAX_PIXELS = MAX_DECODED_BYTES // PIXEL_BYTES
+MAX_FRAMES = 100_000  # of a file, so that a damaged header cannot ask for endless work
+REMEMBERED_FILES = 64
+SLIDE = "a whole-slide image"
 
+T = TypeVar("T")
 _quiet = ContextVar("quiet", default=False)
 
 
 class ImageError(ValueError):
     """An image cannot be read. The message is the cause; the caller knows the name."""
+
+
+class NoPicture(ImageError):
+    """A sound DICOM object that was never an image, such as a report or a presentation state."""
 
 
 def unsupported(what: str) -> ImageError:
@@ -40,20 +51,69 @@ def unsupported(what: str) -> ImageError:
 
 def read_file(image: str | os.PathLike[str] | bytes) -> bytes:
     """Its content, if that can be a flat image of a size that we take."""
+    with opened(image) as file:
+        if (length := file.seek(0, os.SEEK_END)) > MAX_BYTES:
+            raise ImageError(
+                f"{length:,} bytes is over the limit of {MAX_BYTES:,}; cut a whole-slide image "
+                "into tiles, and read a DICOM or TIFF stack with --frame"
+            )
+        if isinstance(image, bytes):
+            return image
+        memory.FILE_BYTES.reserve(length)
+        file.seek(0)
+        return file.read()
+
+
+class _File(io.BufferedReader):
+    """A file of many frames may have any length, but no one part of it may."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > MAX_BYTES:
+            raise ImageError(f"damaged, or a part of it is over the limit of {MAX_BYTES:,} bytes")
+        return super().read(size)
+
+
+@contextmanager
+def opened(image: str | os.PathLike[str] | bytes) -> Iterator[BinaryIO]:
+    """At its start, if it can hold flat images."""
     if isinstance(image, bytes):
         _check_kind(image[:HEAD], len(image), "")
-        return image
+        yield io.BytesIO(image)
+        return
     try:
-        status = Path(image).stat()
+        status = os.stat(image)  # noqa: PTH116 (several times as fast)
         if not stat.S_ISREG(status.st_mode):  # reading a pipe or a device might never end
             raise ImageError("not a regular file")
-        with Path(image).open("rb") as file:
-            _check_kind(file.read(HEAD), status.st_size, Path(image).suffix.lower())
-            memory.FILE_BYTES.reserve(status.st_size)
+        with _File(io.FileIO(os.fspath(image))) as file:
+            suffix = os.path.splitext(image)[1].lower()  # noqa: PTH122
+            _check_kind(file.read(HEAD), status.st_size, suffix)
             file.seek(0)
-            return file.read()
+            yield file
     except OSError as error:
         raise ImageError(error.strerror or str(error)) from error
+
+
+def remembered(find: Callable[[BinaryIO], T]) -> Callable[[BinaryIO], T]:
+    """Where a file's frames lie is found once for all of them, and again if the file changes."""
+    known: dict[tuple[object, ...], T] = {}
+    lock = threading.Lock()
+
+    def recall(file: BinaryIO) -> T:
+        if not isinstance(file, _File):
+            return find(file)
+        status = os.fstat(file.fileno())
+        stamp = file.name, status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size
+        with lock:
+            if stamp in known:
+                return known[stamp]
+        found = find(file)
+        with lock:
+            known[stamp] = found
+            if len(known) > REMEMBERED_FILES:
+                del known[next(iter(known))]
+        return found
+
+    return recall
 
 
 def _check_kind(head: bytes, length: int, suffix: str) -> None:
@@ -62,14 +122,9 @@ def _check_kind(head: bytes, length: int, suffix: str) -> None:
     if is_volume(head) or (suffix in VOLUMES and not is_flat(head)):
         raise ImageError("a 3-D volume; save the slices that you want as images")
     if suffix in SLIDES and (length > MAX_BYTES or not is_flat(head)):
-        raise ImageError("a whole-slide image; cut it into tiles")
+        raise ImageError(f"{SLIDE}; cut it into tiles")
     if not is_flat(head) and (name := lacking_format(head, suffix)):
         raise unsupported(name)
-    if length > MAX_BYTES:
-        raise ImageError(
-            f"{length:,} bytes is over the limit of {MAX_BYTES:,}; "
-            "cut a whole-slide image into tiles, and a volume into slices"
-        )
 
 
 def looks_like_an_image(path: str) -> bool:
@@ -102,8 +157,9 @@ def check_size(width: int, height: int, depth: int = PIXEL_BYTES) -> None:
 
 def pick_frame(kind: str, frames: int, frame: int | None) -> int:
     if frame is None:
+        every = "" if kind.startswith("a whole-slide") else ", or take each with --frame all"
         raise ImageError(
-            f"{kind} with {frames} frame{'s' * (frames != 1)}; pick one with --frame N"
+            f"{kind} with {frames} frame{'s' * (frames != 1)}; pick one with --frame N{every}"
         )
     if not 0 <= frame < frames:
         raise ImageError(f"{kind} with frames 0 to {frames - 1} has no frame {frame}")

@@ -2,6 +2,9 @@
 
 import io
 import re
+import threading
+from contextlib import suppress
+from typing import BinaryIO
 
 from PIL import Image, UnidentifiedImageError
 
@@ -10,6 +13,23 @@ from .formats import FORMATS, HEAD, is_flat, kind_of_document, lacking_encoding
 from .intensity import from_array
 
 ORIENTATION = 0x0112
+
+
+class _Animation(threading.local):
+    """The one that this thread is reading. Each frame is drawn over the last, so it goes on."""
+
+    data = b""
+    picture: Image.Image | None = None
+
+
+_animation = _Animation()
+
+
+def count_with_pillow(file: BinaryIO, head: bytes) -> int:
+    if head.startswith((b"GIF", b"\x89PNG", b"RIFF")):
+        with suppress(OSError, ValueError):  # the decoder will name the cause
+            return getattr(Image.open(file, formats=FORMATS), "n_frames", 1)
+    return 1
 
 
 def read_with_pillow(data: bytes, frame: int | None) -> Image.Image:
@@ -37,7 +57,10 @@ def _why_unknown(head: bytes) -> str:
 
 
 def _read(data: bytes, frame: int | None) -> Image.Image:
-    picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+    picture, _animation.picture = _animation.picture, None
+    if not (picture and frame and picture.tell() < frame and _animation.data == data):
+        picture = Image.open(io.BytesIO(data), formats=FORMATS)
+    _animation.data = b""
     # A camera's MPO file is a JPEG with previews attached, not a stack.
     frames = 1 if picture.format == "MPO" else getattr(picture, "n_frames", 1)
     if frames > 1:
@@ -59,6 +82,9 @@ def _read(data: bytes, frame: int | None) -> Image.Image:
         picture.close()
         picture = from_array(imagecodecs.png_decode(data))
         picture.getexif()[ORIENTATION] = orientation
+    elif frames > 1 and picture.tell() < frames - 1:
+        _animation.data, _animation.picture = data, picture
+        return picture.copy()
     return picture
 
 

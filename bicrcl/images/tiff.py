@@ -4,14 +4,25 @@ import contextlib
 import io
 import json
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import tifffile
 from PIL import Image, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
-from .files import ImageError, check_size, pick_frame, quietly, silence, unsupported
+from .files import (
+    MAX_FRAMES,
+    SLIDE,
+    ImageError,
+    check_size,
+    pick_frame,
+    quietly,
+    remembered,
+    silence,
+    unsupported,
+)
 from .formats import CAMERA_RAW, FORMATS, lacking_format
 from .intensity import between, from_array, to_alpha, to_eight_bits
 from .pillow import ORIENTATION, load
@@ -21,6 +32,7 @@ COLOURS = {PHOTOMETRIC.RGB: 3, PHOTOMETRIC.PALETTE: 1, PHOTOMETRIC.SEPARATED: 4}
 ALPHA = (EXTRASAMPLE.ASSOCALPHA, EXTRASAMPLE.UNASSALPHA)
 # None, CCITT, LZW, JPEG, Deflate, PackBits and ThunderScan: those that every build of it has.
 PILLOWS_COMPRESSIONS = {*range(1, 9), 32771, 32773, 32809, 32946}
+LOSSLESS = (1, 5, 8, 32773, 32946)  # none, LZW, Deflate and PackBits
 JPEG = (COMPRESSION.OJPEG, COMPRESSION.JPEG)
 SENSOR_DATA = (32803, 34892)  # photometric interpretations: a colour filter array, linear raw
 MAX_SUB_PAGES = 16
@@ -28,49 +40,100 @@ MAX_SUB_PAGES = 16
 silence("tifffile")
 
 
-def read_tiff(data: bytes, frame: int | None) -> Image.Image:
-    if name := lacking_format(data[:16]):
+class Place(NamedTuple):
+    """Of a frame."""
+
+    offset: int  # of its page
+    number: int | None  # by which Pillow would find that page, if it would
+    skipped: int = 0  # bytes of the slices before it, where one page holds a whole stack
+
+
+def count_tiff_frames(stream: BinaryIO) -> int:
+    places, slide = _known_places(stream)
+    if slide:
+        raise ImageError(f"{SLIDE}; cut it into tiles")
+    return len(places)
+
+
+def read_tiff_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
+    """None if the file has no others."""
+    places, slide = _known_places(stream)
+    if len(places) == 1:
+        return None
+    with _tiff_file(stream) as file:
+        return _read(file, stream, _pick(places, slide, frame))
+
+
+def read_tiff(stream: BinaryIO, frame: int | None) -> Image.Image:
+    with _tiff_file(stream) as file:
+        return _read(file, stream, _pick(*_places(file), frame))
+
+
+@contextlib.contextmanager
+def _tiff_file(stream: BinaryIO) -> Iterator[Any]:
+    stream.seek(0)
+    if name := lacking_format(stream.read(16)):
         raise unsupported(name)
+    stream.seek(0)
     # Told of a microscope's own kind of TIFF, tifffile would skip the later pages' tags.
     plain: dict[str, Any] = {"is_lsm": False, "is_scanimage": False}
-    with quietly(), tifffile.TiffFile(io.BytesIO(data), **plain) as file:
-        page, index = _pick_page(file, frame)
-        if page.imagedepth > 1 or (page.photometric in GREY and _channels(page) not in (1, 3)):
-            raise ImageError("a TIFF volume, or one of several channels; save one as an image")
-        depth = page.samplesperpixel * (1 if page.dtype is None else page.dtype.itemsize)
-        check_size(page.imagewidth, page.imagelength, depth)
-        check_size(page.tilewidth, page.tilelength * max(page.tiledepth, 1), depth)
-        if index is not None and _suits_pillow(page) and (picture := _opened(data, index)):
-            return load(picture)
-        picture = _picture(_samples(page, data), page)
-        picture.getexif()[ORIENTATION] = int(page.tags.valueof("Orientation", 1))
-        return picture
+    with quietly(), tifffile.TiffFile(stream, name="", **plain) as file:
+        yield file
 
 
-def _pick_page(file: Any, frame: int | None) -> tuple[Any, int | None]:
-    """The page that is meant, and the number by which Pillow would find it, if it would.
+def _pick(places: Sequence[Place], slide: bool, frame: int | None) -> Place:
+    if slide or len(places) > 1:
+        return places[pick_frame(SLIDE if slide else "a TIFF stack", len(places), frame)]
+    return places[0]
+
+
+def _read(file: Any, stream: BinaryIO, place: Place) -> Image.Image:
+    if place.offset != (page := file.pages.first).offset:
+        file.filehandle.seek(place.offset)
+        page = tifffile.TiffPage(file, index=place.number or 0)
+    page.dataoffsets = tuple(at + place.skipped for at in page.dataoffsets)
+    if page.imagedepth > 1 or (page.photometric in GREY and _channels(page) not in (1, 3)):
+        raise ImageError("a TIFF volume, or one of several channels; save one as an image")
+    depth = page.samplesperpixel * (1 if page.dtype is None else page.dtype.itemsize)
+    check_size(page.imagewidth, page.imagelength, depth)
+    check_size(page.tilewidth, page.tilelength * max(page.tiledepth, 1), depth)
+    # Pillow reaches a page by way of all those before it, so it gets only the later ones that it
+    # would read differently.
+    in_reach = place.number == 0 or not _is_plain(page)
+    if in_reach and _suits_pillow(page) and (picture := _opened(stream, place.number)):
+        return load(picture)
+    picture = _picture(_samples(page, file.filehandle), page)
+    picture.getexif()[ORIENTATION] = int(page.tags.valueof("Orientation", 1))
+    return picture
+
+
+@remembered
+def _known_places(stream: BinaryIO) -> tuple[list[Place], bool]:
+    with _tiff_file(stream) as file:
+        return _places(file)
+
+
+def _places(file: Any) -> tuple[list[Place], bool]:
+    """Of every frame, and whether those are a slide's levels.
 
     A page may be a thumbnail or a mask, or hold a whole stack.
     """
     if not (pages := list(file.pages)):
         raise ImageError("truncated TIFF")
-    first = pages[0]
+    first, numbers = pages[0], {page.offset: number for number, page in enumerate(pages)}
     below = list(first.pages[:MAX_SUB_PAGES]) if first.subifds else []
     everything = [*pages, *below]
     if first.is_dng or any(page.photometric in SENSOR_DATA for page in everything):
         raise unsupported(CAMERA_RAW)
     levels = first.is_tiled and any(p.is_tiled or _is_picture(p) for p in everything[1:])
     if first.is_svs or first.is_ndpi or levels:
-        index = pick_frame("a whole-slide image", len(pages), frame)
-        return pages[index], index
+        return [Place(*place) for place in numbers.items()], True
     pictures = [*filter(_is_picture, pages)] or [*filter(_is_picture, below)] or pages
-    if len(pictures) > 1:
-        page = pictures[pick_frame("a TIFF stack", len(pictures), frame)]
-    elif (slices := _slices(page := pictures[0], file)) > 1:
-        skipped = pick_frame("a TIFF stack", slices, frame) * page.nbytes
-        page.dataoffsets = tuple(at + skipped for at in page.dataoffsets)
-        return page, None
-    return page, next((index for index, other in enumerate(pages) if other is page), None)
+    if len(pictures) == 1 and (slices := _slices(page := pictures[0], file)) > 1:
+        if slices > MAX_FRAMES:
+            raise ImageError(f"a TIFF stack that claims over {MAX_FRAMES:,} frames")
+        return [Place(page.offset, None, index * page.nbytes) for index in range(slices)], False
+    return [Place(page.offset, numbers.get(page.offset)) for page in pictures], False
 
 
 def _is_picture(page: Any) -> bool:
@@ -109,16 +172,25 @@ def _suits_pillow(page: Any) -> bool:
     return page.compression in PILLOWS_COMPRESSIONS
 
 
-def _opened(data: bytes, index: int) -> Image.Image | None:
+def _is_plain(page: Any) -> bool:
+    """Bytes of grey or RGB that have lost nothing, which every reader reads alike."""
+    kind = page.photometric, page.samplesperpixel, page.bitspersample
+    usual = kind in ((PHOTOMETRIC.MINISBLACK, 1, 8), (PHOTOMETRIC.RGB, 3, 8))
+    return usual and page.compression in LOSSLESS
+
+
+def _opened(stream: BinaryIO, number: int | None) -> Image.Image | None:
+    if number is None:
+        return None
     try:
-        picture = Image.open(io.BytesIO(data), formats=["TIFF"])
-        picture.seek(index)
+        picture = Image.open(stream, formats=["TIFF"])
+        picture.seek(number)
     except (OSError, SyntaxError, ValueError, KeyError, EOFError):  # a layout that it lacks
         return None
     return picture
 
 
-def _samples(page: Any, data: bytes) -> np.ndarray:
+def _samples(page: Any, handle: Any) -> np.ndarray:
     """[H, W, samples], as they are stored."""
     if page.compression not in tifffile.TIFF.DECOMPRESSORS:
         raise unsupported(f"TIFF with compression {_named(page.compression)}")
@@ -128,11 +200,12 @@ def _samples(page: Any, data: bytes) -> np.ndarray:
     if page.dtype is None or page.dtype.kind == "c":
         raise unsupported(f"TIFF of {page.bitspersample}-bit {_named(page.sampleformat)} samples")
     for at, length in zip(page.dataoffsets, page.databytecounts, strict=False):
-        if at + length > len(data):
+        if at + length > handle.size:
             raise ImageError("truncated TIFF")
         if page.compression in tifffile.TIFF.IMAGE_COMPRESSIONS:
             with contextlib.suppress(UnidentifiedImageError):  # the codec trusts its own header
-                inner = Image.open(io.BytesIO(data[at : at + length]), formats=FORMATS)
+                handle.seek(at)
+                inner = Image.open(io.BytesIO(handle.read(length)), formats=FORMATS)
                 check_size(*inner.size, page.dtype.itemsize * len(inner.getbands()))
     try:
         values = page.asarray(maxworkers=1, squeeze=False)  # [planes, 1, H, W, samples]
