@@ -24,7 +24,7 @@ from bicrcl.utils.hardware import Device, Precision, reuse_freed_memory
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a bundle, BUNDLE@VERSION or a server's URL.")
 ]
-DATA = "Class folders (perhaps under train/ and test/), a table, Parquet, a list or an .npz."
+DATA = "Class folders (perhaps under train/ and test/), a table, Parquet, an .npz or slides."
 DataArgument = Annotated[Path, typer.Argument(metavar="DATA", help=DATA)]
 DeviceOption = Annotated[Device, typer.Option(help="Where to compute.")]
 PrecisionOption = Annotated[
@@ -69,7 +69,10 @@ READING_FLAGS = {
     "encoding": Annotated[
         str | None, typer.Option(metavar="NAME", help="A table's encoding, such as cp1250.")
     ],
-    "frame": FrameOption,
+    "frame": Annotated[
+        str | None,
+        typer.Option(metavar="N|all", help="Where a file has several: one frame, from 0, or all."),
+    ],
     "masks": Annotated[
         Literal["skip", "keep"] | None,
         typer.Option(help="What to do with segmentation masks."),
@@ -82,6 +85,9 @@ READING_FLAGS = {
     ],
     "tile_microns": TileMicronsOption,
     "mpp": MppOption,
+    "outline_tiles": Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="The most tiles from one outline.")
+    ],
 }
 BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
 TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
@@ -197,6 +203,8 @@ def reads_data(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
         given = {name: value for name in READING_FLAGS if (value := options.pop(name)) is not None}
+        if given.get("frame", "").isdecimal():
+            given["frame"] = int(given["frame"])
         command(reading=given, **options)
 
     signature, offered = inspect.signature(command), []

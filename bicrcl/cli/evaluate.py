@@ -51,7 +51,8 @@ def main(
     group_by: Annotated[
         str | None,
         Option(
-            metavar="COLUMN", help="Score patients or slides. For folders, a pattern in the path."
+            metavar="COLUMN",
+            help="Score groups. Or a pattern in the path, a DICOM keyword, or `slide`.",
         ),
     ] = None,
     aggregate: common.AggregateOption = None,

@@ -10,6 +10,7 @@ from bicrcl.config import Config
 from bicrcl.corrections.learnt_rows import LearntRows, are_in, learnt_rows
 from bicrcl.corrections.relabel import move_classes
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.receipts import ANY_LABEL
 from bicrcl.errors import BicrclError, listing
 from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.records import image_counts
@@ -39,7 +40,7 @@ def forget(
 ) -> None:
     """`spares` compute, each in its own precision, the rows that the ledger has not sealed."""
     found, causes = find(state, images)
-    if problems := [f"{images.samples[at]}: {cause}" for at, cause in causes.items()]:
+    if problems := _problems(state, images, causes):
         raise BicrclError(f"--forget: nothing was changed, because{listing(problems, 1000)}")
     known, before = pages(state), state.classes
     sealed = {place: at for place, at in found.items() if known[place[0]].is_sealed}
@@ -66,6 +67,20 @@ def forget(
     log.info("Forgot %d images", len(found))
     if gone := [name for name in before if name not in state.classes]:
         log.warning("no image is left of %s, which the model no longer knows", ", ".join(gone))
+
+
+def _problems(state: RunState, images: ImageSet, causes: dict[int, str]) -> list[str]:
+    """Of a whole slide only some tiles were learnt, so it is enough that one of them was."""
+    problems, slides = [], dict[object, set[str | None]]()
+    for at, learnt in enumerate(look_up(state, images.samples)):
+        sample = images.samples[at]
+        if sample.slide and images.labels[at] == ANY_LABEL:
+            slides.setdefault(sample.slide, set()).update(learnt.values())
+            if not learnt:
+                continue
+        problems += [f"{sample}: {causes[at]}"] if at in causes else []
+    unknown = "none of its tiles was learnt at this scale, or they are forgotten already"
+    return problems + [f"{slide}: {unknown}" for slide, names in slides.items() if not names]
 
 
 def _fed(

@@ -12,6 +12,7 @@ import numpy as np
 
 from bicrcl.data.columns import is_dicom_keyword
 from bicrcl.data.folders import Finder, below_common_folder
+from bicrcl.data.frames import every_frame, only_pictures
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.labels import PART_NAMES, check_meaning, without_repeats, without_unlabelled
 from bicrcl.data.layout import read_folder
@@ -19,6 +20,7 @@ from bicrcl.data.masks import without_masks
 from bicrcl.data.npz import read_npz
 from bicrcl.data.objects import NAME, frame_table, read_objects
 from bicrcl.data.options import Data, Reading, ReadingOptions
+from bicrcl.data.slides import holds_slides, read_slides
 from bicrcl.data.tables import as_parts, entries_of, read_table
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images import dicom_tag, looks_like_an_image
@@ -82,6 +84,7 @@ def read_dataset(
     *,
     group_by: str | None = None,
     argument: str = "DATA",
+    for_scoring: bool = False,
     **reading: Any,
 ) -> Dataset:
     """`reading` are the fields of `ReadingOptions`. `argument` is what messages call `data`.
@@ -89,15 +92,18 @@ def read_dataset(
     `group_by` is a table's column, a DICOM keyword, or a pattern to find in each image's path.
     """
     options = ReadingOptions(images=images, **reading)
-    how, unnamed = Reading(**dict(options), group_column=group_by), False
+    how, unnamed = Reading(**dict(options), group_column=group_by, for_scoring=for_scoring), False
     # os.path's tests give False, where Path's raise, for a name that no file can have.
     if images and not os.path.isdir(images):  # noqa: PTH112
         raise BicrclError(f"{images}: no such folder of images")
     if isinstance(data, str | os.PathLike):
         # A plain word finds the same text in every path, so it can only mean a label file's column.
         if os.path.isdir(path := Path(data)) and not re.fullmatch(r"[\w -]+", group_by or ""):  # noqa: PTH112
-            how = Reading(**dict(options))
-        parts = _read_path(path, how)
+            how = how.model_copy(update={"group_column": None})
+        if os.path.exists(path) and holds_slides(path):  # noqa: PTH110
+            parts = {n: _by_patient(p, group_by) for n, p in read_slides(path, how).items()}
+        else:
+            parts = _read_path(path, how)
     elif hasattr(data, "columns"):
         path, parts = NAME, _read_frame(data, how)
     elif how.names_columns or (group_by and not is_dicom_keyword(group_by)):
@@ -109,9 +115,10 @@ def read_dataset(
         sides = np.array(_sides(whole))
         parts = {str(name): whole.take(np.flatnonzero(sides == name)) for name in np.unique(sides)}
         how.note("parts from the folders in the paths")
+    parts = only_pictures(parts, how, path)
     for name, part in parts.items():
         spelling = {label: composed(label) for label in set(part.labels)}
-        samples = [sample.at_frame(how.frame) for sample in part.samples]
+        samples = [sample.at_frame(how.one_frame) for sample in part.samples]
         part = replace(part, samples=samples, labels=[spelling[x] for x in part.labels])
         parts[name] = without_masks(part, how, path)
     parts = without_unlabelled(parts, how, path)
@@ -122,6 +129,8 @@ def read_dataset(
     parts = {
         name: _grouped(without_repeats(p, how, path), group_by, path) for name, p in parts.items()
     }
+    if how.frame == "all":
+        parts = {name: every_frame(part) for name, part in parts.items()}
     return Dataset(path, parts, how, unnamed)
 
 
@@ -162,6 +171,21 @@ def _grouped(images: ImageSet, group_by: str | None, path: Path) -> ImageSet:
         return replace(images, groups=groups_in_tags(map(str, images.samples), group_by))
     within = (os.path.relpath(str(sample), path) for sample in images.samples)
     return replace(images, groups=groups_in_paths(within, group_by))
+
+
+def _by_patient(tiles: ImageSet, group_by: str | None) -> ImageSet:
+    """Tiles come grouped by slide. A pattern or a DICOM keyword joins a patient's slides."""
+    if group_by is None or group_by.lower() == "slide":
+        return tiles
+    slides = {
+        name: str(tile.slide) for name, tile in zip(tiles.groups or [], tiles.samples, strict=True)
+    }
+    if is_dicom_keyword(group_by):
+        found = groups_in_tags(slides.values(), group_by)
+    else:
+        found = groups_in_paths(slides, group_by)
+    patients = dict(zip(slides, found, strict=True))
+    return replace(tiles, groups=[patients[name] for name in tiles.groups or []])
 
 
 def groups_in_tags(paths: Iterable[str], keyword: str) -> list[str]:

@@ -94,7 +94,7 @@ def without_unlabelled(
 
 def without_repeats(images: ImageSet, reading: Reading, where: object) -> ImageSet:
     """A table may have a row for each reader or finding. Each image is to count once."""
-    names: list[Any] = [s.file if s.is_file else (s.file, s.frame) for s in images.samples]
+    names: list[Any] = [s.file if s.is_file else s for s in images.samples]
     if len(set(names)) == len(names):
         return images
     if reading.literal_labels:

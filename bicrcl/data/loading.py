@@ -11,10 +11,12 @@ from bicrcl.data.objects import from_tensor, is_tensor
 from bicrcl.data.sample import MIRROR, TRANSPOSE, UPSIDE_DOWN, Sample, path_of
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike, decode, picture_of, simd
+from bicrcl.slides.slide import Slide
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import map_ahead
 from bicrcl.utils.progress import log
 
+TILE_SIDE = 224  # px. A tile's key is of its pixels at this side, so it must never change
 Decoded = np.ndarray | ImageError
 
 
@@ -53,10 +55,15 @@ def pixel_batches(
         yield np.stack(batch)
 
 
-def image_of(sample: ImageLike | Sample) -> tuple[ImageLike, int | None]:
-    """What to give the decoder, and the frame to take from that."""
+def image_of(sample: ImageLike | Sample, side: int = TILE_SIDE) -> tuple[ImageLike, int | None]:
+    """What to give the decoder, and the frame to take from that.
+
+    A slide's tile comes from the level of its pyramid that suits an input of `side` pixels.
+    """
     if not isinstance(sample, Sample):
         return from_tensor(sample) if is_tensor(sample) else sample, None
+    if isinstance(sample.file, Slide):
+        return sample.file.tile(sample.region or (0, 0, *sample.file.size), side), None
     if isinstance(sample.file, str):
         image, frame = cast(ImageLike, sample.file), sample.frame
     else:
@@ -69,11 +76,11 @@ def image_of(sample: ImageLike | Sample) -> tuple[ImageLike, int | None]:
 
 def _try_decode(sample: ImageLike | Sample, size: int, resize: str, warn: bool) -> Decoded:
     try:
-        image, frame = image_of(sample)
+        image, frame = image_of(sample, size)
         pixels = decode(image, size, resize, partial(_warn, sample) if warn else None, frame)
         return moved(pixels, sample.view) if isinstance(sample, Sample) and sample.view else pixels
     except ImageError as error:
-        return ImageError(str(error))  # without its traceback, which holds the whole image
+        return type(error)(str(error))  # without its traceback, which holds the whole image
 
 
 def _warn(sample: ImageLike | Sample, doubt: str) -> None:

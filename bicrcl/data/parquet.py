@@ -114,7 +114,8 @@ def parquet_table(path: Path, reading: Reading, finder: Finder, scratch: Scratch
             (n, [HELD] * len(held) + [*row]) for n, row in enumerate(zip(*columns, strict=True), 1)
         ]
     stacks: Any = {
-        at: ImageColumn(path, name, reading.frame, finder, scratch) for at, name in enumerate(held)
+        at: ImageColumn(path, name, reading.one_frame, finder, scratch)
+        for at, name in enumerate(held)
     }
     return Table([*held, *header], rows, stacks)
 

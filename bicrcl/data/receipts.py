@@ -9,8 +9,9 @@ from typing import Any
 
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, own_group
-from bicrcl.data.options import Data
+from bicrcl.data.options import Data, Reading, ReadingOptions
 from bicrcl.data.sample import Sample
+from bicrcl.data.slides import holds_slides, whole_slides
 from bicrcl.errors import BicrclError, listing
 from bicrcl.utils.formatting import for_csv
 from bicrcl.utils.progress import log
@@ -31,7 +32,7 @@ def write_receipts(images: ImageSet, file: Path) -> None:
     writer.writerow(COLUMNS)
     groups = images.groups or [sample.patient or "" for sample in images.samples]
     for sample, group, label in zip(images.samples, groups, images.labels, strict=True):
-        path = Path(str(sample)).absolute() if sample.is_file else sample
+        path = Path(str(sample)).absolute() if sample.is_file or sample.slide else sample
         cells = str(path), "" if group == own_group(sample) else group, label
         writer.writerow([*map(for_csv, cells), f"bicrcl-{sample.key.hex()}"])
     content = text.getvalue().encode()
@@ -44,9 +45,15 @@ def write_receipts(images: ImageSet, file: Path) -> None:
 
 
 def images_to_forget(data: Data, reading: dict[str, Any]) -> ImageSet:
-    """Receipts, whose samples have their keys already; or else DATA, which is still to be read."""
+    """Receipts, whose samples have their keys already; or else DATA, which is still to be read.
+
+    A slide stands for all its tiles, under any label.
+    """
     text = ""
     if isinstance(data, str | os.PathLike):
+        if os.path.exists(data) and holds_slides(Path(data), bare=True):  # noqa: PTH110
+            tiles = whole_slides(Path(data), Reading(**dict(ReadingOptions(**reading))))
+            return ImageSet(tiles, [ANY_LABEL] * len(tiles))
         if Path(data).suffix.lower() in (".csv", ".tsv", ".txt"):
             text = read_text(Path(data), encoding=reading.get("encoding"))
     elif "token" in getattr(data, "columns", ()):

@@ -1,12 +1,16 @@
 """One image, by reference: where it lies, which part of it is meant, and how it is turned."""
 
 import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from bicrcl.slides.slide import Slide
+
 # A view's number is the sum of its moves.
 MIRROR, UPSIDE_DOWN, TRANSPOSE = MOVES = 1, 2, 4
+TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,8}),([1-9]\d{0,8})")  # its name
 
 
 class Stack(Protocol):
@@ -31,7 +35,7 @@ class Region(NamedTuple):
 class Sample:
     """Two samples are equal if they name the same pixels in the same way."""
 
-    file: str | Stack
+    file: str | Stack | Slide
     frame: int | None = None  # which of its images, where the file holds several
     region: Region | None = None
     view: int = 0  # a flip or turn
@@ -43,12 +47,18 @@ class Sample:
     size: tuple[int, int] = field(default=(0, 0), compare=False)  # its width and height
 
     def __str__(self) -> str:
-        file = self.file
+        if isinstance(file := self.file, Slide):
+            return f"{file.path}#xywh={','.join(map(str, self.region or ()))}"
         return file if isinstance(file, str) else f"{file.path}:{file.name}[{self.frame}]"
 
     @property
     def is_file(self) -> bool:
         return isinstance(self.file, str)
+
+    @property
+    def slide(self) -> Path | None:
+        """The one that it is a tile of."""
+        return self.file.path if isinstance(self.file, Slide) else None
 
     def at_frame(self, frame: int | None) -> "Sample":
         """The same file, with the frame to take if it holds several."""

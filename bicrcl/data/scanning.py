@@ -4,6 +4,8 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,7 @@ from bicrcl.data.loading import image_of
 from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images import ImageError, dicom_tag, memory, picture_of, read_file
-from bicrcl.images.formats import is_dicom
+from bicrcl.images.formats import HEAD, is_dicom
 from bicrcl.utils.iterators import map_ahead
 from bicrcl.utils.progress import log, progress_bar
 
@@ -74,21 +76,46 @@ def _scan(sample: Sample) -> tuple[Sample, list[str]] | ImageError:
     try:
         with memory.reserving():
             image, frame = image_of(sample)
-            image = read_file(image) if isinstance(image, str | os.PathLike) else image
+            if isinstance(image, str | os.PathLike) and frame is None:
+                image = read_file(image)
             picture = picture_of(image, frame, doubts.append)
             if _is_nearly_one_colour(picture):
                 doubts.append("it decodes to nearly one colour")
-            content = picture.tobytes() if isinstance(image, Image.Image) else image
-            content = content.tobytes() if isinstance(content, np.ndarray) else content
-            found: dict[str, Any] = {"size": picture.size, "file_hash": _digest(content)}
-            if frame and picture != picture_of(image, 0):
-                found["file_hash"] = _digest(found["file_hash"], b"%d" % frame)
-            found["key"] = _digest(b"bicrcl pixels %d %d " % picture.size, picture.tobytes())
-            if sample.is_file and isinstance(image, bytes) and is_dicom(image):
-                found["patient"] = dicom_tag(str(sample), "PatientID") or ""
-            return replace(sample, **found), doubts
+            key, patient = _key(picture), None
+            if isinstance(image, str | os.PathLike):
+                status = Path(image).stat()
+                file_hash, first, patient = _whole_file(
+                    Path(image), status.st_size, status.st_mtime_ns
+                )
+                if key != first:
+                    file_hash = _digest(file_hash, b"%d" % (frame or 0))
+            else:
+                content = picture if isinstance(image, Image.Image) else image
+                file_hash = _digest(content if isinstance(content, bytes) else content.tobytes())
+                if sample.is_file and isinstance(image, bytes):
+                    patient = _patient(Path(str(sample)), image)
+            found: dict[str, Any] = {"key": key, "file_hash": file_hash, "patient": patient}
+            return replace(sample, size=picture.size, **found), doubts
     except ImageError as error:
         return ImageError(str(error))  # without its traceback, which holds the whole image
+
+
+@lru_cache(64)
+def _whole_file(path: Path, *stamp: int) -> tuple[bytes, bytes, str | None]:
+    """Its hash, its first frame's key and its patient: once for all the frames of a long loop."""
+    with path.open("rb") as file:
+        head = file.read(HEAD)
+        file.seek(0)
+        file_hash = hashlib.file_digest(file, "sha256").digest()[:16]
+    return file_hash, _key(picture_of(path, 0)), _patient(path, head)
+
+
+def _patient(path: Path, head: bytes) -> str | None:
+    return dicom_tag(path, "PatientID") or "" if is_dicom(head) else None
+
+
+def _key(picture: Image.Image) -> bytes:
+    return _digest(b"bicrcl pixels %d %d " % picture.size, picture.tobytes())
 
 
 def _digest(*parts: bytes) -> bytes:

@@ -13,9 +13,10 @@ from bicrcl.data.imageset import ImageSet, own_group
 from bicrcl.data.labels import MISSING, NO_LABEL
 from bicrcl.data.options import Reading
 from bicrcl.data.parquet import Scratch, parquet_table
-from bicrcl.data.sample import Sample, as_sample
+from bicrcl.data.sample import TILE, Region, Sample, as_sample
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images.formats import HEAD, kind_of_document
+from bicrcl.slides.slide import Slide, naming
 from bicrcl.utils.progress import log
 from bicrcl.utils.text import read_text
 
@@ -70,6 +71,8 @@ def entries_of(table: Table, reading: Reading, finder: Finder, where: object) ->
                 problems.append(f"line {line}: expected an image and a label")
             elif isinstance(image, Sample) or entry.label == NO_LABEL:
                 found.append(entry)
+            elif tile := _tile(entry, finder):
+                found.append(tile)
             elif len(files := finder.find(image)) == 1:
                 found.append(Entry(line, files[0], *entry[2:]))
             elif files:
@@ -85,14 +88,25 @@ def entries_of(table: Table, reading: Reading, finder: Finder, where: object) ->
     return _with_own_groups(found, where, reading.group_column)
 
 
+def _tile(entry: Entry, finder: Finder) -> Entry | None:
+    """A row may name a tile of a slide, as the tables of maps and suspects do."""
+    named = TILE.fullmatch(str(entry.image))
+    if not named or len(files := finder.find(named[1])) != 1:
+        return None
+    with naming(files[0]):
+        tile = Sample(Slide.at(Path(files[0])), region=Region(*map(int, named.groups()[1:])))
+    return entry._replace(image=tile)
+
+
 def as_parts(rows: list[Entry]) -> dict[str, ImageSet]:
     parts = {}
     for name in dict.fromkeys(row.part for row in rows):
         own = [row for row in rows if row.part == name]
         groups = [row.group for row in own if row.group is not None] or None
-        parts[name] = ImageSet(
-            [as_sample(r.image) for r in own], [r.label for r in own], groups=groups
-        )
+        samples = [as_sample(row.image) for row in own]
+        if groups is None and any(sample.slide for sample in samples):
+            groups = [str(sample.slide or own_group(sample)) for sample in samples]
+        parts[name] = ImageSet(samples, [row.label for row in own], groups=groups)
     return parts
 
 

@@ -61,7 +61,18 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
     request.check(old is not None)
     positive, screening = _screening(model, request)
     reading = at_scale(request.reading(), model.tile_microns)
-    dataset = read_dataset(data, group_by=request.group_by, **reading)
+    dataset = read_dataset(data, group_by=request.group_by, for_scoring=True, **reading)
+    if (
+        old
+        and dataset.part("test").samples[0].slide
+        and (theirs := old.tile_microns) not in (None, reading["tile_microns"])
+    ):
+        raise BicrclError(
+            f"--against: that model learnt from tiles of {theirs:g} µm, so the two cannot be "
+            "compared on the same tiles"
+        )
+    if +dataset.reading.passed_over:
+        log.info("%s: left out %s", dataset.path, dataset.reading.account()[1])
     scored = single = evaluate(model, dataset.part("test"), dataset.path, request.batch_size)
     aggregate = Aggregate.parse(request.aggregate or (screening and screening.aggregate) or None)
     about: dict[str, Any] = {} if model.number is None else {"version": model.number}

@@ -1,1 +1,1 @@
-"""Maps of slides."""
+"""A slide's tiles with their answers, as a table, as outlines and as a picture."""

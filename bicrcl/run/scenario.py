@@ -66,7 +66,8 @@ class ScenarioBuilder:
         reading: dict[str, Any] = options.reading() | {"group_by": options.group_by}
         dataset = read_dataset(data, **reading)
         test = options.test
-        other = dataset if test is None else read_dataset(test, argument="test", **reading)
+        reading |= {"argument": "test", "for_scoring": True}
+        other = dataset if test is None else read_dataset(test, **reading)
         self.name, self.test_name, self.options, self.seed = dataset.path, other.path, options, seed
         self.in_folders = absolute(data) is not None and dataset.path.is_dir()
         self.dataset, self.train = dataset, dataset.part("train")
@@ -132,7 +133,7 @@ class ScenarioBuilder:
         if known:
             check_names(labels, where, known)
             check_meaning(labels, where, known)
-        if self.in_folders:
+        if self.in_folders and not self.train.samples[0].slide:
             check_lone_class(self.train, known)
         if len({*known, *labels}) == 1:
             log.warning("%s: %r is the only class, so no answer can be wrong", self.name, *labels)

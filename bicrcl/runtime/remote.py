@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from bicrcl.config import MAX_BATCH_SIZE
-from bicrcl.data.loading import image_of
+from bicrcl.data.loading import TILE_SIDE, image_of
 from bicrcl.data.sample import Sample
 from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import FIGURES, Scores
@@ -49,7 +49,10 @@ class TritonPredictor(Predictor):
 
     @cached_property
     def image_size(self) -> int:  # type: ignore[override]
-        (pixels,) = self.client.call(f"models/{self.client.model}_pixels")["inputs"]
+        try:
+            (pixels,) = self.client.call(f"models/{self.client.model}_pixels")["inputs"]
+        except Refused:  # as below
+            return TILE_SIDE
         return int(pixels["shape"][1])
 
     @cached_property
@@ -83,7 +86,8 @@ class TritonPredictor(Predictor):
         files, errors = {}, {}
         for row, image in enumerate(images):
             try:
-                files[row] = _as_file(*image_of(image))
+                is_tile = isinstance(image, Sample) and image.slide
+                files[row] = _as_file(*image_of(image, self.image_size if is_tile else TILE_SIDE))
             except ImageError as error:
                 errors[row] = str(error)
         while rows := [row for row in files if row not in errors]:
