@@ -16,8 +16,9 @@ from bicrcl.cli import common
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.holdout import split_by_name
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.loading import image_of
 from bicrcl.errors import BicrclError
-from bicrcl.images import decode
+from bicrcl.images import picture_of
 
 BACKBONE = ["--backbone", "facebook/dinov2-small"]
 DIGITS = ["--depth", "4", "--image-size", "56"]
@@ -49,7 +50,7 @@ def main(data: Annotated[Path | None, typer.Argument(help="Else digits.")] = Non
     _run("bicrcl-export", run, "--out", bundle)
     _run("bicrcl-predict", bundle, *_sample_files(folder, test))
     _run("bicrcl-eval", bundle, sample[-1])
-    _run("bicrcl-bench", "latency", bundle, "--rounds", 5, "--skip", "compiled")
+    _run("bicrcl-bench", "latency", bundle, "--rounds", 5, "--skip", "compiled,resnet")
     print(f"\nTo serve it: {Path(sys.executable).with_name('bicrcl-serve')} {bundle}")
 
 
@@ -85,9 +86,8 @@ def _sample_files(folder: Path, test: ImageSet) -> list[object]:
     files: list[object] = []
     for sample in test.per_class(1).samples[:4]:
         if not isinstance(sample.file, str):
-            files.append(path := folder / f"row{sample.frame}.png")
-            pixels = sample.file.read(sample.frame or 0)
-            Image.fromarray(decode(pixels, len(pixels))).save(path)
+            files.append(path := folder / f"row{len(files)}.png")
+            picture_of(*image_of(sample)).save(path)
         else:
             files.append(sample)
     return files

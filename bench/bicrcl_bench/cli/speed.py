@@ -38,7 +38,8 @@ def latency(
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Timed batches; more for batches under 4.")] = 10,
     skip: Annotated[
-        str | None, Option(metavar="NAME,...", help="compiled, stock, stock-int8, run or openvino.")
+        str | None,
+        Option(metavar="NAME,...", help="compiled, stock, stock-int8, run, openvino or resnet."),
     ] = None,
     decoded: Annotated[bool, Option("--decoded", help="Leave decoding out of the times.")] = False,
     out: Annotated[Path | None, Option(help="A folder for the table, JSON and plot.")] = None,
@@ -60,9 +61,12 @@ def latency(
     sizes = common.split_numbers(batch_sizes, "--batch-sizes")
     if out is not None:
         check_output(out)
-    test, images = None, reading.get("images")
+    test, train, images = None, None, reading.get("images")
     if data is not None:
-        test = read_dataset(data, **reading).part("test").shuffled(np.random.RandomState(0))
+        dataset, random = read_dataset(data, **reading), np.random.RandomState(0)
+        test = dataset.part("test").shuffled(random)
+        if "train" in dataset.parts:
+            train = dataset.part("train").shuffled(random)
         test = test.take(range(min(scored, len(test))))
         check_readable(test.samples)
     files = sample_files(images, SAMPLE) if test is None else test.samples
@@ -70,7 +74,9 @@ def latency(
     from bicrcl_bench.speed.latency import measure_latency
 
     skipped = common.split_names(skip) or []
-    report = measure_latency(models, files, test, sizes, rounds, device, backbone, skipped, decoded)
+    report = measure_latency(
+        models, files, test, sizes, rounds, device, backbone, skipped, decoded, train
+    )
     report["images"] = str(data or images or "generated")
     print(json.dumps(report) if as_json else as_text(report))
     if out is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from bicrcl.data.imageset import ImageSet
 from bicrcl.errors import BicrclError, suggestion
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.network import operations_per_image
@@ -16,7 +17,7 @@ from bicrcl.runtime.sessions import has_cuda
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.checksums import RUN_MANIFEST
 from bicrcl.utils.progress import log
-from bicrcl_bench.speed import openvino_peer
+from bicrcl_bench.speed import openvino_peer, resnet_peer
 from bicrcl_bench.speed.engines import Baseline, Engine, open_bundle, open_run
 from bicrcl_bench.speed.paper_model import is_paper_model, stock_export, stock_int8
 from bicrcl_export import export
@@ -24,7 +25,7 @@ from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.builder import builds_for_this_gpu, find_builder
 
 EAGER = "eager PyTorch fp32"
-OPTIONAL = ("compiled", "stock", "stock-int8", "run", "openvino")
+OPTIONAL = ("compiled", "stock", "stock-int8", "run", "openvino", "resnet")
 EXPORTS = {
     "ONNX Runtime CPU": {"device": "cpu"},
     "ONNX Runtime CUDA": {"device": "cuda"},
@@ -58,6 +59,7 @@ def discover_engines(
     device: str,
     backbone: str | None,
     skip: Collection[str],
+    train: ImageSet | None = None,
 ) -> tuple["Discovery", Baseline]:
     for name in skip:
         if name not in OPTIONAL:
@@ -71,11 +73,13 @@ def discover_engines(
         else found.add_bundle(path)
         for path in dict.fromkeys(models)
     ]
+    baselines = [baseline.as_in_the_paper() for baseline in baselines]
     if len({(b.backbone, b.image_size) for b in baselines}) > 1:
         raise BicrclError("the models differ in backbone or image size, so no baseline suits all")
     baseline = next((b for b in baselines if b.run), baselines[0])
     ours, found.engines = found.engines, []
     found.add_baselines(baseline)
+    found.add_resnet(files, baseline.classes, train)
     found.engines += ours
     for runtime, options in (
         ("ONNX Runtime CUDA", {"device": "cuda"}),
@@ -129,6 +133,21 @@ class Discovery:
         if self._wanted(name := "stock ONNX export, dynamic int8", "stock-int8"):
             stock_int8(graph, rounded)
             add(name, partial(baseline.in_onnx_runtime, rounded, "cpu"), "int8", "cpu")
+
+    def add_resnet(self, files: Sequence[Any], classes: list[str], train: ImageSet | None) -> None:
+        """With `train`, its head is fitted, and its accuracy means something."""
+        name, graph = resnet_peer.NAME, self.folder / "resnet.onnx"
+        if self._wanted(
+            name, "resnet", None if resnet_peer.is_installed() else "needs bicrcl[demo]"
+        ):
+            try:
+                resnet_peer.write_graph(train.samples if train else files, graph)
+            except BicrclError as error:
+                self.skipped[name] = str(error)
+                return
+            classes = resnet_peer.fit_head(graph, train) if train else classes
+            opener, work = partial(resnet_peer.ResNet, graph, classes), [resnet_peer.OPERATIONS] * 2
+            self.engines.append(Engine(name, opener, "cpu", "int8", work, bool(train)))
 
     def add_run(self, run: Path, files: Sequence[Any]) -> Baseline:
         model = Model.open(run, "cpu", backbone=self.backbone)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 import bicrcl
+from bicrcl.config import PRESETS
 from bicrcl.decisions.scores import Scores
 from bicrcl.runtime.predictor import LocalPredictor, Predictor
 
@@ -57,6 +58,14 @@ class Baseline:
     def like(cls, model: "Model", device: str, run: Path | None = None) -> "Baseline":
         backbone = model.config.backbone
         return cls(backbone, model.image_size, model.resize, model.classes, device, run)
+
+    def as_in_the_paper(self) -> "Baseline":
+        """The small backbone of `fast` is one of our savings, so it is timed against ViT-B."""
+        if self.backbone != PRESETS["fast"].backbone or self.run:
+            return self
+        from bicrcl.nn.backbone import PAPER_IMAGE_SIZE
+
+        return replace(self, backbone=PRESETS["paper"].backbone, image_size=PAPER_IMAGE_SIZE)
 
     def model(self, mixed: bool = False) -> "PaperModel":
         from bicrcl.run.model import Model

@@ -35,10 +35,14 @@ def measure_latency(
     backbone: str | None = None,
     skip: Collection[str] = (),
     decoded: bool = False,
+    train: ImageSet | None = None,
 ) -> dict[str, Any]:
-    """Time on `files`, and give each trained engine's accuracy on `scored`."""
+    """Time on `files`, and give each trained engine's accuracy on `scored`.
+
+    A peer that has no classes of its own learns those of `train`.
+    """
     with bench_folder() as folder, contextlib.ExitStack() as stack:
-        found, baseline = discover_engines(models, files, folder, device, backbone, skip)
+        found, baseline = discover_engines(models, files, folder, device, backbone, skip, train)
         sizes = batch_sizes or BATCH_SIZES[found.device]
         warmed = []
         for engine in found.engines:

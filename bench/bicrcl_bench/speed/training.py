@@ -44,11 +44,13 @@ def measure_training(
         )
     configs = [new_config(None, {"preset": name, "backbone": backbone}) for name in presets]
     ScenarioBuilder(data, DataOptions(**options), configs[0].seed)  # mistakes show before the wait
-    load_backbone(configs[0].backbone)  # a download is no part of the time
+    recipe = new_config(None, {"preset": "paper", "backbone": backbone})
+    for name in {config.backbone for config in (recipe, *configs)}:
+        load_backbone(name)  # a download is no part of the time
     device = Compute.choose(device, "fp32", training=False).device.type
     with bench_folder() as folder:
         jobs: dict[str, Callable[[], Outcome]] = {
-            RECIPE: partial(ridge_on_timm, data, options, configs[0], device)
+            RECIPE: partial(ridge_on_timm, data, options, recipe, device)
         }
         for config in configs:
             jobs[config.preset] = partial(

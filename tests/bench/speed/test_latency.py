@@ -1,9 +1,16 @@
 import json
+from dataclasses import replace
 
+import onnx
 import pytest
 
-from bicrcl_bench.speed import latency
+from bicrcl.config import PRESETS
+from bicrcl.data.datasets import read_dataset
+from bicrcl.errors import BicrclError
+from bicrcl.evaluation.scoring import evaluate
+from bicrcl_bench.speed import latency, resnet_peer
 from bicrcl_bench.speed.discovery import EAGER
+from bicrcl_bench.speed.engines import Baseline
 from support import command, json_lines
 
 
@@ -12,7 +19,7 @@ def test_a_run_is_exported_and_timed_beside_every_baseline(
     run, versions, data, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(latency, "SETTLE_SECONDS", 0)
-    flags = ["--data", data, "--batch-sizes", "1,4", "--rounds", 1, "--skip", "compiled"]
+    flags = ["--data", data, "--batch-sizes", "1,4", "--rounds", 1, "--skip", "compiled,resnet"]
     flags += ["--device", "cpu", "--out", tmp_path / "report", "--json"]
     (report,) = json_lines(command("bicrcl-bench", "latency", run, f"{versions}@2", *flags))
     engines = [EAGER, "stock ONNX export", "stock ONNX export, dynamic int8", f"{run}: PyTorch"]
@@ -29,6 +36,27 @@ def test_a_run_is_exported_and_timed_beside_every_baseline(
     assert json.loads((tmp_path / "report" / "latency.json").read_text()) == report
     assert "p99 ms" in (tmp_path / "report" / "latency.txt").read_text()
     assert (tmp_path / "report" / "latency.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.slow
+def test_the_resnet_peer_learns_real_cells(real_data, tmp_path):
+    blood, graph = read_dataset(real_data / "blood"), tmp_path / "resnet.onnx"
+    train, test = blood.part("train").per_class(20), blood.part("test").per_class(10)
+    try:
+        resnet_peer.write_graph(train.evenly(8).samples, graph)
+    except BicrclError as error:
+        pytest.skip(str(error))
+    peer = resnet_peer.ResNet(graph, resnet_peer.fit_head(graph, train))
+    assert evaluate(peer, test, "DATA").summary()["accuracy"] > 60
+    assert "QuantizeLinear" in {node.op_type for node in onnx.load(graph).graph.node}
+
+
+def test_the_small_backbone_is_timed_against_the_papers():
+    small = Baseline(PRESETS["fast"].backbone, 160, "simd", [], "cpu", None)
+    assert small.as_in_the_paper() == replace(
+        small, backbone=PRESETS["paper"].backbone, image_size=224
+    )
+    assert (other := replace(small, backbone="owner/model")).as_in_the_paper() == other
 
 
 @pytest.mark.gpu
