@@ -25,9 +25,9 @@ Count = Annotated[int, Field(ge=1, le=LARGEST)]
 Real = Annotated[float, Field(ge=0, le=LARGEST)]
 Positive = Annotated[float, Field(ge=1e-9, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
-DepthWord = Literal["all", "two-thirds", "half", "two-fifths"]
+DepthWord = Literal["all", "two-thirds", "half", "two-fifths", "third"]
 Symmetry = Literal["auto", "all", "flips", "mirror", "none"]
-DEPTH_SHARES = {"all": 1, "two-thirds": 2 / 3, "half": 1 / 2, "two-fifths": 2 / 5}
+DEPTH_SHARES = {"all": 1, "two-thirds": 2 / 3, "half": 1 / 2, "two-fifths": 2 / 5, "third": 1 / 3}
 READS = ("read_class_token", "read_mean_token", "read_centre_token")
 
 
@@ -123,7 +123,16 @@ DEFAULT = Config(
     radical_statistics="transferred",
     compact_sums=True,
 )
-FAST = replace(DEFAULT, preset="fast", depth="two-fifths", sharp_centre=(1, 1, 0.43))
+FAST = replace(
+    DEFAULT,
+    preset="fast",
+    backbone="timm/vit_small_patch16_224.augreg_in21k",
+    depth="third",
+    read_class_token=(0, 1),
+    read_mean_token=(1, 2),
+    read_centre_token=(1, 2),
+    projection=5120,
+)
 PRESETS = {"default": DEFAULT, "fast": FAST, "paper": Config()}
 
 

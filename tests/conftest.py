@@ -129,6 +129,7 @@ def versions(train, data, bundle, shared, tmp_path_factory):
         model = train(data, preset="paper", tasks=2, seed=5, learning_rate=0.05)
         model.learn(write_classes(tmp_path_factory.mktemp("new"), ["gnu"], 12))
         options = {"precision": "int8", "learners": "cascade", "update": True, "stage": True}
+        options["same_labels"] = 0  # every layer is rounded
         bicrcl_export.export(model, shutil.copytree(bundle, folder), **options)
 
     return shared("versions", make)

@@ -14,6 +14,7 @@ from bicrcl.data.imageset import ImageSet
 from bicrcl.history.lineage import name_task
 from bicrcl.history.records import image_counts
 from bicrcl.learning.calibration import calibrate
+from bicrcl.learning.int8_trial import measure_rounding
 from bicrcl.learning.leave_one_out import record_curves, unseen_images, without_harmful_views
 from bicrcl.learning.ledger import Page
 from bicrcl.learning.pruning import prune_encoder
@@ -55,7 +56,7 @@ def learn_task(
 
     if task.number == 1:
         prune_encoder(network.encoder, task.images, context)
-    with recording_ranges(state, images, context):
+    with preparing_int8(network, state, images, context):
         if task.number == 1:
             train_adapter(network, CONSERVATIVE, alignment_loss, subset, task, context)  # Eq. 1
             forward_transfer(conservative, radical)
@@ -195,8 +196,10 @@ def rounded_features(network: Network, task: Task, rows: Rows, context: Context)
 
 
 @contextmanager
-def recording_ranges(state: RunState, images: ImageSet, context: Context) -> Iterator[None]:
-    """For int8: the trunk's before the task is learnt, and those after the adapters once it is."""
+def preparing_int8(
+    network: Network, state: RunState, images: ImageSet, context: Context
+) -> Iterator[None]:
+    """Record the trunk's ranges before the task is learnt, and the others after. Then try int8."""
     extractor, random = context.extractor, np.random.RandomState(context.config.seed)
     sample = images.reshuffled(random).per_class(OBSERVED).samples
     with observing(extractor.encoder) as before:
@@ -208,6 +211,9 @@ def recording_ranges(state: RunState, images: ImageSet, context: Context) -> Ite
             extractor.branch(trunk, [CONSERVATIVE])
     share = len(state.tasks[-1].images) / sum(len(task.images) for task in state.tasks)
     state.ranges = pool(state.ranges, after | before, share)
+    # Other images than gave the ranges, so that what those cut off is measured too.
+    noise = measure_rounding(network, state, images.reshuffled(random), context)
+    state.rounding = state.rounding.pooled(noise, share)
 
 
 def _fit_standardiser(network: Network, sample: FeatureChunk, task: Task, config: Config) -> None:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bicrcl.history.records import image_counts
-from bicrcl.learning.state import QUANTILES, Calibration, RunState
+from bicrcl.learning.state import MARGINS, QUANTILES, Calibration, RunState
 from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
 from bicrcl.nn.network import Network
 from bicrcl.nn.out_of_distribution import LEVERAGE_WEIGHT, score
@@ -110,10 +110,11 @@ def calibrate(
     logits, targets, weights = _simulated(model, counts * (share > 0), RIVALRY)
     held = max(round(float(counts.double() @ share)), 1)
     network.fusion.calibrated.fill_(fit_temperature(logits, targets, weights, held))
+    leads = _quantiles(margins(logits), weights, _levels(MARGINS, counts.device)).cpu()
 
     familiarity.summarise(sums.gram[FIT], state.tasks[-1].ridge[0], int(counts.sum()))
     familiarity.set_typical(sums.gram[HELD_OUT], float(sums.total[HELD_OUT]))
-    leverages, rivalry = (tensor.to(network.device) for tensor in state.calibration)
+    leverages, rivalry = (tensor.to(network.device) for tensor in state.calibration[:2])
     if held_out and (found := model.rivalry(held_out.logits[:, 0], held_out.targets)) is not None:
         rivalry = rivalry.lerp(rivalry.new_tensor(found), held_out.counts.sum() / counts.sum())
     samples, unseen = [], unseen or held_out
@@ -130,7 +131,13 @@ def calibrate(
     cases = cases if unseen else round(cases * held / int(counts.sum()))
     familiarity.sensitivity.fill_(1 / fit_threshold(sample, max(cases, 1)))
     leverages = _quantiles(sample.leverages, sample.weights, _levels(QUANTILES, counts.device))
-    state.calibration = Calibration(leverages, rivalry)
+    state.calibration = Calibration(leverages, rivalry, leads)
+
+
+def margins(logits: Tensor) -> Tensor:
+    """[N, classes] → [N]: the lead of the top logit over the next. A lone class leads over 0."""
+    first, second = functional.pad(logits, (0, int(logits.shape[1] < 2))).topk(2).values.T
+    return first - second
 
 
 def _simulated(model: LogitModel, counts: Tensor, rivalry: float) -> tuple[Tensor, Tensor, Tensor]:

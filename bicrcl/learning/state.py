@@ -23,6 +23,7 @@ from bicrcl.nn.ranges import Ranges
 from bicrcl.utils.iterators import chunks
 
 QUANTILES = 128
+MARGINS = 1024  # quantiles: only the least hundredth or so can change a label
 
 
 class Calibration(NamedTuple):
@@ -30,6 +31,24 @@ class Calibration(NamedTuple):
 
     leverages: Tensor = torch.ones(QUANTILES)  # quantiles of them all; the sums give the mean
     rivalry: Tensor = torch.tensor(0.5)  # of `LogitModel`, averaged over the tasks
+    margins: Tensor = torch.zeros(MARGINS)  # the top logit's leads; 0 while they are unknown
+
+
+@dataclass(frozen=True)
+class RoundingNoise:
+    """What int8 did to the images of the tasks, as means over them all."""
+
+    # By layer: the variance that its rounding adds to the standardised φ, across a class's border.
+    variances: dict[str, float] = field(default_factory=dict)
+    slope: float = 0  # of a margin in that direction, with the newest heads
+
+    def pooled(self, new: "RoundingNoise", share: float) -> "RoundingNoise":
+        """`share` is the weight of `new`. If only one of the two was measured, it stands alone."""
+        variances = self.variances | {
+            name: share * value + (1 - share) * self.variances.get(name, value)
+            for name, value in new.variances.items()
+        }
+        return RoundingNoise(variances, new.slope or self.slope)
 
 
 @dataclass
@@ -41,6 +60,7 @@ class RunState:
     statistics: Mapping[str, Packed] = field(default_factory=dict)
     calibration: Calibration = field(default_factory=Calibration)
     ranges: Ranges = field(default_factory=dict)
+    rounding: RoundingNoise = field(default_factory=RoundingNoise)
     ledger: Mapping[str, Packed] = field(default_factory=dict)  # a `Page`, by its task's id
     # What single tasks added to the sums, by "task's id/learner", for a merge.
     increments: Mapping[str, Packed] = field(default_factory=dict)

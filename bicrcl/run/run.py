@@ -25,7 +25,7 @@ from bicrcl.evaluation.report import REPORT, render_run
 from bicrcl.history.accuracy import summarise
 from bicrcl.history.records import image_counts, record_as_json, record_from_json
 from bicrcl.learning.pruning import apply_cuts
-from bicrcl.learning.state import Calibration, RunState
+from bicrcl.learning.state import Calibration, RoundingNoise, RunState
 from bicrcl.learning.statistics import Packed
 from bicrcl.migrations import upgraded_ledger, upgraded_run, upgraded_statistics, upgraded_weights
 from bicrcl.nn.backbone import Origin, load_backbone
@@ -43,7 +43,7 @@ from bicrcl.utils.storage import atomic_folder, write_json
 
 WEIGHTS, STATISTICS = "weights.safetensors", "statistics.safetensors"
 LEDGER, INCREMENTS = "ledger.safetensors", "increments.safetensors"
-RANGES, CALIBRATION, PRUNING = "ranges.", "calibration.", "pruning."
+RANGES, CALIBRATION, PRUNING, ROUNDING = "ranges.", "calibration.", "pruning.", "rounding."
 LEARNERS = ("conservative", "radical")
 Tensors = dict[str, Tensor]
 
@@ -147,6 +147,8 @@ class Run:
         tensors = _network_tensors(network) | _named(CALIBRATION, state.calibration._asdict())
         if network.heads.signs:
             tensors["heads.projection"] = network.heads.projection.to(torch.int8)
+        noise = state.rounding.variances | {"slope": state.rounding.slope}
+        tensors |= {ROUNDING + k: torch.tensor(v, dtype=torch.float64) for k, v in noise.items()}
         return tensors | _named(RANGES, state.ranges) | _named(PRUNING, network.encoder.pruning)
 
 
@@ -170,7 +172,11 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
             (INCREMENTS, lambda _, tensors: tensors),
         )
     )
-    state = RunState(tasks, statistics, Calibration(**calibration), ranges, ledger, increments)
+    noise = {name: float(value) for name, value in _part(ROUNDING, weights).items()}
+    rounding = RoundingNoise(noise, noise.pop("slope", 0))
+    state = RunState(
+        tasks, statistics, Calibration(**calibration), ranges, rounding, ledger, increments
+    )
 
     apply_cuts(network.encoder, cuts)
     heads.weights = heads.weights.new_zeros(2, heads.width, classes := len(state.classes))

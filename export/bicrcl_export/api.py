@@ -46,6 +46,7 @@ def export(
     name: str | None = None,
     check: PathLike | None = None,
     max_drop: Number = 0.5,
+    same_labels: Number | None = None,
     positive: Names | None = None,
     threshold: Number | None = None,
     aggregate: Text | None = None,
@@ -78,7 +79,7 @@ def export(
         raise BicrclError("--aggregate says what groups a --threshold was set on, and needs one")
     update = bool(update)
     asked: dict[str, Any] = {"precision": precision, "target": target, "learners": learners}
-    asked |= {"device": device, "decoders": decoders, "name": name}
+    asked |= {"device": device, "decoders": decoders, "name": name, "same_labels": same_labels}
     asked = {key: value for key, value in asked.items() if value is not None}
     options = (
         _single_options(Path(out), update, asked) if single else _options(Path(out), update, asked)
@@ -125,7 +126,7 @@ def export(
             write_output_file(Path(out), single_file(chosen, render_card(chosen).decode()))
             return asdict(chosen.manifest) | {"version": 1}
     with releases.new_version(Path(out), options.name, update) as (version, scratch):
-        selector = Selector(model, options, scratch, version.number, screening)
+        selector = Selector(model, options, scratch, version.number, screening, live)
         chosen = selector.choose(real, max_drop, kept)
         made = Candidate(chosen.manifest.precision, chosen.manifest.learners)
         if live and (cause := refusals(live).get(made)):

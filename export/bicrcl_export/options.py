@@ -45,12 +45,15 @@ class Options:
     device: Device = "auto"
     decoders: int | None = None
     name: str = "bicrcl"
+    same_labels: float = 99  # the percentage of the run's labels that int8 must be expected to keep
 
     def __post_init__(self) -> None:
         if not re.fullmatch(MODEL_NAME, self.name):
             raise BicrclError(f"--name {self.name!r}: use up to 64 letters, digits, '_' and '-'")
         if self.decoders is not None and self.decoders not in range(1, MAX_DECODERS + 1):
             raise BicrclError(f"--decoders must be from 1 to {MAX_DECODERS}, not {self.decoders}")
+        if not 0 <= self.same_labels <= 100:
+            raise BicrclError(f"--same-labels is a percentage, up to 100, not {self.same_labels}")
         if (self.target, self.device) == ("tensorrt", "cpu"):
             raise BicrclError("--target tensorrt needs --device cuda, not cpu")
         if (self.precision, self.target, self.device) == ("int8", "onnx", "cuda"):
@@ -78,6 +81,8 @@ class Options:
             learners = "both" if learners == "both" else "auto"
         elif learners == "conservative":  # never a choice: it was asked for, or the two were equal
             learners = "both" if precision == "fp32" else "auto"
+        if (live.check or {}).get("not_int8"):
+            precision = "auto"  # its run could not vouch for int8, and this one may
         return Candidate(
             "auto" if "precision" in asked else precision,
             "auto" if "learners" in asked else learners,

@@ -31,6 +31,7 @@ from bicrcl_export.bundle.builder import build_engines, builds_for_this_gpu
 from bicrcl_export.bundle.repository import write_version
 from bicrcl_export.graphs.quantise import allow_for_rounding
 from bicrcl_export.graphs.tracing import copy_graphs, write_encoder, write_heads
+from bicrcl_export.int8_plan import UNMEASURED, plan_int8
 from bicrcl_export.options import Candidate, Options
 from bicrcl_export.verify import GraphCheck, compare, losses, score_all
 
@@ -48,10 +49,17 @@ class Selector:
         scratch: Path,
         number: int,
         screening: Screening | None,
+        live: Manifest | None = None,
     ) -> None:
         self.screening, self.profile = screening, model.profile
         self.model, self.options, self.scratch, self.number = model, options, scratch, number
         self.graph_check = GraphCheck(model)
+        self.int8 = UNMEASURED  # the run measures a CPU's int8, and not TensorRT's
+        if options.target == "onnx":
+            earlier = (live and live.check and live.check.get("int8")) or UNMEASURED._asdict()
+            self.int8 = plan_int8(
+                model.network.encoder, model.state, options.same_labels, earlier["float_layers"]
+            )
         self.operations = operations_per_image(model.network)
         self.heads: dict[str, AnalyticHeads] = {}  # by precision, as is the next
         self.checked: dict[str, dict[str, Any]] = {}
@@ -66,6 +74,11 @@ class Selector:
         one, both = self.operations
         radical_cost = both / one - 1 if len(self.model.running) > 1 else None
         order = self.options.candidates(radical_cost, measured, kept)
+        unasked = (self.options.precision, self.options.device) == ("auto", "cpu") and not images
+        objection = self.int8.objection() if unasked and order[0].precision == "int8" else None
+        if objection:
+            log.warning("taking fp32, as %s; --check DATA tries int8 on real images", objection)
+            order = [candidate for candidate in order if candidate.precision != "int8"]
         speeds: dict[Candidate, float] = {}
         if images is not None and measured and len(order) > 1:
             speeds = self._speeds(order, images)
@@ -89,6 +102,8 @@ class Selector:
                 if c in speeds or c in refused or c == candidate
             ]
             check = {"data": data, "max_drop": max_drop, "candidates": tried}
+            check["int8"] = self.int8._asdict() if candidate.precision == "int8" else None
+            check["not_int8"] = objection
             check = self.checked[candidate.precision] | check
             bundle.version.save_manifest(replace(bundle.version.manifest, check=check))
             return bundle.version
@@ -137,20 +152,28 @@ class Selector:
         copy_graphs(traced, version, None if cascade else ALWAYS_RUN[candidate.learners])
         write_version(version, self._describe(candidate), self.profile)
         if candidate.precision not in self.checked:
-            self.checked[candidate.precision] = self.graph_check(Bundle(version, "cpu"), heads)
+            self.checked[candidate.precision] = self.graph_check(
+                Bundle(version, "cpu"), heads, self.int8.float_layers
+            )
         if self.options.target == "tensorrt" and self.runs_here:
             build_engines(version)
         return version
 
     def _trace(self, precision: str) -> tuple[Version, AnalyticHeads]:
         """Once for each precision. Returns where its graphs are, and the heads that they hold."""
-        version, check, network = self._version(precision), self.graph_check, self.model.network
+        version, network, int8 = self._version(precision), self.model.network, self.int8
         if precision not in self.heads:
-            write_encoder(network, self.model.state.ranges, version, precision, self.options.target)
+            write_encoder(
+                network,
+                self.model.state.ranges,
+                int8.float_layers,
+                version,
+                precision,
+                self.options.target,
+            )
             heads = network.heads
             if precision == "int8":
-                (rounded,) = check.encode(version, [len(check.pixels)])
-                heads = allow_for_rounding(heads, check.features[:, 0], rounded[:, 0])
+                heads = allow_for_rounding(heads, int8.variance)
             write_heads(heads, network.fusion, version, precision, self.options.target)
             self.heads[precision] = heads
         return version, self.heads[precision]

@@ -15,6 +15,7 @@ from bicrcl.evaluation.comparison import recall_change
 from bicrcl.evaluation.scoring import under_current_names
 from bicrcl.metrics.classification import accuracy, balanced_accuracy, confusion_matrix
 from bicrcl.nn.heads import AnalyticHeads
+from bicrcl.nn.int8 import in_int8
 from bicrcl.run.model import Model
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.predictor import LocalPredictor
@@ -34,6 +35,7 @@ class GraphCheck:
     """Each graph against its module, on generated images. It says nothing of accuracy."""
 
     def __init__(self, model: Model) -> None:
+        self.model = model
         self.pixels = generated_images(max(BATCH_SIZES), model.image_size)
         self.learner = np.tile(np.array(model.running, np.int32), (len(self.pixels), 1))
         with torch.inference_mode():
@@ -49,7 +51,16 @@ class GraphCheck:
             encoder.run({"pixels": self.pixels[:n], "learner": self.learner[:n]})[0] for n in sizes
         ]
 
-    def __call__(self, bundle: Bundle, heads: AnalyticHeads) -> dict[str, Any]:
+    @torch.inference_mode()
+    def _rounded(self, float_layers: list[str]) -> np.ndarray:
+        """The features in int8. Generated images lie far outside the recorded ranges, and what
+        those cut off says nothing of the graph."""
+        encoder = in_int8(self.model.network.encoder, self.model.state.ranges, float_layers)
+        return encoder(torch.from_numpy(self.pixels), torch.from_numpy(self.learner)).numpy()
+
+    def __call__(
+        self, bundle: Bundle, heads: AnalyticHeads, float_layers: list[str]
+    ) -> dict[str, Any]:
         """What was found. Raises `CheckFailed` on NaN or a difference beyond the tolerance."""
         precision, learner = bundle.manifest.precision, self.learner
         batches = self.encode(bundle.version)
@@ -59,7 +70,9 @@ class GraphCheck:
         if precision == "fp32":
             for found in logits:
                 within("logits", self.logits[: len(found)], found, TOLERANCE)
-        error = max(feature_error(self.features[: len(found)], found) for found in batches)
+        on_cpu = (precision, bundle.manifest.target) == ("int8", "onnx")
+        features = self._rounded(float_layers) if on_cpu else self.features
+        error = max(feature_error(features[: len(found)], found) for found in batches)
         if not error <= FEATURE_TOLERANCE[precision]:
             raise CheckFailed(
                 f"the features differ from the run's by {error:.1%}, "

@@ -7,6 +7,7 @@ import torch
 
 import bicrcl
 from bicrcl.config import Config
+from bicrcl.learning.int8_trial import LEAST
 from bicrcl.learning.pruning import apply_cuts, prune
 from bicrcl.nn.backbone import load_backbone
 from bicrcl.nn.encoder import Encoder
@@ -83,7 +84,7 @@ def test_the_first_task_prunes_for_good(train, deep, data, files, tmp_path, pres
     ],
 )
 def test_a_pruned_and_pooled_run_exports(train, deep, data, files, tmp_path, precision, tolerance):
-    model = train(data, backbone=deep, preset="fast", tasks=2, adapted_blocks=3)
+    model = train(data, backbone=deep, sharp_centre=[1, 0.43], tasks=2, adapted_blocks=3)
     assert any(block.grid and block.grid.pools for block in model.network.encoder.blocks)
     export(model, tmp_path / "bundle", precision=precision, learners="both")
     found = probabilities(bicrcl.load(tmp_path / "bundle", device="cpu").predict(files))
@@ -106,4 +107,5 @@ def test_each_image_goes_through_the_trunk_once(train, deep, data, monkeypatch):
 
     monkeypatch.setattr(Encoder, "trunk", counted)
     train(data, backbone=deep, tasks=3, adapter_images=10)
-    assert list(passes.values()) == [1] * len(CLASSES) * (12 + 4)
+    trying_int8 = 3 * LEAST
+    assert Counter(passes.values()) == {1: len(CLASSES) * (12 + 4) - trying_int8, 2: trying_int8}

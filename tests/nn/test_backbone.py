@@ -16,6 +16,7 @@ from bicrcl.nn.backbone import Origin, load_backbone
 from bicrcl.nn.encoder import Encoder
 from bicrcl.nn.layouts import SWIGLU
 from bicrcl_export import export
+from serving import assert_same_answers, infer, needs_triton, serve
 from support import ROOT, SIZE, TINY, logit_error, randomise, some_pixels, write_timm_backbone
 
 SHAPE = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2}
@@ -284,33 +285,61 @@ def test_registers_rotary_positions_and_vision_towers(tmp_path, kind, size):
     assert_same_features(tmp_path, library, [0.1, 0.2, 0.3], [0.4, 0.5, 0.6], size)
 
 
-def test_swiglu_is_told_by_its_weights(tmp_path):
-    """As Virchow2's config, which leaves the layer to the caller."""
-    arguments = TINY | {"reg_tokens": 4, "init_values": 1e-5, "mlp_ratio": 5.3375}
-    model = randomise(timm.create_model("vit_huge_patch14_224", **arguments, **SWIGLU))
-    config = {"architecture": "vit_huge_patch14_224", "model_args": arguments}
+# As their pages give them. Their configs leave the kind of MLP to the caller.
+PATHOLOGY = {
+    "Virchow2": ("vit_huge_patch14_224", {"reg_tokens": 4, "mlp_ratio": 5.3375}),
+    "UNI2-h": (
+        "vit_giant_patch14_224",
+        {"reg_tokens": 8, "mlp_ratio": 5.33334, "no_embed_class": True, "dynamic_img_size": True},
+    ),
+}
+
+
+def write_pathology(folder, kind, **changes):
+    architecture, arguments = PATHOLOGY[kind]
+    arguments = TINY | arguments | {"init_values": 1e-5} | changes
+    model = randomise(timm.create_model(architecture, **arguments, **SWIGLU))
+    config = {"architecture": architecture, "model_args": arguments}
     colours = {"mean": [0.4, 0.5, 0.6], "std": [0.2, 0.3, 0.25]}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"pretrained_cfg": colours}))
-    save_file(model.state_dict(), tmp_path / "model.safetensors")
-    assert_same_features(tmp_path, lambda x: model.forward_features(x)[:, 0], *colours.values())
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | {"pretrained_cfg": colours}))
+    save_file(model.state_dict(), folder / "model.safetensors")
+    return model
 
 
-@pytest.mark.parametrize(
-    "kind",
-    [
-        "gated dinov3",
-        *(pytest.param(k, marks=pytest.mark.slow) for k in LAYOUTS[:2] + LAYOUTS[3::2]),
-    ],
-)
-def test_each_layout_is_pruned_pooled_and_exported_in_int8(train, data, files, tmp_path, kind):
-    write_transformers(tmp_path / "vit", kind, image_size=40, patch_size=4, intermediate_size=128)
-    options = {"backbone": tmp_path / "vit", "depth": 3, "sharp_centre": [0.5], "tasks": 2}
-    model = train(data, tmp_path / "run", **options)
+@pytest.mark.parametrize("kind", PATHOLOGY)
+def test_swiglu_is_told_by_its_weights(tmp_path, kind):
+    model, colours = write_pathology(tmp_path, kind), ([0.4, 0.5, 0.6], [0.2, 0.3, 0.25])
+    assert_same_features(tmp_path, lambda x: model.forward_features(x)[:, 0], *colours)
+
+
+def assert_pruned_pooled_and_in_int8(train, data, files, folder, kind):
+    if kind in PATHOLOGY:
+        write_pathology(folder / "vit", kind, img_size=40, patch_size=4)
+    else:
+        write_transformers(folder / "vit", kind, image_size=40, patch_size=4, intermediate_size=128)
+    options = {"backbone": folder / "vit", "depth": 3, "sharp_centre": [0.5], "tasks": 2}
+    model = train(data, folder / "run", **options)
     first = model.network.encoder.blocks[0]
     assert first.grid.pools and first.mlp.fc2.in_features == 64
     assert model.metrics["acc_last"] > 80
-    export(tmp_path / "run", tmp_path / "bundle", precision="int8", device="cpu")
-    assert logit_error(model, bicrcl.load(tmp_path / "bundle"), files) < 0.1
+    made = export(folder / "run", folder / "bundle", precision="int8", same_labels=0)
+    assert not made["check"]["int8"]["float_layers"]
+    assert logit_error(model, bicrcl.load(folder / "bundle"), files) < 0.1
+
+
+def test_a_gated_rotary_model_is_pruned_pooled_and_exported(train, data, files, tmp_path):
+    assert_pruned_pooled_and_in_int8(train, data, files, tmp_path, "gated dinov3")
+
+
+@pytest.mark.slow
+@needs_triton
+@pytest.mark.parametrize("kind", [*LAYOUTS[:4], "siglip", *PATHOLOGY])
+def test_each_layout_is_served(train, data, files, tmp_path, kind):
+    assert_pruned_pooled_and_in_int8(train, data, files, tmp_path, kind)
+    with serve(tmp_path / "bundle") as (_, ports):
+        expected = bicrcl.load(tmp_path / "bundle").predict(files)
+        assert_same_answers(infer(ports, "http", files), expected)
 
 
 @pytest.mark.slow

@@ -37,6 +37,10 @@ def main(
     *,
     reading: common.Reading,
     max_drop: Annotated[float, Option(help="Points of accuracy that --check may give up.")] = 0.5,
+    same_labels: Annotated[
+        float | None,
+        Option(metavar="PERCENT", help="Of the run's, for int8 to keep; 99 unless set."),
+    ] = None,
     name: Annotated[str | None, Option(help="The Triton model's name; bicrcl unless set.")] = None,
     decoders: Annotated[int | None, Option(help="Triton's processes that decode images.")] = None,
     positive: common.PositiveOption = None,
@@ -110,8 +114,15 @@ def _describe_check(check: dict[str, Any]) -> str:
         f"(limit {check['feature_tolerance']:.1%}), "
         f"logits by {check['largest_logit_difference']:.1e}"
     ]
+    if (int8 := check["int8"]) and int8["same_labels"] is not None:
+        floats = f"{int8['float_share']:.0%} of the layers' work in fp32"
+        lines.append(
+            f"From what the run measured on real images, int8 should keep "
+            f"{int8['same_labels']:.1f}% of its labels, "
+            f"with {floats if int8['float_layers'] else 'every layer rounded'}"
+        )
     if not (data := check["data"]):
-        lines.append("Accuracy was not checked, as that needs real images; use --check DATA.")
+        lines.append("To measure the bundle's accuracy on real images, use --check DATA.")
         return "\n".join(lines)
     if len(check["candidates"]) > 1:
         rows = [

@@ -23,13 +23,18 @@ LARGE = 100_000  # weights in a matrix that is worth storing small
 
 
 def write_encoder(
-    network: Network, ranges: Ranges, version: Version, precision: str, target: str
+    network: Network,
+    ranges: Ranges,
+    float_layers: list[str],
+    version: Version,
+    precision: str,
+    target: str,
 ) -> None:
     log.info("Tracing the graphs in %s", precision)
     size = network.encoder.image_size
     pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
     learner = torch.zeros(3, 2, dtype=torch.int32)
-    encoder = _encoder(network.encoder, ranges, precision, target)
+    encoder = _encoder(network.encoder, ranges, float_layers, precision, target)
     model = graph_of(encoder, ["features"], {"pixels": pixels, "learner": learner})
     if precision != "fp32":
         for value in list(model.graph.initializers.values()):
@@ -90,11 +95,13 @@ def _save(model: ir.Model, version: Version, step: str) -> None:
     ir.save(model, version.graph(step))
 
 
-def _encoder(encoder: Encoder, ranges: Ranges, precision: str, target: str) -> Encoder:
+def _encoder(
+    encoder: Encoder, ranges: Ranges, float_layers: list[str], precision: str, target: str
+) -> Encoder:
     tensorrt = target == "tensorrt"
     encoder = with_traced_attention(encoder, own_operator=not tensorrt)
     if precision == "int8" and not tensorrt:
-        return quantise_for_cpu(encoder, ranges)
+        return quantise_for_cpu(encoder, ranges, float_layers)
     encoder = with_patch_product(encoder)
     if precision == "int8":
         return quantise_for_tensorrt(encoder, ranges).in_half_precision(torch.float16)

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 import bicrcl
 from bicrcl.errors import CheckFailed
+from bicrcl.nn.int8 import FixedLinear
+from bicrcl.nn.rounding import cpu_reach, gpu_reach, round_filters, round_weights
 from bicrcl.runtime.sessions import Session
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
-from bicrcl_export.bundle.probes import FEATURE_TOLERANCE
 from bicrcl_export.graphs.quantise import allow_for_rounding
-from bicrcl_export.graphs.rounding import cpu_reach, gpu_reach, round_filters, round_weights
 from bicrcl_export.options import Options
 from bicrcl_export.verify import losses
 from support import assert_configs_fit, logit_error, some_pixels, write_timm_backbone
@@ -108,16 +108,21 @@ def test_fp16_keeps_norms_and_heads_in_fp32(run, files, tmp_path):
     assert (encoder.backend, encoder.instance_group[0].kind) == ("onnxruntime", 1)  # KIND_GPU
 
 
-def test_int8_that_loses_accuracy_gives_way_to_fp32(run, data, tmp_path, monkeypatch):
+def test_int8_that_loses_accuracy_gives_way_to_fp32(run, data, tmp_path):
     model = bicrcl.load(run, device="cpu")
     for ranges in model.state.ranges.values():
         ranges[2] = 3000  # a wrong mean shifts every output
-    monkeypatch.setitem(FEATURE_TOLERANCE, "int8", 99)
+    options = {"learners": "both", "check": data / "test", "same_labels": 0}
     with pytest.raises(CheckFailed, match=r"int8, both: accuracy falls.*recall of"):
-        export(model, tmp_path / "bundle", precision="int8", learners="both", check=data / "test")
+        export(model, tmp_path / "bundle", precision="int8", **options)
     assert not list(tmp_path.iterdir())
-    monkeypatch.undo()
-    made = export(model, tmp_path / "bundle", device="cpu", learners="both")
+
+
+def test_a_broken_int8_graph_gives_way_to_fp32(run, tmp_path, monkeypatch):
+    monkeypatch.setattr(
+        FixedLinear, "hand_factor_to", lambda self, *_: setattr(self, "factor", None)
+    )
+    made = export(run, tmp_path / "bundle", device="cpu", learners="both", same_labels=0)
     assert made["precision"] == "fp32"
     assert "features differ" in made["check"]["candidates"][0]["refused"]
 
@@ -180,14 +185,11 @@ def test_wrong_options_are_refused_at_once(tmp_path, options, message):
 
 
 def test_the_typical_leverage_grows_by_that_of_the_rounding(run):
-    model = bicrcl.load(run, device="cpu")
-    heads, random = model.network.heads, np.random.default_rng(0)
-    exact = random.normal(size=(8, len(heads.projection))).astype(np.float32)
+    heads = bicrcl.load(run, device="cpu").network.heads
     before = float(heads.familiarity.typical)
     growth = [
-        float(allow_for_rounding(heads, exact, exact + np.float32(noise)).familiarity.typical)
-        - before
-        for noise in (0, 0.01, 0.02)
+        float(allow_for_rounding(heads, variance).familiarity.typical) - before
+        for variance in (0, 1e-4, 4e-4)
     ]
     assert growth[0] == 0 < growth[1] == pytest.approx(growth[2] / 4, rel=0.1)
     assert heads.familiarity.typical == before

@@ -1,0 +1,88 @@
+"""Which layers int8 may round, judged by what the run measured on real images as it learnt."""
+
+import math
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from bicrcl.learning.state import RunState
+from bicrcl.nn.encoder import Encoder
+from bicrcl.nn.int8 import CLASS_ROW
+
+ONE_TOKEN = (
+    20  # a layer for the class token reads all its weights, which costs as so many tokens do
+)
+ABOUT_AS_GOOD = 0.05  # of the work
+MOST_FLOAT = 0.75  # of the work. Beyond that, fp32 is about as fast, and exact
+
+
+class Int8Plan(NamedTuple):
+    float_layers: list[str]  # by their names in the encoder; with CLASS_ROW, for that token alone
+    float_share: float  # of the linear layers' work
+    variance: float  # that the other layers add to each standardised feature
+    same_labels: float | None  # the percentage that is expected, if the run measured it
+
+    def objection(self) -> str | None:
+        """Why export does not take int8 unasked."""
+        if self.same_labels is None:
+            return "the run holds no measure of what int8 does to its images"
+        if self.float_share > MOST_FLOAT:
+            return "int8 would change too many labels, in nearly any of the layers"
+        return None
+
+
+UNMEASURED = Int8Plan([], 0, 0, None)
+
+
+def plan_int8(
+    encoder: Encoder, state: RunState, same_labels: float, earlier: Collection[str] = ()
+) -> Int8Plan:
+    """Leave layers in fp32, the noisiest for their work first, until enough labels hold.
+
+    An `earlier` choice stands if it is about as good, since a new one must be traced.
+    """
+    variances = dict(sorted(state.rounding.variances.items()))
+    if not (
+        variances and state.calibration.margins.any() and math.isfinite(sum(variances.values()))
+    ):
+        return UNMEASURED
+    work = {name: _work(encoder, name) for name in variances}
+
+    def plan(floats: set[str]) -> Int8Plan:
+        left = sum(v for n, v in variances.items() if not {n, n.removesuffix(CLASS_ROW)} & floats)
+        share = sum(work[name] for name in floats) / sum(work.values())
+        return Int8Plan(sorted(floats), share, left, expected_same_labels(state, left))
+
+    def enough(floats: set[str]) -> bool:
+        return expected_same_labels(state, plan(floats).variance) >= same_labels
+
+    floats: set[str] = set()
+    for name in sorted(variances, key=lambda name: -variances[name] / work[name]):
+        floats |= set() if enough(floats) else {name}
+    # The last may have been so noisy that some before it can go back.
+    for name in sorted(floats, key=lambda name: (-work[name], name)):
+        floats -= {name} if enough(floats - {name}) else set()
+    fresh, kept = plan(floats), work.keys() & set(earlier)
+    stands = enough(kept) and plan(kept).float_share < fresh.float_share + ABOUT_AS_GOOD
+    return plan(kept) if stands else fresh
+
+
+def expected_same_labels(state: RunState, variance: float) -> float:
+    """In percent. A label holds unless Gaussian noise takes more than its margin away."""
+    spread = max(state.rounding.slope * variance**0.5, 1e-12)
+    return 100 * float(torch.special.ndtr(state.calibration.margins / spread).mean())
+
+
+def _work(encoder: Encoder, name: str) -> int:
+    """Its multiplications for one image."""
+    layer = encoder.get_submodule(name.removesuffix(CLASS_ROW))
+    weights = sum(weight.numel() for weight in layer.parameters())
+    tokens = encoder.stem.patches.embed.num_patches
+    if name.startswith("blocks."):
+        _, index, half, _ = name.split(".")
+        if name.endswith(CLASS_ROW) or not encoder.blocks[int(index)].keeps_patches:
+            return ONE_TOKEN * weights
+        if (last := int(index) - (half == "attn")) >= 0:  # a block pools between its halves
+            tokens = len(encoder.blocks[last].grid.tokens)
+    return tokens * weights
