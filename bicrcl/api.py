@@ -1,7 +1,8 @@
-"""The package's two verbs. Each imports what it needs when called, to keep start-up short."""
+"""The package's verbs. Each imports what it needs when called, to keep start-up short."""
 
 import os
 from collections.abc import Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,6 +13,7 @@ from bicrcl.utils.checksums import BUNDLE_MANIFEST, RUN_MANIFEST
 from bicrcl.utils.validation import Flag, Names, PathLike, Renames, Text, checked, expected
 
 if TYPE_CHECKING:
+    from bicrcl.archive.job import Archive
     from bicrcl.run.model import Model
     from bicrcl.runtime.bundle import Bundle
     from bicrcl.runtime.remote import TritonPredictor
@@ -80,6 +82,40 @@ def load(
     model = _open(path, device, precision, backbone)
     model.location = os.fspath(path)
     return model
+
+
+@naming_missing_packages()
+@checked
+def label_archive(
+    model: Any,
+    images: Any = (),
+    *,
+    out: PathLike,
+    list_file: PathLike | None = None,
+    device: Text = "auto",
+    precision: Text = "auto",
+    backbone: PathLike | None = None,
+    **options: Any,
+) -> "Archive":
+    """Write a row for each image to the folder `out`, or go on with that, as `--out` does.
+
+    `model` is a run or a bundle, or its path. `images` is a path, a folder or any iterable of
+    those. The options are the flags of `bicrcl-predict`, such as `frame`, `group_by` or `ray`.
+    """
+    if os.name != "posix":
+        raise BicrclError("--out needs Linux or macOS; on Windows, run it under WSL")
+    if find_spec("pyarrow") is None:  # the small install has none
+        raise BicrclError("--out writes Parquet, which needs: pip install pyarrow")
+    from bicrcl.archive.job import Archive, ArchiveOptions, model_to_go_on_with
+    from bicrcl.archive.sources import paths_in
+
+    asked, paths = ArchiveOptions(**options), paths_in(images, list_file)
+    if isinstance(model, str | os.PathLike):
+        path, here = model_to_go_on_with(model, Path(out)), "cpu" if asked.ray else device
+        model = load(path, device=here, precision=precision, backbone=backbone)
+    elif precision != "auto" or backbone is not None or (device != "auto" and not asked.ray):
+        raise BicrclError("a loaded model has its device, precision and backbone; give its path")
+    return Archive(model, Path(out), asked).label(paths, device)
 
 
 def _open(

@@ -34,9 +34,6 @@ BackboneOption = Annotated[
     str | None, typer.Option(metavar="NAME_OR_FOLDER", help="Where a run's backbone has moved to.")
 ]
 Reading = dict[str, Any]  # keywords for `read_dataset`
-FrameOption = Annotated[
-    int | None, typer.Option(min=0, help="The frame to take, from 0, where a file has several.")
-]
 TileMicronsOption = Annotated[
     float | None, typer.Option(metavar="112", help="A tile's side in microns. A run keeps it.")
 ]

@@ -1,22 +1,22 @@
 """bicrcl-predict"""
 
-import csv
 import json
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import bicrcl
 from bicrcl.cli import common
+from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.utils.formatting import for_csv, for_terminal, natural, number, table
+from bicrcl.utils.formatting import for_terminal, natural, number, table
 from bicrcl.utils.progress import log
 
 Answer = Mapping[str, Any]
-COLUMNS = ("path", "label", "confidence", "unfamiliar", "unfamiliarity", "disagreement", "error")
+FRAME_COLUMNS = (COLUMNS[0], "frame", *COLUMNS[1:])
 GROUP_COLUMNS = ("group", "label", "confidence", "images", "unfamiliar_images", "failed", "drivers")
 
 app = common.new_app()
@@ -26,7 +26,26 @@ app = common.new_app()
 @common.reporting
 def main(
     model: common.ModelArgument,
-    paths: Annotated[list[str], Argument(metavar="PATH...", help="Images, or folders.")],
+    paths: Annotated[
+        list[str] | None, Argument(metavar="[PATH...]", help="Images, or folders.")
+    ] = None,
+    list_file: Annotated[
+        str | None, Option("--list", metavar="FILE|-", help="More of those, one a line.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Write Parquet here, or go on with the job that is here."),
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="local|ADDRESS", help="With --out: run the job on Ray.")
+    ] = None,
+    retry: Annotated[
+        bool, Option("--retry", help="With --out: try the images that have failed again.")
+    ] = False,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="With --out: the longest that a decode may take; else 60."),
+    ] = None,
     as_json: common.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     gather: Annotated[
@@ -48,13 +67,16 @@ def main(
     positive: common.PositiveOption = None,
     threshold: common.ThresholdOption = None,
     batch_size: common.BatchSizeOption = None,
-    frame: common.FrameOption = None,
+    frame: Annotated[
+        str | None,
+        Option(metavar="N|all", help="Where a file has several: one frame, from 0, or all."),
+    ] = None,
     device: common.DeviceOption = "auto",
     precision: common.PrecisionOption = "auto",
     backbone: common.BackboneOption = None,
     version: common.VersionOption = False,
 ) -> None:
-    """Label images: one line each, in the order given."""
+    """Label images: one line each, in the order given, or with --out a row each."""
     if as_json and as_csv:
         raise BicrclError("choose --json or --csv, not both")
     if summary and (as_csv or group_by is not None):
@@ -63,45 +85,103 @@ def main(
         )
     if aggregate is not None and group_by is None:
         raise BicrclError("--aggregate needs --group-by")
-    if not any(Path(path).exists() for path in paths):
-        raise BicrclError(f"{paths[0]}: no such file or folder")
-    from bicrcl.runtime.predictor import expand_folder
+    job = {"ray": ray, "retry": retry or None, "timeout": timeout}
+    job = {name: value for name, value in job.items() if value is not None}
+    if out is None and job:
+        raise BicrclError(f"--{next(iter(job))} needs --out FOLDER")
+    if out is not None and (gather or explain):
+        raise BicrclError(
+            "--gather and --explain do not go with --out; pick the images from its rows, and give "
+            "those with --list"
+        )
+    if out is not None and as_csv and group_by is None:
+        raise BicrclError("--out writes Parquet and prints a summary; leave out --csv")
 
-    files = [file for path in paths for file in expand_folder(path)]
-    predictor = bicrcl.load(model, device=device, precision=precision, backbone=backbone)
-    options: dict[str, Any] = {"positive": positive, "threshold": threshold, "frame": frame}
-    options |= {"batch_size": batch_size, "gather": gather, "explain": explain}
-    answers: Iterable[Answer]
-    show: Callable[[Answer], None] = _print_json if as_json else _print_plain
-    if summary:
-        answers = [predictor.summarise(files, **options)]
-        show = _print_json if as_json else _print_summary
-    elif group_by is not None:
-        answers = predictor.predict_groups(files, group_by, aggregate, **options)
+    loading: dict[str, Any] = {"device": device, "precision": precision, "backbone": backbone}
+    options: dict[str, Any] = {"positive": positive, "threshold": threshold}
+    options |= {
+        "batch_size": batch_size,
+        "frame": int(frame) if frame and frame.isdecimal() else frame,
+    }
+    answers: Iterable[Any]
+    archive = None
+    if out is not None:
+        options |= loading | job | {"group_by": group_by, "aggregate": aggregate}
+        try:
+            archive = bicrcl.label_archive(
+                model, paths or (), out=out, list_file=list_file, **options
+            )
+        except KeyboardInterrupt:
+            log.info("Interrupted; the same command goes on where it stopped")
+            raise
+        predictor: Any = archive.model
+        summary = group_by is None
+        answers = [archive.summary] if summary else archive.groups()
     else:
-        answers = predictor.stream(files, **options)
+        from bicrcl.archive.sources import paths_in
+        from bicrcl.runtime.pictures import expand_folder
+
+        # The folders that are named are checked before the first answer. A list is a stream.
+        named = [file for path in paths or () for file in expand_folder(path)]
+        files, predictor = paths_in(named, list_file), bicrcl.load(model, **loading)
+        options |= {"gather": gather, "explain": explain, "pass_over": True}
+        if summary:
+            answers = [predictor.summarise(files, **options)]
+        elif group_by is not None:
+            answers = predictor.predict_groups(files, group_by, aggregate, **options)
+        else:
+            answers = predictor.stream(files, **options)
+
+    show: Callable[[Answer], None]
+    show = _print_json if as_json else _print_summary if summary else _print_plain
     if as_csv:
+        columns = GROUP_COLUMNS if group_by else FRAME_COLUMNS if frame == "all" else COLUMNS
         refers = threshold is not None or predictor.screening is not None
-        last = ["refer", "refer_reason"] * refers + ["version"] * (predictor.number is not None)
-        show = _csv_printer(COLUMNS if group_by is None else GROUP_COLUMNS, predictor.classes, last)
-    failed = 0
-    for answer in cast(Iterable[Answer], answers):
+        numbered = predictor.number is not None
+        show = csv_writer(sys.stdout, columns, predictor.classes, refers, numbered)
+    read, failed = _print_all(answers, show)
+    if archive:
+        read, failed = archive.summary["images"], archive.summary["failed"]
+        if not summary:  # stdout is the groups'
+            log.info("%s", _summary_text(archive.summary))
+            _warn_of_drift(archive.summary)
+    problems = [f"{failed} of {read + failed} images could not be read"] * bool(failed)
+    if archive and archive.unread_folders:
+        problems.append(f"{archive.unread_folders} of the folders could not be read")
+    if problems:
+        raise CheckFailed("; ".join(problems))
+
+
+def _print_all(answers: Iterable[Answer], show: Callable[[Answer], None]) -> tuple[int, int]:
+    """Returns how many images were read, and how many were not."""
+    read = failed = 0
+    for answer in answers:
         if "path" in answer and "error" in answer:
-            log.warning("%s: %s", for_terminal(answer["path"]), answer["error"])
+            log.warning("%s: %s", for_terminal(_name(answer)), answer["error"])
         show(answer)
         sys.stdout.flush()
-        for warning in answer.get("warnings") or []:
-            log.warning("drift: %s", warning)
-        failed += answer.get("failed") or "error" in answer
-    if failed:
-        raise CheckFailed(f"{failed} of {len(files)} images could not be read")
+        _warn_of_drift(answer)
+        read += answer.get("images", "error" not in answer)
+        failed += answer.get("failed", "error" in answer)
+    return read, failed
+
+
+def _warn_of_drift(answer: Answer) -> None:
+    for warning in answer.get("warnings") or []:
+        log.warning("drift: %s", warning)
+
+
+def _name(answer: Answer) -> str | None:
+    from bicrcl.decisions.answers import with_frame
+
+    return answer["group"] if "group" in answer else with_frame(answer["path"], answer.get("frame"))
 
 
 def _print_plain(answer: Answer) -> None:
     """An unreadable image has a line only if it is referred."""
     if "error" in answer and not answer.get("refer"):
         return
-    cells = [answer.get("group", answer.get("path")), answer.get("label", "-")]
+    cells = [_name(answer), answer.get("label", "-")]
     cells.append(number(answer.get("confidence"), 3))
     if answer.get("refer_reason") in ("unfamiliar", "unreadable"):
         cells.append(answer["refer_reason"])
@@ -115,29 +195,11 @@ def _print_json(answer: Answer) -> None:
     print(json.dumps(answer))
 
 
-def _csv_printer(
-    columns: Sequence[str], classes: list[str], last: list[str]
-) -> Callable[[Answer], None]:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow([*columns, *(for_csv(f"p({name})") for name in classes), *last])
-
-    def cell(value: object) -> str:
-        if isinstance(value, float):
-            return f"{abs(value):.6g}"  # rounding can take a disagreement just below 0
-        if isinstance(value, str | list):
-            return for_csv(value if isinstance(value, str) else "; ".join(value))
-        return "" if value is None else json.dumps(value)
-
-    def show(answer: Answer) -> None:
-        probabilities = map(answer.get("probabilities", {}).get, classes)
-        writer.writerow(
-            map(cell, [*map(answer.get, columns), *probabilities, *map(answer.get, last)])
-        )
-
-    return show
-
-
 def _print_summary(summary: Answer) -> None:
+    print(_summary_text(summary))
+
+
+def _summary_text(summary: Answer) -> str:
     rows = [
         [name, number(summary["labels"][name], 1), number(summary["training_labels"].get(name), 1)]
         for name in sorted(summary["labels"], key=natural)
@@ -150,4 +212,4 @@ def _print_summary(summary: Answer) -> None:
         shift = (
             f"Shift of the features: {summary['shift']:.3f} (limit {summary['shift_limit']:.3f})"
         )
-    print(table([["label", "% here", "% in training"], *rows]), figures, shift, sep="\n")
+    return "\n".join([table([["label", "% here", "% in training"], *rows]), figures, shift])

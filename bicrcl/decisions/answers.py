@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 import numpy as np
 
-from bicrcl.data.sample import path_of
+from bicrcl.data.sample import Sample, path_of
 from bicrcl.decisions import rules
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Screening
@@ -17,6 +17,7 @@ class Prediction(TypedDict, total=False):
     """One line of `bicrcl-predict --json`. An `error` stands in place of the model's scores."""
 
     path: str | None
+    frame: int | None  # only with `frame="all"`; None for a file of one picture
     label: str
     confidence: float
     probabilities: dict[str, float]
@@ -32,6 +33,10 @@ class Prediction(TypedDict, total=False):
     explanation: str  # the heat map's file, if one was asked for
 
 
+def with_frame(path: str | None, frame: int | None) -> str | None:
+    return path if frame is None else f"{path}[{frame}]"
+
+
 @dataclass(frozen=True)
 class Batch:
     """It says what answered it, since a server's model can change between two batches."""
@@ -43,6 +48,7 @@ class Batch:
     version: int | None
     screening: Screening | None
     explanations: dict[int, str] = field(default_factory=dict)  # by row
+    by_frame: bool = False  # every frame of a file has a row, so an answer says which it is
 
     @property
     def readable(self) -> np.ndarray:
@@ -84,11 +90,23 @@ class Batch:
         scored = self._scored()
         for row, (image, reason) in enumerate(zip(self.images, self.reasons(), strict=True)):
             answer: Any = {"path": path_of(image)}
+            if self.by_frame:
+                answer["frame"] = self.frame(row)
             answer |= {"error": self.errors[row]} if row in self.errors else next(scored)
             answer |= self.closing_keys(reason)
             if row in self.explanations:
                 answer["explanation"] = self.explanations[row]
             yield answer
+
+    def name(self, row: int) -> str | None:
+        """Its path, with its frame in brackets if that is one of several."""
+        return with_frame(path_of(self.images[row]), self.frame(row))
+
+    def frame(self, row: int) -> int | None:
+        image = self.images[row]
+        return (
+            image.frame if self.by_frame and isinstance(image, Sample) and image.is_file else None
+        )
 
     def _scored(self) -> Iterator[dict[str, Any]]:
         scores, decisions = self.scores, self.scores.decisions

@@ -2,6 +2,8 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,67 +46,77 @@ class Profile(NamedTuple):
         return centred - centred @ self.mixes.T @ self.mixes
 
 
-class BatchSummary:
-    """It keeps sums, so a batch of any size takes the same memory."""
+@dataclass(frozen=True)
+class Sums:
+    """All that a summary needs of some images, so that any number take the same memory."""
 
-    def __init__(self, learnt: dict[str, int], profile: Profile | None) -> None:
-        """`learnt` has each class's training images."""
-        self.learnt, self.profile = learnt, profile
-        self.labels: Counter[str] = Counter()
-        self.images = self.failed = self.unfamiliar = 0
-        self.version: int | None = None
-        self.referred: int | None = None
-        self.confidence = self.energy = 0.0
-        self.total: Any = 0.0
+    images: int = 0
+    failed: int = 0
+    unfamiliar: int = 0
+    referred: int = 0
+    labels: Mapping[str, int] = field(default_factory=dict)
+    confidence: float = 0.0
+    energy: float = 0.0  # the squares of the residuals, each scaled to length 1
+    total: np.ndarray = field(default_factory=lambda: np.zeros(1))  # of those residuals
 
-    def add(self, batch: Batch) -> None:
+    @classmethod
+    def of(cls, batch: Batch, profile: Profile | None) -> "Sums":
         scores, decisions = batch.scores, batch.scores.decisions
-        self.images, self.failed = self.images + len(scores), self.failed + len(batch.errors)
-        self.labels += Counter(batch.classes[index] for index in decisions.label)
-        self.confidence += float(decisions.confidence.sum())
-        self.unfamiliar += int(decisions.unfamiliar.sum())
-        self.version = batch.version
-        if batch.screening:
-            self.referred = (self.referred or 0) + int(np.count_nonzero(batch.reasons()))
-        if self.profile and len(scores):
-            residuals = self.profile.residuals(scores.features).astype(float)
+        units = np.zeros((0, 1))
+        if profile and len(scores):
+            residuals = profile.residuals(scores.features).astype(float)
             lengths = np.linalg.norm(residuals, axis=1, keepdims=True)
             units = residuals / lengths.clip(1e-30)  # so that one odd image cannot decide
-            self.total, self.energy = self.total + units.sum(0), self.energy + (units**2).sum()
+        return cls(
+            images=len(scores),
+            failed=len(batch.errors),
+            unfamiliar=int(decisions.unfamiliar.sum()),
+            referred=int(np.count_nonzero(batch.reasons())),
+            labels=Counter(batch.classes[index] for index in decisions.label),
+            confidence=float(decisions.confidence.sum(dtype=float)),
+            energy=float((units**2).sum()),
+            total=units.sum(0),
+        )
+
+    def __add__(self, other: "Sums") -> "Sums":
+        mine, theirs = (vars(sums) | {"labels": Counter(sums.labels)} for sums in (self, other))
+        added: dict[str, Any] = {name: mine[name] + theirs[name] for name in mine}
+        return Sums(**added)
 
     @property
-    def shift(self) -> float | None:
+    def shift(self) -> float:
         """The mean cosine between two images' residuals. A shift that they share raises it."""
-        if not self.profile or self.images < LEAST_IMAGES:
-            return None
         return float((self.total @ self.total - self.energy) / (self.images * (self.images - 1)))
 
-    def result(self) -> dict[str, Any]:
-        count, shift, limit, warnings = self.images, self.shift, None, []
-        if self.profile and shift is not None:
-            limit = SHIFT + 2 * float(self.profile.error) + 1 / math.sqrt(count * (count - 1))
-            if shift > limit:
-                warnings.append(
-                    f"these images differ from the training images in a way that they share (shift "
-                    f"{shift:.2f}, limit {limit:.2f}), as after a change of scanner or stain"
-                )
-        if count and wilson(self.unfamiliar, count)[0] > MANY_FLAGS:
+
+def summary(
+    sums: Sums, model: Batch, learnt: dict[str, int], profile: Profile | None, passed_over: int
+) -> dict[str, Any]:
+    """What `--summary` prints. `model` is any of the batches; `learnt` has each class's images."""
+    count, shift, limit, warnings = sums.images, None, None, []
+    if profile and count >= LEAST_IMAGES:
+        limit = SHIFT + 2 * float(profile.error) + 1 / math.sqrt(count * (count - 1))
+        if (shift := sums.shift) > limit:
             warnings.append(
-                f"{self.unfamiliar} of {count} images are unfamiliar, where about 5% is usual"
+                f"these images differ from the training images in a way that they share (shift "
+                f"{shift:.2f}, limit {limit:.2f}), as after a change of scanner or stain"
             )
-        total = sum(self.learnt.values())
-        return {
-            "images": count,
-            "failed": self.failed,
-            "labels": {name: share(self.labels[name], count) for name in self.learnt | self.labels},
-            "training_labels": {name: share(n, total) for name, n in self.learnt.items()},
-            "confidence": self.confidence / count if count else None,
-            "unfamiliar": share(self.unfamiliar, count),
-            "referred": None
-            if self.referred is None
-            else share(self.referred, count + self.failed),
-            "shift": shift,
-            "shift_limit": limit,
-            "drift": bool(warnings),
-            "warnings": warnings,
-        } | ({} if self.version is None else {"version": self.version})
+    if count and wilson(sums.unfamiliar, count)[0] > MANY_FLAGS:
+        warnings.append(
+            f"{sums.unfamiliar} of {count} images are unfamiliar, where about 5% is usual"
+        )
+    total, labels = sum(learnt.values()), Counter(sums.labels)
+    return {
+        "images": count,
+        "failed": sums.failed,
+        "passed_over": passed_over,
+        "labels": {name: share(labels[name], count) for name in learnt | labels},
+        "training_labels": {name: share(n, total) for name, n in learnt.items()},
+        "confidence": sums.confidence / count if count else None,
+        "unfamiliar": share(sums.unfamiliar, count),
+        "referred": share(sums.referred, count + sums.failed) if model.screening else None,
+        "shift": shift,
+        "shift_limit": limit,
+        "drift": bool(warnings),
+        "warnings": warnings,
+    } | ({} if model.version is None else {"version": model.version})

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from bicrcl.data.sample import path_of
 from bicrcl.decisions import rules
 from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import Scores
@@ -86,6 +85,6 @@ def group_predictions(
             "confidence": float(pooled.max()),
             "probabilities": dict(zip(classes, pooled.tolist(), strict=True)),
             "unfamiliar_images": int(group.scores.unfamiliar.sum()),
-            "drivers": [path_of(batch.images[row]) for row in drivers],
+            "drivers": [*map(batch.name, drivers)],
             **batch.closing_keys(reason),
         }

@@ -23,7 +23,7 @@ from .dicom_luts import through_palette
 from .files import (
     MAX_BYTES,
     MAX_FRAMES,
-    SLIDE,
+    WHOLE_SLIDE,
     ImageError,
     NoPicture,
     check_size,
@@ -99,7 +99,7 @@ def count_dicom_frames(stream: BinaryIO) -> int:
     with _without_quotes():
         layout = _layout(stream)
         if _is_slide(layout.header):
-            raise ImageError(f"{SLIDE}; cut it into tiles")
+            raise ImageError(WHOLE_SLIDE)
         return layout.frames
 
 

@@ -119,10 +119,10 @@ def _jpeg(stream: bytes, file: Any) -> tuple[np.ndarray, bool]:
         return _as_stated(values, file), is_ybr
     if not file.PixelRepresentation:  # a lossy value may overshoot, and must not wrap round
         values.clip(0, 2 ** min(_used_bits(file), bits) - 1, out=values)
-    return _as_stated(values, file), count > 1 and _jpeg_is_ybr(frame, segments, is_ybr)
+    return _as_stated(values, file), count > 1 and jpeg_is_ybr(frame, segments, is_ybr)
 
 
-def _jpeg_is_ybr(frame: bytes, segments: list[bytes], stated: bool) -> bool:
+def jpeg_is_ybr(frame: bytes, segments: list[bytes], stated: bool) -> bool:
     names, sampling = frame[10:19:3], frame[11:19:3]
     if names.upper() == b"RGB":
         return False

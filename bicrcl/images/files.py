@@ -30,7 +30,7 @@ PIXEL_BYTES = 4  # what Pillow takes for a pixel of RGB, which every image may b
 MAX_PIXELS = MAX_DECODED_BYTES // PIXEL_BYTES
 MAX_FRAMES = 100_000  # of a file, so that a damaged header cannot ask for endless work
 REMEMBERED_FILES = 64
-SLIDE = "a whole-slide image"
+WHOLE_SLIDE = "a whole-slide image; cut it into tiles, or give it to bicrcl-map"
 
 T = TypeVar("T")
 _quiet = ContextVar("quiet", default=False)
@@ -122,7 +122,7 @@ def _check_kind(head: bytes, length: int, suffix: str) -> None:
     if is_volume(head) or (suffix in VOLUMES and not is_flat(head)):
         raise ImageError("a 3-D volume; save the slices that you want as images")
     if suffix in SLIDES and (length > MAX_BYTES or not is_flat(head)):
-        raise ImageError(f"{SLIDE}; cut it into tiles")
+        raise ImageError(WHOLE_SLIDE)
     if not is_flat(head) and (name := lacking_format(head, suffix)):
         raise unsupported(name)
 

@@ -14,7 +14,7 @@ from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
 from .files import (
     MAX_FRAMES,
-    SLIDE,
+    WHOLE_SLIDE,
     ImageError,
     check_size,
     pick_frame,
@@ -51,7 +51,7 @@ class Place(NamedTuple):
 def count_tiff_frames(stream: BinaryIO) -> int:
     places, slide = _known_places(stream)
     if slide:
-        raise ImageError(f"{SLIDE}; cut it into tiles")
+        raise ImageError(WHOLE_SLIDE)
     return len(places)
 
 
@@ -83,7 +83,9 @@ def _tiff_file(stream: BinaryIO) -> Iterator[Any]:
 
 def _pick(places: Sequence[Place], slide: bool, frame: int | None) -> Place:
     if slide or len(places) > 1:
-        return places[pick_frame(SLIDE if slide else "a TIFF stack", len(places), frame)]
+        return places[
+            pick_frame("a whole-slide image" if slide else "a TIFF stack", len(places), frame)
+        ]
     return places[0]
 
 

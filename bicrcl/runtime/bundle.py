@@ -59,6 +59,7 @@ class Bundle(LocalPredictor):
             self._try_cuda(graphs, insist=device == "cuda")
         if isinstance(heads := self.graphs["heads"], Session):
             heads.open_meanwhile()  # it takes as long to load as the encoder
+        self.thread_safe = self.device == "cpu"
         self.batch_size = MAX_BATCH_SIZE if self.device == "cuda" else 4 * cores()
 
     @property

@@ -8,20 +8,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, tee
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from bicrcl.data.columns import is_dicom_keyword
 from bicrcl.data.datasets import groups_in_paths, groups_in_tags
-from bicrcl.data.folders import find_images
-from bicrcl.data.loading import decode_ahead, image_of, pixel_batches
+from bicrcl.data.loading import Decoded, decode_ahead, image_of, pixel_batches
 from bicrcl.data.objects import is_tensor
-from bicrcl.data.options import Data
-from bicrcl.data.sample import Sample, as_sample, path_of
+from bicrcl.data.options import Data, Frames
+from bicrcl.data.sample import Sample, path_of
 from bicrcl.decisions.answers import Batch, Prediction
-from bicrcl.decisions.drift import BatchSummary, Profile
+from bicrcl.decisions.drift import Profile, Sums, summary
 from bicrcl.decisions.groups import group_predictions
 from bicrcl.decisions.heat_maps import heat_map, save_overlay
 from bicrcl.decisions.scores import Scores
@@ -29,35 +28,47 @@ from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, p
 from bicrcl.errors import BicrclError
 from bicrcl.history.records import TaskRecord, image_counts
 from bicrcl.images import ImageError, ImageLike, picture_of
+from bicrcl.runtime.pictures import Pictures, expand_folder
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log, progress_bar
 from bicrcl.utils.storage import copy_once, writable_folder
 from bicrcl.utils.validation import (
     BatchSize,
+    Flag,
     Names,
     Number,
     Options,
-    Ordinal,
     PathLike,
     Text,
     checked,
     expected,
 )
 
-T = TypeVar("T")
 Groups = Annotated[str | Sequence[str | int], expected("a pattern, or a name for each image")]
 
 
-class PredictionOptions(Options):
+class AnswerOptions(Options):
     """The flags of `bicrcl-predict` that every way of asking takes."""
 
     batch_size: BatchSize | None = None
-    frame: Ordinal | None = None  # the one to take from a path that holds several
+    frame: Frames | None = None  # which to take from a path that holds several
     positive: Names | None = None
     threshold: Number | None = None  # in place of the model's own
+
+
+class PredictionOptions(AnswerOptions):
     gather: PathLike | None = None  # a folder for copies of the unfamiliar images
     explain: PathLike | None = None  # a folder for heat maps
+    pass_over: Flag = False  # objects with no picture get no answer even if they are named
+
+
+class Rule(NamedTuple):
+    """How one call decides."""
+
+    positive: list[str]
+    pooling: Aggregate
+    blank: Batch  # it has no rows, but says what answers, and with which threshold
 
 
 class Predictor(ABC):
@@ -89,7 +100,10 @@ class Predictor(ABC):
     @checked
     def stream(self, images: Any, batch_size: Any = None, **options: Any) -> Iterator[Prediction]:
         """As `predict`, but holds only a few batches in memory."""
-        batches = self._answer(images, PredictionOptions(batch_size=batch_size, **options))
+        asked = PredictionOptions(batch_size=batch_size, **options)
+        pictures = Pictures(asked.frame, bool(asked.pass_over)).of_all(_as_many(images))
+        # A wrong call is refused now, and not when the first batch is asked for.
+        batches = self._batches_as_asked(pictures, asked, self.decision_rule(asked))
         return chain.from_iterable(batch.predictions() for batch in batches)
 
     @checked
@@ -100,30 +114,31 @@ class Predictor(ABC):
 
         `groups` has each image's group, or is a DICOM keyword, or a pattern to find in its path.
         """
-        asked, images = PredictionOptions(**options), list(_expanded(images))
-        names = _group_names(images, groups)
-        positive, screening = self._screening(asked, aggregate, grouped=True)
-        pooling = Aggregate.parse(aggregate or (screening and screening.aggregate) or None)
-        batches = _reporting_errors(self._batches_as_asked(images, asked, screening))
-        batch = replace(self._no_answers(), screening=screening).joined(batches)
-        return list(group_predictions(batch, names, pooling, positive))
+        asked = PredictionOptions(**options)
+        rule = self.decision_rule(asked, aggregate, grouped=True)
+        pictures, names = _grouped(_as_many(images), groups, Pictures(asked.frame, True))
+        batch = rule.blank.joined(_reporting_errors(self._batches_as_asked(pictures, asked, rule)))
+        return list(group_predictions(batch, names, rule.pooling, rule.positive))
 
     @checked
     def summarise(self, images: Any, **options: Any) -> dict[str, Any]:
         """How these images compare with the training images, as `--summary` prints."""
-        summary = BatchSummary(image_counts(self.tasks), self.profile)
-        for batch in _reporting_errors(self._answer(images, PredictionOptions(**options))):
-            summary.add(batch)
-        return summary.result()
+        asked, sums, profile = PredictionOptions(**options), Sums(), self.profile
+        rule, pictures = self.decision_rule(asked), Pictures(asked.frame, True)
+        batches = self._batches_as_asked(pictures.of_all(_as_many(images)), asked, rule)
+        batch = rule.blank
+        for batch in _reporting_errors(batches):
+            sums += Sums.of(batch, profile)
+        return summary(sums, batch, image_counts(self.tasks), profile, pictures.passed_over)
 
     @checked
-    def explain(self, images: Any, *, frame: Ordinal | None = None) -> np.ndarray:
+    def explain(self, images: Any, *, frame: Frames | None = None) -> np.ndarray:
         """Heat maps [N, size, size]: above 0 where an image speaks for its label."""
-        return np.array([self._heat_map(as_sample(image, frame)) for image in _expanded(images)])
+        return np.array([*map(self._heat_map, Pictures(frame).of_all(_as_many(images)))])
 
     @checked
     def predict_proba(
-        self, images: Any, batch_size: BatchSize | None = None, *, frame: Ordinal | None = None
+        self, images: Any, batch_size: BatchSize | None = None, *, frame: Frames | None = None
     ) -> np.ndarray:
         """[N, classes], in the order of `classes`. An unreadable image is an error."""
         found = [scores.probabilities for scores in self._all_scores(images, batch_size, frame)]
@@ -177,9 +192,9 @@ class Predictor(ABC):
         scores = Scores.empty(len(self.classes))
         return Batch([], {}, scores, self.classes, self.number, self.screening)
 
-    def _screening(
-        self, asked: PredictionOptions, aggregate: str | None = None, grouped: bool = False
-    ) -> tuple[list[str], Screening | None]:
+    def decision_rule(
+        self, asked: AnswerOptions, aggregate: str | None = None, grouped: bool = False
+    ) -> Rule:
         """The positive classes and the threshold. Groups may be ranked by those with none."""
         own = self.screening
         positive = own.positive if own else []
@@ -188,24 +203,24 @@ class Predictor(ABC):
         screening = chosen_screening(own, positive, asked.threshold, aggregate)
         if positive and screening is None and (own or not grouped):
             raise BicrclError("--positive needs --threshold P; bicrcl-eval --sensitivity finds one")
-        return positive, screening
-
-    def _answer(self, images: Any, asked: PredictionOptions) -> Iterator[Batch]:
-        """A wrong call is refused now, and not when the first batch is asked for."""
-        return self._batches_as_asked(_expanded(images), asked, self._screening(asked)[1])
+        pooling = Aggregate.parse(aggregate or (screening and screening.aggregate) or None)
+        blank = replace(self._no_answers(), screening=screening, by_frame=asked.frame == "all")
+        return Rule(positive, pooling, blank)
 
     def _batches_as_asked(
-        self, images: Iterable[Any], asked: PredictionOptions, screening: Screening | None
+        self, pictures: Iterable[Any], asked: PredictionOptions, rule: Rule
     ) -> Iterator[Batch]:
         gather, explain = (
             None if folder is None else writable_folder(Path(folder))
             for folder in (asked.gather, asked.explain)
         )
         count = gathered = 0
-        for batch in self._batches((as_sample(i, asked.frame) for i in images), asked.batch_size):
+        for batch in self._batches(pictures, asked.batch_size):
             count += len(batch.images)
             if asked.threshold is not None:
-                batch = replace(batch, screening=screening)
+                batch = replace(batch, screening=rule.blank.screening)
+            if rule.blank.by_frame:
+                batch = replace(batch, by_frame=True)
             if gather:
                 gathered += _gather(batch, gather)
             yield self._explained(batch, explain) if explain else batch
@@ -219,14 +234,16 @@ class Predictor(ABC):
         for row in np.flatnonzero(batch.readable).tolist():
             heat = self._heat_map(image := batch.images[row])
             stem = Path(path_of(image) or "image").stem
+            if (frame := batch.frame(row)) is not None:
+                stem += f"-frame{frame}"
             files[row] = str(save_overlay(picture_of(*image_of(image)), heat, folder, stem))
         return replace(batch, explanations=files)
 
     def _all_scores(
-        self, images: Any, batch_size: int | None, frame: int | None
+        self, images: Any, batch_size: int | None, frame: Frames | None
     ) -> Iterator[Scores]:
         done = 0
-        for batch in self._batches((as_sample(i, frame) for i in _expanded(images)), batch_size):
+        for batch in self._batches(Pictures(frame).of_all(_as_many(images)), batch_size):
             for row, cause in batch.errors.items():
                 raise BicrclError(f"{path_of(batch.images[row]) or f'image {done + row}'}: {cause}")
             if batch.classes != self.classes:
@@ -239,6 +256,7 @@ class LocalPredictor(Predictor):
     """A predictor that computes in this process."""
 
     resize: str
+    thread_safe = False  # whether several threads may call `scores` at once
 
     @abstractmethod
     def scores(self, pixels: np.ndarray) -> Scores:
@@ -246,7 +264,7 @@ class LocalPredictor(Predictor):
 
     @checked
     def embed(
-        self, images: Any, batch_size: BatchSize | None = None, *, frame: Ordinal | None = None
+        self, images: Any, batch_size: BatchSize | None = None, *, frame: Frames | None = None
     ) -> np.ndarray:
         """[N, features]: the conservative learner's φ. An unreadable image is an error."""
         found = [scores.features for scores in self._all_scores(images, batch_size, frame)]
@@ -261,18 +279,20 @@ class LocalPredictor(Predictor):
                 yield self.scores(pixels)
                 bar.update(len(pixels))
 
+    def answer(self, images: Sequence[Any], decoded: Sequence[Decoded]) -> Batch:
+        """For images that have been decoded, each to its pixels or its error."""
+        errors = {row: str(e) for row, e in enumerate(decoded) if isinstance(e, ImageError)}
+        good = [pixels for pixels in decoded if not isinstance(pixels, ImageError)]
+        scores = self.scores(np.stack(good)) if good else Scores.empty(len(self.classes))
+        if not np.isfinite(scores.probabilities).all():
+            raise BicrclError("the model gives NaN: its weights are damaged, or overflow in fp16")
+        return Batch(images, errors, scores, self.classes, self.number, self.screening)
+
     def _batches(self, images: Iterable[Any], size: int | None) -> Iterator[Batch]:
         size, (named, samples) = size or self.batch_size, tee(images)
         decoded = decode_ahead(samples, self.image_size, 2 * size, self.resize)
         for batch, found in zip(chunks(named, size), chunks(decoded, size), strict=True):
-            errors = {row: str(e) for row, e in enumerate(found) if isinstance(e, ImageError)}
-            good = [pixels for pixels in found if not isinstance(pixels, ImageError)]
-            scores = self.scores(np.stack(good)) if good else Scores.empty(len(self.classes))
-            if not np.isfinite(scores.probabilities).all():
-                raise BicrclError(
-                    "the model gives NaN: its weights are damaged, or overflow in fp16"
-                )
-            yield Batch(batch, errors, scores, self.classes, self.number, self.screening)
+            yield self.answer(batch, found)
 
     def _heat_map(self, image: Any) -> np.ndarray:
         (pixels,) = pixel_batches([[image]], self.image_size, self.resize)
@@ -284,10 +304,11 @@ def _gather(batch: Batch, folder: Path) -> int:
     if len(batch.scores) and not batch.scores.unfamiliarity.any():
         raise BicrclError("the model has no threshold for unfamiliar images; it needs a new task")
     rows = np.flatnonzero(batch.readable)[batch.scores.unfamiliar]
-    for image in (batch.images[row] for row in rows):
-        if not (isinstance(image, Sample) and image.is_file):
-            raise BicrclError("gather copies files, so give the images as paths")
-        copy_once(Path(str(image)), folder)
+    images = [batch.images[row] for row in rows]
+    if not all(isinstance(image, Sample) and image.is_file for image in images):
+        raise BicrclError("gather copies files, so give the images as paths")
+    for path in dict.fromkeys(map(str, images)):  # a file's frames share it
+        copy_once(Path(path), folder)
     return len(rows)
 
 
@@ -295,32 +316,28 @@ def _reporting_errors(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Where no image gets an answer of its own, only the log can name an unreadable one."""
     for batch in batches:
         for row, cause in batch.errors.items():
-            log.warning("%s: %s", for_terminal(path_of(batch.images[row]) or "an image"), cause)
+            log.warning("%s: %s", for_terminal(batch.name(row) or "an image"), cause)
         yield batch
 
 
-def _group_names(images: list[Any], groups: str | Sequence[str | int]) -> list[str]:
+def _grouped(
+    images: Iterable[Any], groups: str | Sequence[str | int], pictures: Pictures
+) -> tuple[list[Any], list[str]]:
+    """Every picture, and the name of its group."""
+    files = [file for image in images for file in expand_folder(image)]
+    if not isinstance(groups, str) and len(groups) != len(files):
+        raise BicrclError(f"there are {len(files)} images, but {len(groups)} groups")
+    found = {row: some for row, file in enumerate(files) if (some := pictures.of(file))}
+    pictures.report()
     if not isinstance(groups, str):
-        if len(groups) != len(images):
-            raise BicrclError(f"there are {len(images)} images, but {len(groups)} groups")
-        return [*map(str, groups)]
-    if None in (paths := [*map(path_of, images)]):
+        names = [str(groups[row]) for row in found]
+    elif None in (paths := [path_of(files[row]) for row in found]):
         raise BicrclError("a pattern finds groups only in paths; give each image's group instead")
-    find = groups_in_tags if is_dicom_keyword(groups) else groups_in_paths
-    return find(map(str, paths), groups)
-
-
-def expand_folder(image: T) -> Sequence[T | str]:
-    """A folder's images, at any depth and sorted by path. Anything else stands for itself."""
-    if not (isinstance(image, str | os.PathLike) and os.path.isdir(image)):  # noqa: PTH112
-        return [image]
-    if not (found := find_images(Path(image))):
-        raise BicrclError(f"{image}: holds no images")
-    return found
-
-
-def _expanded(images: Any) -> Iterator[Any]:
-    return chain.from_iterable(map(expand_folder, _as_many(images)))
+    else:
+        find = groups_in_tags if is_dicom_keyword(groups) else groups_in_paths
+        names = find(map(str, paths), groups)
+    each = [name for name, some in zip(names, found.values(), strict=True) for _ in some]
+    return [*chain.from_iterable(found.values())], each
 
 
 def _as_many(images: Any) -> Iterable[ImageLike | Sample]:

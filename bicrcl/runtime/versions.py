@@ -125,6 +125,17 @@ class Version:
             return self.files(step) / "model.plan"
         return self.shelf / f"{step}.rtx.plan"
 
+    def contents(self, manifest: Manifest) -> dict[str, bytes]:
+        """The files that predict, by their paths in the bundle, to be written out elsewhere."""
+        paths = [self.manifest_path]
+        paths += [self.files(s) / name for s, names in manifest.sha256.items() for name in names]
+        if built := manifest.engines:
+            paths += [self.engine(step, built.builder) for step in built.sha256]
+        try:
+            return {path.relative_to(self.bundle).as_posix(): path.read_bytes() for path in paths}
+        except OSError as error:
+            raise BicrclError(f"{error.filename}: {error.strerror}") from error
+
     def verify(self, manifest: Manifest | None = None, but: Container[Path] = ()) -> None:
         """Compare every step's files with the checksums from their export."""
         for step, files in (manifest or self.manifest).sha256.items():

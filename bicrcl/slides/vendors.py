@@ -66,7 +66,7 @@ def _holds_ycbcr_jpeg(path: Path) -> bool:
     import pydicom
     from pydicom.encaps import generate_fragments, parse_basic_offsets
 
-    from bicrcl.images.dicom_codecs import START_OF_SCAN, _jpeg_is_ybr
+    from bicrcl.images.dicom_codecs import START_OF_SCAN, jpeg_is_ybr
     from bicrcl.images.formats import JPEG_PROCESSES, jpeg_segments
 
     with quietly(), path.open("rb") as file:
@@ -77,4 +77,4 @@ def _holds_ycbcr_jpeg(path: Path) -> bool:
         parse_basic_offsets(file)
         stream = next(generate_fragments(file))
     segments = list(takewhile(lambda head: head[1] != START_OF_SCAN, jpeg_segments(stream)))
-    return _jpeg_is_ybr(next(h for h in segments if h[1] in JPEG_PROCESSES), segments, False)
+    return jpeg_is_ybr(next(h for h in segments if h[1] in JPEG_PROCESSES), segments, False)

@@ -22,10 +22,14 @@ def map_ahead(
     function: Callable[[T], U], items: Iterable[T], ahead: int, threads: int | None = None
 ) -> Iterator[U]:
     """The results in order, from threads, with at most `ahead` more held in memory."""
+    rest = iter(items)
+    if len(first := list(islice(rest, 2))) < 2:  # starting a thread would take longer
+        yield from map(function, first)
+        return
     pending: deque[Future[U]] = deque()
     pool = ThreadPoolExecutor(threads or min(cores(), 16))
     try:
-        for item in items:
+        for item in chain(first, rest):
             pending.append(pool.submit(function, item))
             if len(pending) > ahead:
                 yield pending.popleft().result()

@@ -8,7 +8,7 @@ from tqdm import tqdm
 log = logging.getLogger("bicrcl")
 
 
-def progress_bar(description: str, total: int, unit: str = "image") -> tqdm:
+def progress_bar(description: str, total: int | None, unit: str = "image") -> tqdm:
     """A bar with the time left. In a log file it appears only for slow steps, and seldom."""
     terminal = sys.stderr.isatty()
     return tqdm(

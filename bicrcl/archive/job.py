@@ -1,0 +1,166 @@
+"""One call of `bicrcl-predict --out`: from paths to parts, and from those to a summary."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from bicrcl.archive.backlog import Backlog, scratch_database
+from bicrcl.archive.labeller import Labeller, Workers
+from bicrcl.archive.parts import Parts, begun_with, open_parts
+from bicrcl.archive.rows import Rows, Settings
+from bicrcl.archive.series import grouped_rows
+from bicrcl.archive.sources import File, files_in, from_text
+from bicrcl.data.columns import is_dicom_keyword
+from bicrcl.data.datasets import groups_in_paths
+from bicrcl.decisions.answers import with_frame
+from bicrcl.decisions.drift import Sums, summary
+from bicrcl.decisions.groups import group_predictions
+from bicrcl.errors import BicrclError
+from bicrcl.history.records import image_counts
+from bicrcl.runtime.bundle import Bundle
+from bicrcl.runtime.pictures import report_passed_over
+from bicrcl.runtime.predictor import AnswerOptions, LocalPredictor
+from bicrcl.runtime.versions import Version, split_version
+from bicrcl.utils.checksums import BUNDLE_MANIFEST
+from bicrcl.utils.formatting import for_terminal
+from bicrcl.utils.hardware import check_device
+from bicrcl.utils.progress import log, progress_bar
+from bicrcl.utils.validation import Flag, PathLike, Text, expected
+
+MOST_WARNINGS = 20  # about single files; the rows have every cause
+Seconds = Annotated[float, Field(gt=0, le=86_400), expected("a number of seconds, up to a day")]
+
+
+class ArchiveOptions(AnswerOptions):
+    group_by: Text | None = None
+    aggregate: Text | None = None
+    ray: Text | None = None  # "local", or a cluster's address
+    timeout: Seconds = 60  # to decode one image
+    retry: Flag = False  # the images that have failed so far
+
+
+def model_to_go_on_with(path: PathLike, folder: Path) -> PathLike:
+    """A bundle stands for the version that began the job, whichever is live by now."""
+    (bundle, number), begun = split_version(path), begun_with(folder)
+    if begun and number is None and (bundle / BUNDLE_MANIFEST).is_file():
+        live = Version.find(path)
+        for version in [live, *live.siblings()]:
+            if (manifest := version.sound_manifest) and manifest.digest == begun[0].model:
+                if version != live:
+                    log.info("Going on with %s, which began this job", version)
+                return str(version)
+    return path
+
+
+class Archive:
+    """A folder of rows, and the model that answers for it. Made by `bicrcl.label_archive`."""
+
+    def __init__(self, model: Any, folder: Path, asked: ArchiveOptions) -> None:
+        if not isinstance(model, LocalPredictor):
+            raise BicrclError("--out needs a run or a bundle; a server could change its model")
+        if model.checksum is None:
+            raise BicrclError(
+                "rows name their model by its checksum: save the run, and give its path"
+            )
+        if asked.ray is not None and not isinstance(model, Bundle):
+            raise BicrclError("--ray needs a bundle; bicrcl-export makes one from a run")
+        if asked.group_by is None and asked.aggregate is not None:
+            raise BicrclError("--aggregate needs --group-by")
+        if asked.group_by is not None and not is_dicom_keyword(asked.group_by):
+            groups_in_paths([], asked.group_by)  # refuses a pattern that is none
+        self.model, self.folder, self._asked = model, folder, asked
+        self._rule = rule = model.decision_rule(asked, asked.aggregate, asked.group_by is not None)
+        screening = rule.blank.screening
+        referral = (screening.positive, screening.threshold) if screening else (None, None)
+        self._settings = Settings(model.checksum, asked.frame, asked.group_by, *referral)
+        self.unread_folders = self._not_images = self._warnings = 0
+
+    def label(self, paths: Iterable[str], device: str = "auto") -> "Archive":
+        """Give a row to each of these images that has none yet. `device` is for Ray's workers."""
+        check_device(device)
+        with ExitStack() as stack:
+            parts = self._parts = stack.enter_context(open_parts(self.folder, self._settings))
+            if parts.base != str(Path.cwd()):  # a relative path must mean one file in every row
+                paths = (str(Path(path).absolute()) for path in paths)
+            backlog = Backlog(stack.enter_context(scratch_database()), parts.base, parts.files())
+            if backlog.done:
+                log.info("%s: going on after %d files", self.folder, backlog.done)
+            stack.enter_context(backlog.filling(files_in(paths, self._unreadable)))
+            workers = stack.enter_context(closing(self._workers(parts.base, device)))
+            if self._asked.retry:
+                self._retry(parts, workers)
+            with progress_bar("labelling", None, "file") as bar:
+                bar.smoothing = 0.05  # rows come in bursts
+                for rows in workers.stream(backlog.chunks(workers.largest_chunk, workers.count)):
+                    parts.add(rows)
+                    self._report(rows)
+                    bar.total = backlog.length - backlog.done if backlog.complete else None
+                    bar.update(rows.files)
+        if self._not_images:
+            log.warning("passed over %d files that are not images", self._not_images)
+        report_passed_over(self.summary["passed_over"])
+        if not self.summary["images"] + self.summary["failed"]:
+            raise BicrclError("there are no images among these files")
+        return self
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        """Of all the folder's rows, whichever call wrote them, as `--summary` prints it."""
+        sums, passed_over = Sums(), 0
+        for path in self._parts.paths():
+            rows = self._parts.read(path, [])
+            sums, passed_over = sums + rows.sums, passed_over + len(rows.passed_over)
+        learnt = image_counts(self.model.tasks)
+        return summary(sums, self._rule.blank, learnt, self.model.profile, passed_over)
+
+    def groups(self) -> Iterator[dict[str, Any]]:
+        """One answer for each group in the folder, by name, as `--group-by` prints."""
+        if self._asked.group_by is None:
+            raise BicrclError("this job has no groups; give it group_by")
+        grouped, rule = 0, self._rule
+        for name, batch in grouped_rows(self._parts, rule.blank):
+            grouped += len(batch.images)
+            names = [name] * len(batch.images)
+            yield from group_predictions(batch, names, rule.pooling, rule.positive)
+        if rest := self.summary["images"] + self.summary["failed"] - grouped:
+            log.warning("%d images are in no group; their rows have no `group`", rest)
+
+    def _workers(self, base: str, device: str) -> Workers:
+        asked, model = self._asked, self.model
+        arguments = self._settings, base, asked.timeout, asked.batch_size
+        if asked.ray is None:
+            return Labeller(model, *arguments)
+        from bicrcl.archive.cluster import Cluster
+
+        assert isinstance(model, Bundle)
+        return Cluster(asked.ray, model, device, arguments)
+
+    def _retry(self, parts: Parts, workers: Workers) -> None:
+        """Each part is replaced in one step, so that no image is ever without its row."""
+        for path in parts.paths():
+            if parts.read(path, []).sums.failed:
+                old = parts.read(path)
+                files = [File(from_text(r["path"]), frame=r.get("frame")) for r in old.failures()]
+                self._report(new := workers.label(files))
+                parts.write(path, Rows.join([old.without_failures(), new]))
+
+    def _report(self, rows: Rows) -> None:
+        self._not_images += rows.not_images
+        failed = (f"{with_frame(r['path'], r.get('frame'))}: {r['error']}" for r in rows.failures())
+        for warning in [*failed, *rows.warnings]:
+            self._warnings += 1
+            if self._warnings <= MOST_WARNINGS:
+                log.warning("%s", for_terminal(warning))
+            elif self._warnings == MOST_WARNINGS + 1:
+                log.warning(
+                    "no more files are named here; each failed one has its cause in its row"
+                )
+
+    def _unreadable(self, error: OSError) -> None:
+        self.unread_folders += 1
+        log.warning("%s: %s", for_terminal(os.fsdecode(error.filename or "")), error.strerror)

@@ -1,0 +1,157 @@
+"""A job's folder. Its Parquet parts are the only record of what is done: nothing can disagree."""
+
+import base64
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from bicrcl.archive.rows import Rows, Settings
+from bicrcl.data.folders import entries
+from bicrcl.decisions.drift import Sums
+from bicrcl.errors import BicrclError
+from bicrcl.utils.checksums import manifest, write_manifest
+from bicrcl.utils.storage import LOCK, replace_file, writable_folder
+from bicrcl.utils.validation import validated
+
+JOB = "_job.json"  # readers of Parquet pass over names that start with "_" or "."
+PART, DRAFT = re.compile(r"part-([0-9]+)\.parquet"), ".????????.partial"
+NOTES = b"bicrcl"  # a part's metadata
+# A part is written after this many seconds: soon at first, and then twice as late each time.
+FIRST_WAIT, LONGEST_WAIT = 0.5, 60
+MOST_ROWS, MOST_BYTES = 20_000, 32 * 2**20
+
+
+def begun_with(folder: Path) -> tuple[Settings, str] | None:
+    """The settings of the job in this folder, and where its relative paths start from."""
+    if not os.path.isfile(folder / JOB):  # noqa: PTH113 (False for any odd name)
+        return None
+    with manifest(folder / JOB) as content:
+        return validated(Settings, content["settings"]), content["base"]
+
+
+@contextmanager
+def open_parts(folder: Path, settings: Settings) -> Iterator["Parts"]:
+    """As the only writer. However the block ends, the rows that it added are written."""
+    with ExitStack() as stack:
+        with _writing(writable_folder(folder)):
+            if (names := {entry.name for entry in entries(folder)}) and JOB not in names:
+                raise BicrclError(f"{folder}: holds other files; choose another output folder")
+            try:
+                stack.enter_context(filelock.FileLock(folder / LOCK, timeout=0))
+            except filelock.Timeout:
+                raise BicrclError(f"{folder}: another job is writing to it") from None
+            base = _settle(folder, settings)
+            for draft in folder.glob(DRAFT):
+                draft.unlink()
+        stack.callback((parts := Parts(folder, settings, base)).flush)
+        yield parts
+
+
+def _settle(folder: Path, settings: Settings) -> str:
+    """Begin the job, or check that it is the same one. Returns where relative paths start."""
+    if begun := begun_with(folder):
+        stored, base = begun
+        if stored.model != settings.model:
+            raise BicrclError(
+                f"{folder}: was begun by another model ({stored.model[:12]}, not "
+                f"{settings.model[:12]}); go on with that one, or choose another output folder"
+            )
+        for name, value in asdict(stored).items():
+            if value != getattr(settings, name):
+                flag = f"--{name.replace('_', '-')}"
+                shown = ",".join(value) if isinstance(value, list) else value
+                was = f"no {flag}" if value is None else f"{flag} {shown}"
+                raise BicrclError(
+                    f"{folder}: was begun with {was}; go on so, or choose another output folder"
+                )
+        if Path(base).is_dir():  # or else it has moved, with the images in it
+            return base
+    write_manifest(folder / JOB, {"settings": asdict(settings), "base": str(Path.cwd())})
+    return str(Path.cwd())
+
+
+@contextmanager
+def _writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BicrclError(
+            f"{folder}: cannot be written: {error.strerror or error}; once it can, the same "
+            "command goes on where it stopped"
+        ) from error
+
+
+class Parts:
+    def __init__(self, folder: Path, settings: Settings, base: str) -> None:
+        self.folder, self.settings, self.base = folder, settings, base
+        self._last = max(self._numbered(), default=0)
+        self._waiting: list[Rows] = []
+        self._rows = self._bytes = 0
+        self._wait, self._since = FIRST_WAIT, time.monotonic()
+
+    def paths(self) -> list[Path]:
+        return [path for _, path in sorted(self._numbered().items())]
+
+    def read(self, path: Path, columns: list[str] | None = None) -> Rows:
+        try:
+            with path.open("rb") as file:
+                part = pq.ParquetFile(file, page_checksum_verification=True)
+                notes = json.loads(part.schema_arrow.metadata[NOTES])
+                table = part.read(columns, use_threads=False).replace_schema_metadata()
+            total = np.frombuffer(base64.b64decode(notes["sums"].pop("total")), "<f8")
+            rows = Rows(table, Sums(**notes["sums"], total=total), notes["passed_over"])
+            if notes["settings"] == asdict(self.settings):
+                return rows
+            cause = "belongs to another job"
+        except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
+            cause = getattr(error, "strerror", None) or "is damaged or edited"
+        raise BicrclError(f"{path}: {cause}; without it, the job labels its images again")
+
+    def files(self) -> Iterator[str]:
+        """Those that are done."""
+        for path in self.paths():
+            rows = self.read(path, ["path"])
+            yield from rows.table["path"].to_pylist()
+            yield from rows.passed_over
+
+    def add(self, rows: Rows) -> None:
+        if len(rows.table) or rows.passed_over:
+            self._waiting.append(rows)
+            self._rows += len(rows.table) + len(rows.passed_over)
+            self._bytes += rows.table.nbytes + rows.sums.total.nbytes
+        late = time.monotonic() - self._since > self._wait
+        if self._waiting and (late or self._rows >= MOST_ROWS or self._bytes >= MOST_BYTES):
+            self.flush()
+            self._wait, self._since = min(2 * self._wait, LONGEST_WAIT), time.monotonic()
+
+    def flush(self) -> None:
+        # Taken first: after Ctrl-C, rows that are lost are made again, but none may come twice.
+        waiting, self._waiting, self._rows, self._bytes = self._waiting, [], 0, 0
+        if waiting:
+            self._last += 1
+            self.write(self.folder / f"part-{self._last:06}.parquet", Rows.join(waiting))
+
+    def write(self, path: Path, rows: Rows) -> None:
+        total = base64.b64encode(rows.sums.total.astype("<f8").tobytes()).decode()
+        notes: dict[str, Any] = {"settings": asdict(self.settings), "passed_over": rows.passed_over}
+        notes["sums"] = vars(rows.sums) | {"total": total}
+        table = rows.table.replace_schema_metadata({NOTES: json.dumps(notes)})
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
+        with _writing(self.folder):
+            replace_file(path, sink.getvalue().to_pybytes(), self.folder)
+
+    def _numbered(self) -> dict[int, Path]:
+        found = ((PART.fullmatch(path.name), path) for path in self.folder.iterdir())
+        return {int(name[1]): path for name, path in found if name}

@@ -1,0 +1,110 @@
+"""Starting Ray, or joining it, so that it contacts nothing but the cluster that was named.
+
+Left to itself, Ray listens on every interface, finds its address by way of a public DNS server's,
+and asks three clouds' metadata services where it runs, even with its usage statistics off.
+"""
+
+import logging
+import os
+import secrets
+import socket
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+from urllib.parse import urlsplit
+
+from bicrcl.errors import BicrclError
+from bicrcl.utils.hardware import cores
+from bicrcl.utils.storage import remove_abandoned, scratch_folder
+
+LOCAL = "local"
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_DATA_USAGE_DISABLED": "1",
+    # In spite of its name, this keeps a node on the loopback address on any system.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+# Other users of this machine can reach a loopback port, and Ray runs whatever it is sent.
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+STORE_BYTES = 256 * 2**20  # for paths and rows; Ray would set aside a third of the memory
+LONGEST_FOLDER = 16  # letters: Ray's sockets lie below it, and a socket's path is short
+
+
+@contextmanager
+def privately() -> Iterator[Any]:
+    """The module `ray`. A node that it starts within this block stays on this machine."""
+    with patch.dict(os.environ, PRIVATE):
+        try:
+            import ray
+            import ray.data
+        except ModuleNotFoundError as error:
+            raise BicrclError("--ray needs Ray Data: pip install 'bicrcl[ray]'") from error
+        with (
+            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # if imported earlier
+            # This is the process that asks the clouds. No setting keeps it from starting.
+            patch("ray._private.node.Node.start_api_server"),
+        ):
+            yield ray
+
+
+@contextmanager
+def node_options(cpus: int, model_bytes: int = 0) -> Iterator[tuple[dict[str, Any], str]]:
+    """Those of a node on this machine, and a folder for its logs and sockets."""
+    parent = Path(tempfile.gettempdir())
+    parent = parent if len(str(parent)) <= LONGEST_FOLDER else Path("/tmp")
+    remove_abandoned("bicrcl-ray-*", parent)
+    with scratch_folder("bicrcl-ray-", parent=parent) as folder:
+        options = {"num_cpus": cpus, "object_store_memory": STORE_BYTES + model_bytes}
+        # Of a TPU, Ray would ask a metadata service.
+        yield options | {"include_dashboard": False, "resources": {"TPU": 0}}, str(folder)
+
+
+@contextmanager
+def connected(address: str, model_bytes: int) -> Iterator[Any]:
+    with ExitStack() as stack:
+        if address == LOCAL:
+            stack.enter_context(patch.dict(os.environ, TOKEN))
+        # Its core would print warnings that a user can do nothing about.
+        stack.enter_context(
+            patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ})
+        )
+        ray = stack.enter_context(privately())
+        if ray.is_initialized():
+            if address != "auto":
+                raise BicrclError('this program has already started Ray; ray="auto" uses that one')
+            yield ray
+            return
+        options: dict[str, Any] = {"logging_level": logging.CRITICAL, "log_to_driver": False}
+        if address == LOCAL:
+            own, folder = stack.enter_context(node_options(cores(), model_bytes))
+            options |= own | {"_temp_dir": folder}
+        elif address != "auto":
+            _check_reachable(address)
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, **options)
+        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            raise BicrclError(f"--ray {address}: {error}") from error
+        stack.callback(logging.getLogger("ray.data").setLevel, logging.getLogger("ray.data").level)
+        logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+        yield ray
+
+
+def _check_reachable(address: str) -> None:
+    """Ray would go on trying for minutes."""
+    try:
+        if "://" in address or not (found := urlsplit(f"//{address}")).hostname or not found.port:
+            raise ValueError
+        socket.create_connection((found.hostname, found.port), timeout=10).close()
+    except ValueError:
+        raise BicrclError(
+            f"--ray takes local, auto or the head's HOST:PORT, not {address!r}; run the command on "
+            "one of the cluster's nodes"
+        ) from None
+    except OSError as error:
+        raise BicrclError(
+            f"--ray {address}: cannot be reached: {error.strerror or error}"
+        ) from None

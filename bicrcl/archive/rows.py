@@ -1,0 +1,73 @@
+"""A job's rows: what shapes them, and the form in which they travel and are stored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import pyarrow as pa
+
+from bicrcl.decisions.drift import Sums
+from bicrcl.decisions.screening import Screening
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that a row depends on, apart from its file. A folder has one set of them."""
+
+    model: str  # its checksum
+    frame: int | Literal["all"] | None
+    group_by: str | None
+    positive: list[str] | None
+    threshold: float | None
+
+    @property
+    def screening(self) -> Screening | None:
+        return None if self.threshold is None else Screening(self.positive or [], self.threshold)
+
+    def schema(self, classes: list[str], numbered: bool) -> pa.Schema:
+        """The keys of `bicrcl-predict --json`. `numbered` is for a bundle, which has versions."""
+        text, number, flag, whole = pa.string(), pa.float32(), pa.bool_(), pa.int32()
+        columns = [("path", text)]
+        columns += [("frame", whole)] * (self.frame == "all")
+        columns += [("group", text)] * (self.group_by is not None)
+        columns += [("label", text), ("confidence", number)]
+        columns += [("probabilities", pa.struct([(name, number) for name in classes]))]
+        columns += [("disagreement", number), ("radical_ran", flag), ("learners_differ", flag)]
+        columns += [("unfamiliar", flag), ("unfamiliarity", number), ("error", text)]
+        columns += [("refer", flag), ("refer_reason", text)] * (self.threshold is not None)
+        columns += [("version", whole)] * numbered
+        return pa.schema([*columns, ("model", text)])
+
+
+@dataclass
+class Rows:
+    """For some whole files. A file's frames are never parted, so it is either done or not."""
+
+    table: pa.Table
+    sums: Sums = field(default_factory=Sums)  # for the summary, which needs more than the rows
+    passed_over: list[str] = field(default_factory=list)  # the objects with no picture
+    # These are not stored.
+    files: int = 0
+    not_images: int = 0
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def join(cls, several: Sequence["Rows"]) -> "Rows":
+        return cls(
+            pa.concat_tables(rows.table for rows in several).combine_chunks(),
+            sum((rows.sums for rows in several), Sums()),
+            [path for rows in several for path in rows.passed_over],
+            sum(rows.files for rows in several),
+            sum(rows.not_images for rows in several),
+            [warning for rows in several for warning in rows.warnings],
+        )
+
+    def failures(self) -> list[dict[str, Any]]:
+        if not self.sums.failed:
+            return []
+        return self.table.filter(self.table["error"].is_valid()).to_pylist()
+
+    def without_failures(self) -> "Rows":
+        referred = self.sums.failed * ("refer" in self.table.column_names)
+        sums = replace(self.sums, failed=0, referred=self.sums.referred - referred)
+        return replace(self, table=self.table.filter(self.table["error"].is_null()), sums=sums)

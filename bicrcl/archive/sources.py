@@ -1,0 +1,181 @@
+"""The files that a list or a folder names, as a stream: nothing is sorted or held in memory."""
+
+# pathlib would rewrite the paths, and is several times as slow.
+# ruff: noqa: PTH112, PTH117, PTH118, PTH120
+
+import codecs
+import io
+import os
+import re
+import reprlib
+import sys
+from bisect import insort
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from bicrcl.data.folders import SYSTEM, is_folder
+from bicrcl.errors import BicrclError
+
+STDIN = "-"
+TRIED = 1000  # lines, of which one must name a file that exists
+LONGEST_LINE = 2**16
+MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
+MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+
+
+class File(NamedTuple):
+    path: str
+    found: bool = False  # in a folder, so it need not be an image
+    frame: int | None = None
+
+
+def paths_in(images: Any, list_file: str | os.PathLike[str] | None) -> Iterator[str]:
+    """`images` is a path or any iterable of paths. Those of the list follow them."""
+    several = isinstance(images, Iterable) and not isinstance(images, str | bytes)
+    paths, first = map(_as_path, images if several else [images]), []
+    for path in islice(paths, TRIED):
+        first.append(path)
+        if os.path.lexists(path):
+            break
+    else:
+        if first:
+            raise BicrclError(f"{first[0]}: no such file or folder")
+        if list_file is None:
+            raise BicrclError("name some images or folders, or a list of them with --list FILE")
+    return chain(first, paths, () if list_file is None else read_list(list_file))
+
+
+def _as_path(image: object) -> str:
+    if not isinstance(image, str | os.PathLike) or "\0" in (path := os.fsdecode(image)):
+        raise BicrclError(
+            f"an archive's images are given by their paths, not {reprlib.repr(image)}"
+        )
+    return path
+
+
+def read_list(source: str | os.PathLike[str]) -> Iterator[str]:
+    """One path a line. Relative ones start from the working folder, or else from the list's.
+
+    A list that names nothing real is refused now, before it can become a million errors.
+    """
+    name = "standard input" if source == STDIN else os.fspath(source)
+    beside = "" if source == STDIN else os.path.dirname(source)
+    paths, first = _paths(source, name, beside), []
+    for path in islice(paths, TRIED):
+        first.append(path)
+        if _start_of(path, beside) is not None:
+            return _from_either(chain(first, paths), beside)
+    if not first:
+        raise BicrclError(f"{name}: lists no files")
+    raise BicrclError(
+        f"{name}: none of its first {len(first)} lines names a file that exists, such as "
+        f"{first[0][:200]!r}; a list has one path a line, and nothing else"
+    )
+
+
+def _start_of(path: str, beside: str) -> str | None:
+    return next((at for at in ("", beside) if os.path.lexists(os.path.join(at, path))), None)
+
+
+def _from_either(paths: Iterable[str], beside: str) -> Iterator[str]:
+    """The first relative path that exists settles where all the later ones start from."""
+    start = None
+    for path in paths:
+        if start is None and not os.path.isabs(path):
+            start = _start_of(path, beside)
+        yield os.path.join(start, path) if start else path
+
+
+def _paths(source: str | os.PathLike[str], name: str, beside: str) -> Iterator[str]:
+    foreign = False
+    for number, line in enumerate(_lines(source, name), 1):
+        if "\0" in line or len(line) >= LONGEST_LINE:
+            raise BicrclError(
+                f"{name}: line {number} is not a path; a list is UTF-8 text with one path a line"
+            )
+        line = line.removesuffix("\n").removeprefix("\ufeff")
+        path = line.strip()
+        if len(path) > 1 and path[0] == path[-1] == '"':  # as Windows and spreadsheets copy them
+            path = path[1:-1].replace('""', '"')
+        if path and path != line and _start_of(line, beside) is not None:
+            path = line
+        if not foreign and as_text(path) != path:
+            # Old file systems have such names. If the first is not one, the encoding is wrong.
+            if _start_of(path, beside) is None:
+                raise BicrclError(f"{name}: line {number} is not UTF-8; save the list as UTF-8")
+            foreign = True
+        if path:
+            yield path
+
+
+def _lines(source: str | os.PathLike[str], name: str) -> Iterator[str]:
+    try:
+        with _opened(source) as file:
+            head = file.peek(4)
+            encoding = next(
+                (kind for mark, kind in MARKS.items() if head.startswith(mark)), "utf-8"
+            )
+            text = io.TextIOWrapper(file, encoding, "surrogateescape")
+            yield from iter(lambda: text.readline(LONGEST_LINE), "")
+    except OSError as error:
+        raise BicrclError(f"{name}: {error.strerror or error}") from error
+    except UnicodeError:
+        raise BicrclError(f"{name}: damaged {encoding} text; save the list as UTF-8") from None
+
+
+def _opened(source: str | os.PathLike[str]) -> io.BufferedReader:
+    if source != STDIN:
+        return Path(source).open("rb")
+    try:  # a reader of its own, as Python cannot exit while a thread waits on `sys.stdin`
+        return open(sys.stdin.fileno(), "rb", closefd=False)
+    except io.UnsupportedOperation:  # a program has replaced it
+        return io.BufferedReader(sys.stdin.buffer)  # type: ignore[arg-type]
+
+
+def as_text(name: str) -> str:
+    """Parquet holds only valid text, so a byte that is none is written as it would be printed."""
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
+def from_text(text: str) -> str:
+    return re.sub(r"\\u(dc[89a-f][0-9a-f])", lambda found: chr(int(found[1], 16)), text)
+
+
+def files_in(paths: Iterable[str], unreadable: Callable[[OSError], None]) -> Iterator[File]:
+    """A folder stands for the files under it, but for hidden ones and the system's."""
+    for path in paths:
+        if os.path.isdir(path):
+            yield from _walk(str(Path(path)), unreadable)
+        else:
+            yield File(path)
+
+
+def _walk(top: str, unreadable: Callable[[OSError], None]) -> Iterator[File]:
+    """No folder is read twice. `roots` are where the walk began, and where links have led it."""
+    roots: set[str] = set()
+    links, above = [top], Path(top).resolve().parents
+    while links:
+        real = Path(link := links.pop()).resolve()
+        if real not in above and roots.isdisjoint(map(str, [real, *real.parents])):
+            roots.add(str(real))
+            yield from _files_under(link, str(real), roots, links, unreadable)
+
+
+def _files_under(
+    folder: str, real: str, roots: set[str], links: list[str], unreadable: Callable[[OSError], None]
+) -> Iterator[File]:
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                if entry.name.startswith(".") or entry.name.lower() in SYSTEM:
+                    continue
+                if not is_folder(entry):
+                    yield File(entry.path, found=True)
+                elif entry.is_symlink():
+                    insort(links, entry.path)  # so that every walk takes them in the same order
+                elif (inner := os.path.join(real, entry.name)) not in roots:
+                    yield from _files_under(entry.path, inner, roots, links, unreadable)
+    except OSError as error:
+        unreadable(error)
