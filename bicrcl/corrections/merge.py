@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -172,8 +171,9 @@ def _average(
     network.fusion.threshold = mean([n.fusion.threshold for n in networks])
     calibrations = zip(*(site.state.calibration for site in sites), strict=True)
     state.calibration = Calibration(*map(mean, calibrations))
-    numbered = enumerate((site.state.ranges for site in sites), 1)
-    state.ranges = reduce(lambda old, new: pool(old, new[1], 1 / new[0]), numbered, state.ranges)
+    for count, site in enumerate(sites, 1):
+        state.ranges = pool(state.ranges, site.state.ranges, 1 / count)
+        state.rounding = state.rounding.pooled(site.state.rounding, 1 / count)
 
 
 def _warn_of_small_classes(sites: Sequence[Site]) -> None:

@@ -14,11 +14,12 @@ import numpy as np
 from bicrcl.data.folders import entries, files_under, holds_images, is_folder
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.labels import PART_NAMES
+from bicrcl.data.layout import TABLES
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import Region, Sample
 from bicrcl.errors import BicrclError, listing
 from bicrcl.slides import files
-from bicrcl.slides.grid import Grid
+from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.scale import needed_side, share_out
 from bicrcl.slides.slide import Slide, check_extra, naming
 from bicrcl.slides.tissue import find_tissue, overview
@@ -28,7 +29,6 @@ LOOKED_AT = 1000  # of a folder's files, to tell whether it holds slides
 # Unless told, an outline gives up to so many times the others' median, within these bounds.
 TIMES_THE_MEDIAN, LEAST_LIMIT, MOST_LIMIT = 4, 256, 2048
 MEANT_AS_GLASS = 0.1  # a class with less tissue than this was drawn around glass or ink on purpose
-Place = tuple[int, int]
 
 
 class Patch(NamedTuple):
@@ -54,6 +54,8 @@ def holds_slides(path: Path, bare: bool = False) -> bool:
             if files.outlines_of(own) and (in_no_class or files.is_plainly_slide(slide)):
                 return True
     loose = [file for file in some if file.parent == path]
+    if any(file.suffix.lower() in TABLES for file in loose):  # it may give the files their labels
+        return False
     folders = (Path(entry) for entry in entries(path) if is_folder(entry))
     return any(map(files.is_plainly_slide, loose[:20])) and not any(map(holds_images, folders))
 

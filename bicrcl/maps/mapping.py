@@ -16,7 +16,7 @@ from bicrcl.maps.outputs import PLACE, Outputs
 from bicrcl.maps.picture import draw_map
 from bicrcl.maps.tile_map import TileMap
 from bicrcl.slides.files import name_of, slides_among
-from bicrcl.slides.grid import Grid
+from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, needed_side, share_out, tile_side
 from bicrcl.slides.slide import Slide, check_extra, naming
 from bicrcl.slides.tissue import find_tissue, overview
@@ -99,7 +99,7 @@ class Mapper:
         tissue, rows = find_tissue(grid, picture), 1 if grid.slide.pyramid.in_strips else BAND
         tops = range(0, grid.rows, rows)
 
-        def band(top: int) -> list[tuple[int, int]]:
+        def band(top: int) -> list[Place]:
             return [(top + y, x) for x, y in np.argwhere(tissue[top : top + rows].T).tolist()]
 
         samples = (tile_at(grid, *place) for top in tops for place in band(top))

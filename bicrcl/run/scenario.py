@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -107,7 +107,7 @@ class ScenarioBuilder:
         if self.options.group_by is None:
             train, test = by_patient([train, test])
         offered, test = self._settle_test(train, test)
-        train = unlearnt(offered)
+        train = _with_a_part_to_calibrate(unlearnt(offered))
         left = set(train.labels)
         tasks = [names for task in self.tasks if (names := [c for c in task if c in left])]
         if test and (lacking := ", ".join(sorted(set(classes) - set(test.labels)))):
@@ -148,6 +148,18 @@ class ScenarioBuilder:
                 "%d groups have both training and test images, which flatters the scores", shared
             )
         return train, test
+
+
+def _with_a_part_to_calibrate(train: ImageSet) -> ImageSet:
+    """If each class lies on one slide, no slide can be spared, and nothing would get flagged."""
+    pairs = set(zip(train.labels, train.groups or [], strict=False))
+    if not (train and train.samples[0].slide) or len(pairs) > len(train.classes):
+        return train
+    log.warning(
+        "each class lies on a single slide or patient, so the model is calibrated on tiles of "
+        "those; expect it to find many tiles of other slides unfamiliar"
+    )
+    return replace(train, groups=None)
 
 
 def warn_of_oddities(train: ImageSet, plan: list[list[str]], earlier: list[TaskRecord]) -> None:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 import shapely
 
-from bicrcl.slides.grid import Grid
+from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.outlines import Outline
 
 LEAST_COVER = 0.75  # of a tile, by one class
-Place = tuple[int, int]  # a tile's row and column
 
 
 def outlined_tiles(grid: Grid, outlines: list[Outline]) -> list[list[Place]]:

@@ -9,6 +9,7 @@ from bicrcl.slides.slide import Slide
 
 LEAST_SIDE = 8  # px
 MOST_TILES = 20_000_000
+Place = tuple[int, int]  # a tile's row and column
 
 
 @dataclass(frozen=True)

@@ -58,8 +58,10 @@ def _features(content: Any) -> Iterator[dict[str, Any]]:
         yield content
         properties = content.get("properties") or {}
         yield from _features(properties.get("childObjects") or properties.get("children") or [])
-    else:
+    elif content.keys() & {"coordinates", "geometries"}:
         yield {"geometry": content}
+    else:
+        raise TypeError(f"{content['type']!r} is no type of feature or geometry")
 
 
 def _outline(feature: dict[str, Any], passed_over: Counter[str]) -> Outline | None:

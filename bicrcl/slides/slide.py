@@ -20,7 +20,7 @@ from bicrcl.slides.pyramid import Box, Pyramid
 
 OPEN_SLIDES = 32
 ENLARGEMENT = 1.1  # a level that is this much too coarse still serves, for a quarter of the work
-PIECE = 1024  # px: the side of the most that a view reads at once
+PIECE = 512  # px: the side of the most that a view reads at once
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from bicrcl.images import ImageError
 from bicrcl.images.files import check_size, quietly, silence
 from bicrcl.slides.pyramid import GLASS, Box, Level, Spacing, over_glass
 
-CACHE_BYTES = 64 * 2**20  # of decoded segments, for all open slides together
+CACHE_BYTES = 32 * 2**20  # of decoded segments, for all open slides together
 KEPT_SEGMENTS = 4  # however large they are: a file may be one strip for each colour
 LARGEST_LABEL = 4096  # px; a larger picture beside the slide is a scan of its own
 MICRONS = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "micron": 1, "\\u00B5m": 1, "mm": 1e3, "cm": 1e4}

@@ -11,10 +11,11 @@ from bicrcl.slides.grid import Grid
 from bicrcl.slides.pyramid import GLASS
 from bicrcl.slides.slide import Slide
 from bicrcl.utils.iterators import map_ahead
+from bicrcl.utils.progress import progress_bar
 
 OVERVIEW = 1400  # px along the longer side
 COARSE = 8  # µm a pixel, at which the whole slide is searched
-BLOCK = 512  # px of that search at a time
+BLOCK = 320  # px of that search at a time
 FAT_CELL = 110  # µm: a gap up to this wide is part of the tissue around it
 LEAST_TISSUE = 0.25  # of a tile
 LEAST_STAIN = 0.03  # of a tile, as much as the walls of fat cells cover
@@ -58,8 +59,10 @@ def find_tissue(grid: Grid, picture: np.ndarray, among: np.ndarray | None = None
     blocks = [(y, x, tissue[y : y + step, x : x + step]) for y, x in corners]
     blocks = [block for block in blocks if block[2].any()]
     found = map_ahead(partial(_search, grid, glass, cell), blocks, 16)
-    for (*_, wanted), block in zip(blocks, found, strict=True):
-        wanted[:] = block
+    with progress_bar("finding tissue", len(blocks), "block") as bar:
+        for (*_, wanted), block in zip(blocks, found, strict=True):
+            wanted[:] = block
+            bar.update()
     return tissue
 
 

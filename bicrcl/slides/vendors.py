@@ -12,7 +12,7 @@ from PIL import Image
 from bicrcl.images.files import quietly
 from bicrcl.slides.pyramid import Box, Level, over_glass
 
-CACHE_BYTES = 64 * 2**20  # of decoded tiles, for all open slides together
+CACHE_BYTES = 32 * 2**20  # of decoded tiles, for all open slides together
 
 
 class VendorPyramid:

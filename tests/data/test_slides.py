@@ -106,6 +106,12 @@ def test_a_slide_or_patient_lies_on_one_side_of_a_hold_out(
     assert model.evaluate(slides, group_by=group_by or "slide")["groups"] == sides
 
 
+def test_one_slide_is_enough_for_flagging_unfamiliar_tiles(train, tmp_path):
+    model = train(write_outlined(tmp_path / "a.svs", "TTTTTSSSSS " * 6), tile_microns=MICRONS)
+    green = write_slide(tmp_path / "b.svs", painted("TS")[..., [1, 2, 0]])
+    assert [tile["unfamiliar"] for tile in model.map(green)] == [True, True]
+
+
 def test_folders_make_parts(tmp_path):
     for seed, name in enumerate(["train/x/a.svs", "train/b.svs", "test/a.svs"]):
         write_outlined(tmp_path / name, "TS", seed)
@@ -150,6 +156,15 @@ def test_suspects_name_tiles_that_can_be_forgotten(base, slides, tmp_path):
     command("bicrcl-eval", base, slides, "--suspects", file := tmp_path / "suspects.csv")
     file.write_text("\n".join(file.read_text().splitlines()[:4]))
     assert bicrcl.load(base).forget(file).tasks[0].forgotten == 3
+
+
+def test_tiled_images_with_a_table_of_labels_are_still_images(tmp_path):
+    for name in "ab":
+        write_slide(tmp_path / f"{name}.tif", painted("TTTTTTT " * 7), downsamples=(1,))
+    with pytest.raises(BicrclError, match="no slide has outlines"):
+        read(tmp_path)
+    (tmp_path / "metadata.csv").write_text("file_name,label\na.tif,ant\nb.tif,bee\n")
+    assert read(tmp_path).part("train").labels == ["ant", "bee"]
 
 
 def test_ordinary_images_with_geojson_beside_them_are_still_images(tmp_path):
