@@ -20,8 +20,9 @@ from bicrcl.data.sample import Region, Sample
 from bicrcl.errors import BicrclError, listing
 from bicrcl.slides import files
 from bicrcl.slides.grid import Grid, Place
-from bicrcl.slides.scale import needed_side, share_out
+from bicrcl.slides.scale import needed_side
 from bicrcl.slides.slide import Slide, check_extra, naming
+from bicrcl.slides.spacing import share_out
 from bicrcl.slides.tissue import find_tissue, overview
 from bicrcl.utils.progress import log, progress_bar
 

@@ -17,8 +17,9 @@ from bicrcl.maps.picture import draw_map
 from bicrcl.maps.tile_map import TileMap
 from bicrcl.slides.files import name_of, slides_among
 from bicrcl.slides.grid import Grid, Place
-from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, needed_side, share_out, tile_side
+from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, needed_side, tile_side
 from bicrcl.slides.slide import Slide, check_extra, naming
+from bicrcl.slides.spacing import share_out
 from bicrcl.slides.tissue import find_tissue, overview
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.names import composed

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from bicrcl.images import ImageError
 from bicrcl.slides.pyramid import Box, Spacing
-from bicrcl.slides.scale import spacing
 from bicrcl.slides.slide import Slide
+from bicrcl.slides.spacing import spacing
 
 LEAST_SIDE = 8  # px
 MOST_TILES = 20_000_000

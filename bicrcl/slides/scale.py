@@ -1,21 +1,12 @@
-"""Physical scale: the side of a pixel and of a tile, in microns. Neither is ever guessed."""
+"""A model's scale: the side of its tiles, in microns. Every command's options import this."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError
-from bicrcl.slides.pyramid import Spacing
-from bicrcl.slides.slide import Slide
-from bicrcl.utils.progress import log
 from bicrcl.utils.validation import expected
 
-# A 100× objective gives 0.1 µm a pixel, and a 1.25× one 8. A printer's 72 dpi reads as 353.
-FINEST, COARSEST = 0.05, 8.5
 TileMicrons = Annotated[float, Field(ge=1, le=100_000), expected("from 1 to 100,000 microns")]
 MicronsPerPixel = Annotated[
     float, Field(ge=0.01, le=100), expected("from 0.01 to 100 microns a pixel")
@@ -39,34 +30,3 @@ def needed_side(side: float | None) -> float:
             "learnt from ordinary tiles, give the side of those"
         )
     return side
-
-
-def is_plausible(mpp: Spacing | None) -> bool:
-    return mpp is not None and all(FINEST <= step <= COARSEST for step in mpp)
-
-
-def spacing(slide: Slide, mpp: float | None) -> Spacing:
-    """`mpp` is the user's word, which beats the file's."""
-    if mpp is not None:
-        return mpp, mpp
-    if (stated := slide.pyramid.mpp) and is_plausible(stated):
-        return stated
-    problem = "it does not state its scale"
-    if stated:
-        problem = f"it states {max(stated):.3g} µm a pixel, which no slide scanner gives"
-    raise ImageError(f"{problem}; give the microns a pixel with --mpp, such as 0.25 for 40×")
-
-
-def share_out(paths: Sequence[Path], mpp: float | None) -> dict[Path, float | None]:
-    """Which slides take --mpp. If some need it, it must not spoil those of another scanner."""
-    given: dict[Path, float | None] = dict.fromkeys(paths, mpp)
-    if mpp is None:
-        return given
-    sound = {}
-    for path in paths:
-        with suppress(ImageError):  # it is reported in its turn
-            sound[path] = is_plausible(Slide.at(path).pyramid.mpp)
-    if all(sound.values()) or not any(sound.values()):
-        return given
-    log.info("--mpp is for the slides with no scale; %d others keep theirs", sum(sound.values()))
-    return {path: None if sound.get(path) else mpp for path in paths}

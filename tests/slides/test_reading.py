@@ -12,8 +12,8 @@ from pydicom import uid
 from bicrcl import BicrclError
 from bicrcl.images import ImageError
 from bicrcl.slides.grid import Grid
-from bicrcl.slides.scale import share_out
 from bicrcl.slides.slide import Slide
+from bicrcl.slides.spacing import share_out
 from bicrcl.slides.tiff import TiffPyramid
 from bicrcl.slides.vendors import VendorPyramid
 from dicoms import dicom, item
