@@ -1,7 +1,7 @@
 """Whether a version may go live: it must not be worse, know less or hold more than it should."""
 
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from bicrcl.errors import CheckFailed, listing
 from bicrcl.history.lineage import lost_classes, still_held
@@ -14,6 +14,7 @@ from bicrcl.utils.progress import log
 class Refusal(NamedTuple):
     cause: str
     way_on: str
+    rule: Literal["gate", "classes", "forgotten"] = "gate"
 
 
 def refusals_of(version: Version, gated: bool = False) -> list[Refusal]:
@@ -30,6 +31,7 @@ def refusals_of(version: Version, gated: bool = False) -> list[Refusal]:
                 if version.number < live.number
                 else "learn on from the live version's run with --from, and --retire a class that "
                 "is to go",
+                "classes",
             )
         )
     if held := still_held(old.tasks, version.manifest.tasks):
@@ -37,6 +39,7 @@ def refusals_of(version: Version, gated: bool = False) -> list[Refusal]:
             Refusal(
                 f"it still holds {held} images that the live version {live.number} has forgotten",
                 "take them out of its run too with --forget, and export that with --update",
+                "forgotten",
             )
         )
     return found
@@ -50,7 +53,7 @@ def admit(version: Version, refusals: list[Refusal], force: bool, outcome: str) 
     if not refusals:
         return None
     if not force:
-        lines = [line for cause, way_on in refusals for line in (cause, f"  next: {way_on}")]
+        lines = [line for cause, way_on, _ in refusals for line in (cause, f"  next: {way_on}")]
         raise CheckFailed(
             f"{version} may not go live, and {outcome}:{listing(lines)}\n"
             "--force overrides this, and the bundle records that"

@@ -5,7 +5,7 @@ Those that take a path are the actions of `bicrcl-release`, and public.
 
 import contextlib
 import shutil
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from bicrcl_export.bundle.probes import generated_images
 from bicrcl_export.bundle.publishing import make_live, shelve_all_but, write_index
 from bicrcl_export.bundle.repository import CARD, render_card
 
+DISCARDED = ".discarded"  # an empty file keeps the number of a staged version that was deleted
+
 
 @contextlib.contextmanager
 def new_version(bundle: Path, name: str, update: bool) -> Iterator[tuple[Version, Path]]:
@@ -36,7 +38,9 @@ def new_version(bundle: Path, name: str, update: bool) -> Iterator[tuple[Version
     with contextlib.ExitStack() as stack:
         if update:
             stack.enter_context(writing(bundle))
-            number = max(read_index(bundle).newest, *version_numbers(bundle)) + 1
+            gone = (path.stem for path in bundle.glob(f"versions/*{DISCARDED}"))
+            used = [*version_numbers(bundle), *map(int, filter(str.isdecimal, gone))]
+            number = max(read_index(bundle).newest, *used) + 1
         else:
             bundle, number = stack.enter_context(atomic_folder(bundle)), 1
         (scratch := bundle / ".draft").mkdir()
@@ -117,13 +121,29 @@ def prune(bundle: PathLike, keep: Ordinal = 1) -> list[int]:
         history = [number for number in history if not _holds_forgotten(live.sibling(number), live)]
         spared = {live.number, *history}
         gone = [v for v in live.siblings() if v.number not in spared and v.number <= index.newest]
-        failures = [*index.pruned_failures, *filter(None, map(failure_of, gone))]
-        write_index(bundle, replace(index, history=history, pruned_failures=failures))
-        shelve_all_but(live, history)
-        for version in gone:
-            version.manifest_path.unlink()
-            shutil.rmtree(version.shelf, ignore_errors=True)
+        _delete(gone, live, history)
         return [version.number for version in gone]
+
+
+def discard(bundle: Path, numbers: Collection[int]) -> None:
+    """Delete these versions, staged or old. The live one always stays."""
+    with writing(bundle):
+        index, live = read_index(bundle), Version.find(bundle)
+        gone = [v for v in live.siblings() if v.number in numbers and v != live]
+        for version in gone:
+            if version.number > index.newest:
+                version.manifest_path.with_suffix(DISCARDED).touch()
+        _delete(gone, live, [number for number in index.history if number not in numbers])
+
+
+def _delete(gone: list[Version], live: Version, history: list[int]) -> None:
+    index = read_index(live.bundle)
+    failures = [*index.pruned_failures, *filter(None, map(failure_of, gone))]
+    write_index(live.bundle, replace(index, history=history, pruned_failures=failures))
+    shelve_all_but(live, history)
+    for version in gone:
+        version.manifest_path.unlink()
+        shutil.rmtree(version.shelf, ignore_errors=True)
 
 
 def _holds_forgotten(version: Version, live: Version) -> bool:

@@ -1,0 +1,81 @@
+"""bicrcl-review"""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from bicrcl.cli import common
+from bicrcl.errors import BicrclError
+
+app = common.new_app()
+
+
+@app.command(
+    epilog="Example: bicrcl-review bundle incoming/ --run run --reference reference/ --work review"
+)
+@common.reporting
+@common.reads_data
+def main(
+    bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle to review and teach.")],
+    sources: Annotated[
+        list[Path], Argument(metavar="IMAGES...", help="Incoming images, or folders to watch.")
+    ],
+    run: Annotated[
+        Path, Option("--run", metavar="RUN", help="The run that the bundle was exported from.")
+    ],
+    reference: Annotated[
+        Path, Option(metavar="DATA", help="Labelled images on which each new version is gated.")
+    ],
+    work: Annotated[Path, Option(metavar="FOLDER", help="Keeps the labels and the new runs.")],
+    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 is any free one.")] = 8700,
+    group_by: Annotated[
+        str | None,
+        Option(metavar="PATTERN", help="Finds the patient in a path; else DICOM's PatientID."),
+    ] = None,
+    margin: Annotated[
+        float | None, Option(metavar="POINTS", help="The recall that a class may lose; else 5.")
+    ] = None,
+    new_recall: Annotated[
+        float | None, Option(metavar="PERCENT", help="The recall that a new class must reach.")
+    ] = None,
+    allow_missing: Annotated[
+        bool, Option("--allow-missing", help="Let a class have no reference image.")
+    ] = False,
+    *,
+    reading: common.Reading,
+    device: common.DeviceOption = "auto",
+    backbone: common.BackboneOption = None,
+    version: common.VersionOption = False,
+) -> None:
+    """Serve a local page on which to review images, label them and teach the bundle.
+
+    It prints the link that opens the page. Ctrl-C stops it.
+    """
+    if lacking := [name for name in ("flask", "waitress") if not find_spec(name)]:
+        raise BicrclError(f"the review page needs {lacking[0]}: pip install 'bicrcl[review]'")
+    from bicrcl_export.review.server import serving
+    from bicrcl_export.review.settings import Settings
+
+    gate = margin, new_recall, allow_missing
+    settings = Settings(
+        bundle, sources, run, reference, work, group_by, *gate, device, backbone, reading
+    )
+    with serving(settings, port) as (link, desk), contextlib.suppress(KeyboardInterrupt):
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        print(f"Open {link}", flush=True)
+        print("Anyone on this machine who has that link can use the page.", file=sys.stderr)
+        try:
+            while True:
+                time.sleep(3600)
+        finally:
+            if desk.teacher.step is not None:
+                # PyTorch cannot be interrupted, and a lesson is safe to cut short at any point.
+                print("Stopped while teaching. The labels are saved.", file=sys.stderr, flush=True)
+                os._exit(0)

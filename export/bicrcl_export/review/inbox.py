@@ -1,0 +1,248 @@
+"""The incoming images. A thread watches their folders, and scores each with the live version.
+
+Nothing of this is written to disk: the features of single images reveal as much as the images.
+"""
+
+import random
+import threading
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from bicrcl.data.columns import is_dicom_keyword
+from bicrcl.data.datasets import groups_in_paths
+from bicrcl.data.folders import files_under
+from bicrcl.data.imageset import ImageSet
+from bicrcl.data.loading import decode_ahead
+from bicrcl.data.sample import Sample
+from bicrcl.data.scanning import scan_images
+from bicrcl.decisions.ranking import Pool, Seen, sought
+from bicrcl.errors import BicrclError
+from bicrcl.images import ImageError, dicom_tag, looks_like_an_image
+from bicrcl.runtime.bundle import Bundle
+from bicrcl.runtime.versions import Version, stamp
+from bicrcl.utils.formatting import for_terminal
+from bicrcl.utils.iterators import chunks
+from bicrcl.utils.progress import log
+from bicrcl_export.review.settings import Settings
+from bicrcl_export.review.store import Case, Store
+
+BATCH = 16
+POLL = 1.0  # seconds between two looks at the folders, at the least
+LISTING_SHARE = 0.05  # of the time, at the most
+
+
+class File(NamedTuple):
+    stamp: object
+    case: Case | None = None
+    error: str | None = None  # with neither, it is no image
+
+
+class View(NamedTuple):
+    """The live version, and the images that it has scored."""
+
+    model: Bundle
+    pool: Pool
+
+
+class Inbox:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.settings, self.store = settings, store
+        self.view = self._open(Version.find(settings.bundle))
+        self.unread = 0  # files that the live version has yet to score
+        self.problem: str | None = None
+        self.settled = threading.Event()  # every file that has a decision has been looked at
+        self.paused: Callable[[], bool] = lambda: False
+        self._files: dict[str, File] = {}
+        self._present: dict[str, Case] = {}
+        self._lock, self._following = threading.RLock(), threading.Lock()
+        self._stop = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="inbox", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def close(self) -> None:
+        self._stop.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def follow(self) -> None:
+        """Change to the bundle's live version, if that is another."""
+        with self._following:
+            live, model = Version.find(self.settings.bundle), self.view.model
+            if (live.number, live.manifest.digest) != (model.number, model.checksum):
+                self.view, self.unread = self._open(live), len(self._files)
+
+    def case(self, name: str) -> Case | None:
+        """With its decision, if it has one, and at its present place, if it has one."""
+        found, decided = self._present.get(name), self.store.cases.get(name)
+        if found and decided:
+            return decided._replace(path=found.path, patient=found.patient or decided.patient)
+        return found or decided
+
+    def present(self, name: str) -> Case | None:
+        """As `case`, but only if the last look at the folders found its file."""
+        return self.case(name) if name in self._present else None
+
+    def is_unchanged(self, name: str) -> bool:
+        """Whether a file that the page was given still has these pixels."""
+        case = self._present.get(name)
+        file = self._files.get(case.path) if case else None
+        return bool(case and file and file.stamp == stamp(Path(case.path)))
+
+    def waiting(self) -> list[str]:
+        """The cases that have no decision."""
+        decided = self.store.cases
+        with self._lock:
+            return [x for x in self._present if x not in decided or decided[x].is_open]
+
+    def next(self, but: Iterable[str] = ()) -> str | None:
+        with self._lock:
+            left_out = set(but)
+            while name := self.view.pool.next(_without(self.waiting(), left_out), self._seen()):
+                if self.is_unchanged(name):
+                    break
+                left_out.add(name)
+        return name
+
+    def sought(self) -> str | None:
+        return sought(self._seen(), self.view.model.classes)
+
+    def similar(self, name: str, count: int, but: Iterable[str] = ()) -> list[str]:
+        if not (view := self.scoring(name)):
+            return []
+        with self._lock:
+            return view.pool.similar(name, _without(self.waiting(), set(but)), count)
+
+    def scoring(self, name: str) -> View | None:
+        """A view that has scored it, without waiting for its turn. None if its file has gone."""
+        if name not in (view := self.view).pool.rows and (case := self._present.get(name)):
+            self._read([case.path], view)
+        return view if name in view.pool.rows else None
+
+    def of_patient(self, patient: str) -> list[Case]:
+        with self._lock:
+            cases = [*self.store.cases.values(), *(f.case for f in self._files.values() if f.case)]
+        return [*{case.id: case for case in cases if case.patient == patient}.values()]
+
+    def withdraw_patient(self, patient: str) -> None:
+        with self._lock:  # so that no image of theirs slips in between
+            self.store.withdraw(self.of_patient(patient), patient)
+
+    def unreadable(self) -> dict[str, str]:
+        with self._lock:
+            return {path: file.error for path, file in self._files.items() if file.error}
+
+    def _seen(self) -> Seen:
+        return [(c.id, c.label) for c in self.store.cases.values() if c.label or c.skipped]
+
+    def _open(self, version: Version) -> View:
+        model = Bundle(version, self.settings.device)
+        return View(model, Pool(model.classes, model.profile))
+
+    def _watch(self) -> None:
+        while not self._stop.is_set():
+            try:
+                self._round()
+            except Exception as error:  # the queue must outlive a folder that is gone for a while
+                if str(error) != self.problem:
+                    log.warning("%s", error, exc_info=not isinstance(error, BicrclError))
+                self.problem = str(error)
+                self.settled.set()
+                self._stop.wait(POLL)
+
+    def _round(self) -> None:
+        """List the folders, then score until it is time to list them again."""
+        start = time.monotonic()
+        self.follow()
+        view, (urgent, others) = self.view, self._unread()
+        until = start + max(POLL, (time.monotonic() - start) / LISTING_SHARE)
+        self.unread = len(urgent) + len(others)
+        # A few cases to show come first; then those with labels, which the ranking learns from.
+        for paths in chunks(others[:BATCH] + urgent, BATCH):
+            if not self._stop.is_set():
+                self._read(paths, view)
+                self.unread -= len(paths)
+        self.settled.set()
+        for paths in chunks(others[BATCH:], BATCH):
+            if time.monotonic() > until or self._stop.is_set() or view is not self.view:
+                return
+            if self.paused():
+                break
+            self._read(paths, view)
+            self.unread -= len(paths)
+        while view is self.view and time.monotonic() < until and not self._stop.wait(0.1):
+            pass
+
+    def _unread(self) -> tuple[list[str], list[str]]:
+        """Those with a decision; and the others, shuffled so that the first are a fair sample."""
+        stamps, problems = {}, []
+        for source in self.settings.sources:
+            try:
+                paths = files_under(source) if source.is_dir() else [str(source)]
+                stamps |= {path: found for path in paths if (found := stamp(Path(path)))}
+                problems += [f"{source}: no such file or folder"] * (not source.exists())
+            except BicrclError as error:
+                problems.append(str(error))
+        self.problem = "; ".join(problems) or None
+        with self._lock:
+            kept = {p: file for p, file in self._files.items() if stamps.get(p) == file.stamp}
+            if len(kept) < len(self._files):
+                self._present = {file.case.id: file.case for file in kept.values() if file.case}
+            self._files, scored = kept, self.view.pool.rows
+            unread = [
+                path
+                for path in stamps
+                if path not in kept or ((case := kept[path].case) and case.id not in scored)
+            ]
+        random.Random(0).shuffle(unread)
+        decided = {case.path for case in self.store.cases.values() if case.label}
+        return [p for p in unread if p in decided], [p for p in unread if p not in decided]
+
+    def _read(self, paths: list[str], view: View) -> None:
+        model, pool = view
+        # The stamp comes first, so that a file that is still being written is read again.
+        files = {path: File(stamp(Path(path))) for path in paths}
+        samples = []
+        for path in filter(looks_like_an_image, paths):
+            if path == for_terminal(path).strip():
+                samples.append(Sample(path, self.settings.frame))
+            else:  # no table of labels could name it
+                files[path] = files[path]._replace(error="its name is not plain text; rename it")
+        pixels = {}
+        decoded = decode_ahead(samples, model.image_size, BATCH, model.resize)
+        for sample, found in zip(samples, decoded, strict=True):
+            if isinstance(found, ImageError):
+                files[str(sample)] = files[str(sample)]._replace(error=str(found))
+            else:
+                pixels[sample] = found
+        (scanned,) = scan_images([ImageSet([*pixels], [""] * len(pixels))], skip_unreadable=True)
+        cases = {sample: Case.of(sample, self._patient(sample)) for sample in scanned.samples}
+        scores = model.scores(np.stack([pixels[sample] for sample in cases])) if cases else None
+        with self._lock:
+            self.store.keep_out(cases.values())
+            self._files |= files
+            for case in cases.values():
+                self._files[case.path] = files[case.path]._replace(case=case)
+                if not self.is_unchanged(case.id):
+                    self._present[case.id] = case
+            if scores is not None:
+                pool.add([case.id for case in cases.values()], scores)
+
+    def _patient(self, sample: Sample) -> str | None:
+        if (rule := self.settings.group_by) is None:
+            return sample.patient or None
+        if is_dicom_keyword(rule):
+            return dicom_tag(str(sample), rule)
+        try:
+            return groups_in_paths([str(sample)], rule)[0] or None
+        except BicrclError:
+            return None
+
+
+def _without(names: list[str], left_out: set[str]) -> list[str]:
+    return [name for name in names if name not in left_out] if left_out else names

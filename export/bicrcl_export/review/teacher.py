@@ -1,0 +1,272 @@
+"""Teach: bring the live version's run into line with the labels, stage it, and gate it.
+
+A lesson always starts from the live version, and asks that run's ledger what it holds. So a lesson
+that failed, was cut short or was rolled back leaves nothing to repair: its labels are due again.
+"""
+
+import contextlib
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from bicrcl.data.datasets import read_dataset
+from bicrcl.data.imageset import ImageSet, known_images
+from bicrcl.data.options import at_scale
+from bicrcl.data.receipts import ANY_LABEL
+from bicrcl.data.scanning import read_whole
+from bicrcl.errors import BicrclError
+from bicrcl.evaluation.request import Request
+from bicrcl.evaluation.scoring import under_current_names
+from bicrcl.history.labels import follow, label_changes
+from bicrcl.history.records import image_counts
+from bicrcl.run.holdings import RETIRED, Holdings
+from bicrcl.run.model import Model
+from bicrcl.runtime.bundle import Bundle
+from bicrcl.runtime.verdicts import standing_verdict
+from bicrcl.utils.progress import log
+from bicrcl_export.api import export
+from bicrcl_export.bundle.releases import states
+from bicrcl_export.review.inbox import Inbox
+from bicrcl_export.review.outcome import outcome_of
+from bicrcl_export.review.settings import Settings
+from bicrcl_export.review.store import Case, Conflict, Lesson, Store, now
+from bicrcl_export.review.versions import Versions
+
+STEPS = ("Reading the images", "Learning", "Making the new version", "Checking it")
+INTERRUPTED = "The page was stopped while it was teaching."
+
+
+class Plan(NamedTuple):
+    """How the labels differ from what a run holds."""
+
+    learn: list[Case]
+    corrected: list[Case]  # those of them that it holds under another label
+    withdrawn: list[Case]
+    missing: list[Case]  # labelled, but their files have gone or changed
+    reference: list[Case]  # labelled, but kept for the gate
+
+    @property
+    def size(self) -> int:
+        return len(self.learn) + len(self.withdrawn)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return dict(Counter(str(case.label) for case in self.learn).most_common())
+
+
+class Columns(dict[str, list[str]]):
+    """A table in memory, which the library reads as it does a DataFrame."""
+
+    @property
+    def columns(self) -> list[str]:
+        return [*self]
+
+
+class Teacher:
+    def __init__(self, settings: Settings, store: Store, inbox: Inbox, versions: Versions) -> None:
+        self.settings, self.store, self.inbox, self.versions = settings, store, inbox, versions
+        self.step: int | None = None  # in `STEPS`, while it teaches
+        self.reference: frozenset[str] = frozenset()  # the cases that must never be learnt
+        self._thread: threading.Thread | None = None
+
+    def prepare(self) -> None:
+        """Refuse now what would stop every lesson, and clear up after one that was cut short."""
+        settings, versions = self.settings, self.versions
+        Request(margin=settings.margin, new_recall=settings.new_recall).check(compares=True)
+        versions.live_run()
+        if lacking := self._lacking(self._reference_images()):
+            raise BicrclError(
+                f"{settings.reference}: has no image of {', '.join(lacking)}, so no new version "
+                "could pass the gate; add some, or pass --allow-missing"
+            )
+        with versions.changing():
+            for lesson in self.store.lessons():
+                if lesson.state == "working":
+                    self._stop(lesson, INTERRUPTED)
+            self._adopt_corrections(versions.given)
+            versions.tidy()
+
+    def scan_reference(self) -> ImageSet:
+        images = read_whole(self._reference_images())
+        self.reference = frozenset(Case.of(sample, None).id for sample in images.samples)
+        return images
+
+    def plan(self, run: Holdings, only_withdrawals: bool = False) -> Plan:
+        plan = Plan([], [], self.versions.withdrawn_in(run), [], [])
+        for case in () if only_withdrawals else self.store.cases.values():
+            if case.label is None or (held := run.label(case.sample())) == case.label:
+                continue
+            if case.id in self.reference:
+                plan.reference.append(case)
+            elif found := self.inbox.present(case.id):
+                plan.learn.append(found)
+                plan.corrected.extend([found] * bool(held))
+            else:
+                plan.missing.append(case)
+        return plan
+
+    def start(self, refer: list[str], only_withdrawals: bool = False) -> None:
+        """`refer` has the new classes that count as positive, where the bundle has a threshold."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self.versions.changing())
+            if not self.plan(self.versions.live_run(), only_withdrawals).size:
+                raise Conflict("There is nothing new to teach.")
+            number = max((lesson.number for lesson in self.store.lessons()), default=0) + 1
+            while (self.versions.runs / str(number)).exists():
+                number += 1
+            lesson = self.store.save(Lesson(number, self.versions.live.number, now()))
+            self.step = 0
+            # The thread takes the lock over.
+            arguments = stack.pop_all(), lesson, refer, only_withdrawals
+            self._thread = threading.Thread(target=self._work, args=arguments, daemon=True)
+            self._thread.start()
+
+    def wait(self) -> None:
+        if self._thread:
+            self._thread.join()
+
+    def _work(self, lock: contextlib.ExitStack, lesson: Lesson, *asked: Any) -> None:
+        with lock:
+            try:
+                try:
+                    self._teach(lesson, *asked)
+                except Exception as error:  # whatever it is, the page must say that it has ended
+                    expected = isinstance(error, BicrclError)
+                    log.warning("teaching stopped: %s", error, exc_info=not expected)
+                    self._stop(self.store.lessons()[-1], str(error) if expected else repr(error))
+                self.versions.tidy()
+            finally:
+                self.step = None
+
+    def _teach(self, lesson: Lesson, refer: list[str], only_withdrawals: bool) -> None:
+        settings, live, run = self.settings, self.versions.live, self.versions.live_run()
+        self.inbox.settled.wait()
+        lacking = self._lacking(self.scan_reference())
+        plan = self.plan(run, only_withdrawals)
+        self._check_files(plan)
+        model = Model.open(run.run, settings.device, backbone=settings.backbone)
+        lesson = self.store.save(
+            lesson,
+            learnt=plan.counts,
+            new_classes=[name for name in plan.counts if name not in model.classes],
+            corrected=len(plan.corrected),
+            withdrawn=len(plan.withdrawn),
+        )
+
+        self.step = 1
+        with _warnings() as notes:
+            self._learn(model, plan)
+        model.save(self.versions.folder(lesson))
+        if plan.learn:
+            self.store.note_taught(model.tasks[-1].id, plan.learn)
+
+        self.step = 2
+        screening: dict[str, Any] = {}
+        if old := live.manifest.screening:
+            positive = [name for name in model.classes if name in (*old.positive, *refer)]
+            screening = {"positive": positive, "threshold": old.threshold}
+            screening |= {"aggregate": old.aggregate}
+        number = export(model, settings.bundle, update=True, stage=True, **screening)["version"]
+        del model
+        new = live.sibling(number)
+        lesson = self.store.save(lesson, version=number, checksum=new.manifest.digest, notes=notes)
+
+        self.step = 3
+        result = Bundle(new, settings.device).evaluate(
+            settings.reference,
+            against=Bundle(live, settings.device),
+            margin=settings.margin,
+            new_recall=settings.new_recall,
+            allow_missing=not lacking,
+            group_by=settings.group_by if old and old.aggregate else None,
+            **settings.reading,
+        )
+        if (verdict := standing_verdict(new)) is None:
+            raise BicrclError(f"{new}: the gate's verdict could not be recorded")
+        state = "passed" if verdict.passed else "failed"
+        self.store.save(lesson, state=state, outcome=outcome_of(result, verdict))
+
+    def _check_files(self, plan: Plan) -> None:
+        if not plan.size:
+            raise BicrclError("Nothing could be taught: reference images are kept for the check.")
+        if changed := [case.path for case in plan.learn if not self.inbox.is_unchanged(case.id)]:
+            raise BicrclError(f"{changed[0]} has just been changed or removed. Teach again.")
+
+    def _learn(self, model: Model, plan: Plan) -> None:
+        frame = self.settings.frame
+        if going := [case.sample(frame) for case in plan.corrected + plan.withdrawn]:
+            model.take_out(ImageSet(going, [ANY_LABEL] * len(going)))
+        if plan.learn:
+            table = Columns(image=[case.path for case in plan.learn])
+            table["label"] = [str(case.label) for case in plan.learn]
+            grouping: dict[str, Any] = {}
+            if len({case.patient for case in plan.learn} - {None}) > 1:
+                table["patient"] = [case.patient or case.id for case in plan.learn]
+                grouping = {"group_by": "patient", "holdout": 0}
+            # A person has looked at each image, and each name was checked when it was typed.
+            model.learn(table, frame=frame, masks="keep", literal_labels=True, **grouping)
+
+    def _reference_images(self) -> ImageSet:
+        model, settings = self.inbox.view.model, self.settings
+        dataset = read_dataset(settings.reference, **at_scale(settings.reading, model.tile_microns))
+        images = under_current_names(dataset.part("test"), model)
+        known_images(images, model.classes, dataset.path)
+        return images
+
+    def _lacking(self, reference: ImageSet) -> list[str]:
+        """The classes that must have reference images, and have none.
+
+        A class that was named on the page may have none yet. The user accepts that before it goes
+        live, which stands for --allow-missing.
+        """
+        named = {name for lesson in self.store.lessons() for name in lesson.new_classes}
+        classes = () if self.settings.allow_missing else self.versions.live.manifest.classes
+        return [name for name in classes if name not in {*named, *reference.classes}]
+
+    def _stop(self, lesson: Lesson, cause: str) -> None:
+        """It may have staged a version that is not on record yet, which `tidy` must find."""
+        if lesson.version is None and (run := self.versions.run_from(lesson)):
+            staged = [n for n, state in states(self.settings.bundle).items() if state == "staged"]
+            for version in map(self.versions.live.sibling, staged[-1:]):
+                if (found := version.sound_manifest) and run.is_source_of(found):
+                    lesson.version, lesson.checksum = version.number, found.digest
+        self.store.save(lesson, state="stopped", error=cause)
+
+    def _adopt_corrections(self, run: Holdings) -> None:
+        """Commands may have changed what the page taught. It must not teach that back."""
+        if self.store.was_given(run.checksum):
+            return
+        cases, labels, forgotten = self.store.cases, dict[str, str | None](), []
+        classes, steps = image_counts(run.tasks), label_changes(run.tasks)
+        for case in cases.values():
+            if case.label and case.label not in classes:
+                labels[case.id] = follow(case.label, steps) or case.label
+        taught = {pair for task in run.tasks for pair in self.store.taught(task.id).items()}
+        for case in cases.values():
+            if (case.id, case.label) in taught:
+                if (held := run.label(case.sample())) is None:
+                    forgotten.append(case)
+                else:
+                    labels[case.id] = None if held == RETIRED else held
+        self.store.reset({name: new for name, new in labels.items() if new != cases[name].label})
+        self.store.withdraw(forgotten)
+        self.store.note_given(run.checksum)
+
+
+@contextlib.contextmanager
+def _warnings() -> Iterator[list[str]]:
+    """Those that this thread logs, without the lists of files that may follow their first line."""
+    found, thread = list[str](), threading.get_ident()
+
+    def note(record: logging.LogRecord) -> bool:
+        if record.levelno >= logging.WARNING and record.thread == thread:
+            found.append(record.getMessage().partition("\n")[0].rstrip(":"))
+        return True
+
+    log.addFilter(note)
+    try:
+        yield found
+    finally:
+        log.removeFilter(note)
