@@ -165,7 +165,7 @@ def _grid(example: Case, **values: Any) -> str:
         abort(404)
     own = [example] * (example.label is None)
     names = desk.inbox.similar(example.id, GRID - len(own), but=desk.teacher.reference)
-    cases = own + [*filter(None, map(desk.inbox.case, names))]
+    cases = [*own, *filter(None, map(desk.inbox.case, names))]
     values = {"chosen": [case.id for case in own], "typed": example.label or ""} | values
     return _fill("similar", example=example, cases=cases, **values)
 
