@@ -16,7 +16,7 @@ CENTRE = 256  # images whose mean is taken as that of them all
 RECENT, VARIETY = 32, 3.0  # a case loses this much for being the same as one of the last so many
 ENOUGH = 30  # examples of a new class, after which the search for more of it ends
 PATIENCE = 40  # labels in a row without that class, after which it ends too
-EVIDENCE = 256  # the latest labels, from which the search learns
+EVIDENCE = 256  # the latest examples, and as many other labels, from which the search learns
 OTHER_CLASS, RIDGE = -0.1, 1.0  # the search's target for other classes, and its penalty
 DOUBT_IN_SEARCH = 0.5
 
@@ -28,7 +28,7 @@ class Pool:
 
     def __init__(self, classes: list[str], profile: Profile | None) -> None:
         self.classes, self.names, self.rows = classes, list[str](), dict[str, int]()
-        self._spread = profile.spread[:, None] if profile else np.float32(1)
+        self._spread = profile.spread[:, None] if profile else np.ones(1, np.float32)
         self._projection: np.ndarray | None = None
         self._first = np.zeros((0, WIDTH), np.float32)
         self._looks = np.zeros((0, WIDTH), np.float32)  # of length 1, from the centre
@@ -78,29 +78,47 @@ class Pool:
         """
         if not len(rows := self._rows_of(waiting)):
             return None
-        looks, answers = self._looks[: len(self)], self._answers[rows]
-        doubt = _standard(_ranks(-answers[:, :-1].max(1)) + _ranks(answers[:, -1]))
-        wanted, seen = sought(seen, self.classes), [pair for pair in seen if pair[0] in self.rows]
-        labelled = [pair for pair in seen if pair[1] is not None]
-        evidence = dict([pair for pair in labelled if pair[1] == wanted] + labelled[-EVIDENCE:])
-        if wanted in evidence.values():
-            known = looks[self._rows_of(evidence)]
-            targets = np.float32([1 if x == wanted else OTHER_CLASS for x in evidence.values()])
-            gram = known @ known.T + RIDGE * np.eye(len(known), dtype=np.float32)
-            likeness = looks @ (known.T @ np.linalg.solve(gram, targets))
-            use = _standard(likeness[rows]) + DOUBT_IN_SEARCH * doubt
-        elif seen:
-            recent = looks[self._rows_of(name for name, _ in seen[-RECENT:])]
-            use = doubt - VARIETY * (looks @ recent.T).max(1)[rows]
+        wanted, scored = sought(seen, self.classes), [pair for pair in seen if pair[0] in self.rows]
+        if wanted and any(label == wanted for _, label in scored):
+            use = self._search(self._evidence(wanted, scored), rows)
         else:
-            use = doubt
+            use = self._doubt(rows)
+            if recent := [self.rows[name] for name, _ in scored[-RECENT:]]:
+                use -= VARIETY * (self._looks[: len(self)] @ self._looks[recent].T).max(1)[rows]
         return self.names[rows[use.argmax()]]
 
-    def similar(self, name: str, waiting: Iterable[str], count: int) -> list[str]:
-        """Those of `waiting` that look most like it, the nearest first."""
-        rows = self._rows_of(other for other in waiting if other != name)
-        likeness = (self._looks[: len(self)] @ self._looks[self.rows[name]])[rows]
-        return [self.names[row] for row in rows[np.argsort(-likeness, kind="stable")[:count]]]
+    def similar(self, name: str, waiting: Iterable[str], seen: Seen, count: int) -> list[str]:
+        """Those of `waiting` that are likeliest to be of its class, the likeliest first.
+
+        Unless that is a class which the model knows, the images that it doubts are the likelier.
+        """
+        if not len(rows := self._rows_of(other for other in waiting if other != name)):
+            return []
+        label = dict(seen).get(name)
+        if label in self.classes:
+            use = (self._looks[: len(self)] @ self._looks[self.rows[name]])[rows]
+        else:
+            use = self._search({name: 1} if label is None else self._evidence(label, seen), rows)
+        return [self.names[row] for row in rows[np.argsort(-use, kind="stable")[:count]]]
+
+    def _doubt(self, rows: np.ndarray) -> np.ndarray:
+        """A low confidence and a high unfamiliarity count alike. In standard deviations."""
+        answers = self._answers[rows]
+        return _standard(_ranks(-answers[:, :-1].max(1)) + _ranks(answers[:, -1]))
+
+    def _evidence(self, wanted: str, seen: Seen) -> dict[str, float]:
+        labelled = [(name, label) for name, label in seen if label and name in self.rows]
+        examples = [name for name, label in labelled if label == wanted][-EVIDENCE:]
+        others = [name for name, label in labelled if label != wanted][-EVIDENCE:]
+        return dict.fromkeys(others, OTHER_CLASS) | dict.fromkeys(examples, 1)
+
+    def _search(self, targets: dict[str, float], rows: np.ndarray) -> np.ndarray:
+        """A ridge regression from these images' looks to their targets, with some doubt added."""
+        known = self._looks[self._rows_of(targets)]
+        gram = known @ known.T + RIDGE * np.eye(len(known), dtype=np.float32)
+        weights = known.T @ np.linalg.solve(gram, np.array([*targets.values()], np.float32))
+        likeness = (self._looks[: len(self)] @ weights)[rows]
+        return _standard(likeness) + DOUBT_IN_SEARCH * self._doubt(rows)
 
     def _rows_of(self, names: Iterable[str]) -> np.ndarray:
         return np.array([self.rows[name] for name in names if name in self.rows], np.int64)

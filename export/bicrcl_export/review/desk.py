@@ -79,7 +79,7 @@ class Desk:
             return "skipped" if case.skipped else "open"
         if held == case.label:
             return "taught"
-        if case.id in self.teacher.reference:
+        if case.id in self.inbox.reference:
             return "reference"
         return (
             "missing" if not self.inbox.present(case.id) else "to correct" if held else "to teach"
@@ -93,7 +93,7 @@ class Desk:
         rows = [
             {"image": case.path, "label": str(case.label), "patient": case.patient or ""}
             for case in cases
-            if case.id not in self.teacher.reference
+            if case.id not in self.inbox.reference
         ]
         if any(for_csv(cell) != cell for row in rows for cell in row.values()):
             return "".join(json.dumps(row) + "\n" for row in rows), ".jsonl"
@@ -121,6 +121,7 @@ def open_desk(settings: Settings) -> Iterator[Desk]:
         remove_abandoned(".*.partial", desk.versions.runs)
         desk.teacher.prepare()
         stack.callback(desk.inbox.close)
+        stack.callback(desk.teacher.wait)
         desk.inbox.start()
         threading.Thread(target=_scan_reference, args=[desk], daemon=True).start()
         yield desk

@@ -6,7 +6,7 @@ Nothing of this is written to disk: the features of single images reveal as much
 import random
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -55,6 +55,7 @@ class Inbox:
         self.unread = 0  # files that the live version has yet to score
         self.problem: str | None = None
         self.settled = threading.Event()  # every file that has a decision has been looked at
+        self.reference: frozenset[str] = frozenset()  # the gate's cases, never to be learnt
         self.paused: Callable[[], bool] = lambda: False
         self._files: dict[str, File] = {}
         self._present: dict[str, Case] = {}
@@ -69,6 +70,7 @@ class Inbox:
         self._stop.set()
         if self._thread.is_alive():
             self._thread.join()
+        self.settled.set()
 
     def follow(self) -> None:
         """Change to the bundle's live version, if that is another."""
@@ -95,28 +97,27 @@ class Inbox:
         return bool(case and file and file.stamp == stamp(Path(case.path)))
 
     def waiting(self) -> list[str]:
-        """The cases that have no decision."""
-        decided = self.store.cases
+        """The cases that need a decision."""
+        done = self.reference | {case.id for case in self.store.cases.values() if not case.is_open}
         with self._lock:
-            return [x for x in self._present if x not in decided or decided[x].is_open]
+            return [name for name in self._present if name not in done]
 
-    def next(self, but: Iterable[str] = ()) -> str | None:
+    def next(self) -> str | None:
         with self._lock:
-            left_out = set(but)
-            while name := self.view.pool.next(_without(self.waiting(), left_out), self._seen()):
-                if self.is_unchanged(name):
-                    break
-                left_out.add(name)
+            waiting, seen = self.waiting(), self._seen()
+            name = self.view.pool.next(waiting, seen)
+            if name and not self.is_unchanged(name):  # since the last look at the folders
+                name = self.view.pool.next(filter(self.is_unchanged, waiting), seen)
         return name
 
     def sought(self) -> str | None:
         return sought(self._seen(), self.view.model.classes)
 
-    def similar(self, name: str, count: int, but: Iterable[str] = ()) -> list[str]:
+    def similar(self, name: str, count: int) -> list[str]:
         if not (view := self.scoring(name)):
             return []
         with self._lock:
-            return view.pool.similar(name, _without(self.waiting(), set(but)), count)
+            return view.pool.similar(name, self.waiting(), self._seen(), count)
 
     def scoring(self, name: str) -> View | None:
         """A view that has scored it, without waiting for its turn. None if its file has gone."""
@@ -242,7 +243,3 @@ class Inbox:
             return groups_in_paths([str(sample)], rule)[0] or None
         except BicrclError:
             return None
-
-
-def _without(names: list[str], left_out: set[str]) -> list[str]:
-    return [name for name in names if name not in left_out] if left_out else names

@@ -33,7 +33,7 @@ def create_app(desk: Desk) -> Flask:
     app.jinja_options = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
     app.jinja_env.filters |= {"when": _when, "count_of": _count_of, "plain": for_terminal}
     app.jinja_env.filters |= {"file_name": lambda path: for_terminal(Path(path).name)}
-    app.jinja_env.globals |= {"STEPS": STEPS, "FEW_IMAGES": FEW_IMAGES, "summary": _summary}
+    app.jinja_env.globals |= {"STEPS": STEPS, "FEW_IMAGES": FEW_IMAGES}
     app.register_blueprint(pages)
     return app
 
@@ -81,8 +81,13 @@ def _go(page: str, **values: Any) -> Response:
 
 def _fill(template: str, **values: Any) -> str:
     desk, after = _desk(), _last_action()
-    shared = {"after": after, "action": desk.store.action(after), "classes": desk.classes()}
-    return render_template(f"{template}.html", **shared | {"alert": None} | values)
+    shared: dict[str, Any] = {
+        "after": after,
+        "action": desk.store.action(after),
+        "classes": desk.classes(),
+    }
+    shared |= {"alert": None, "now": values.get("now") or _summary()}
+    return render_template(f"{template}.html", **shared | values)
 
 
 @pages.after_app_request
@@ -107,11 +112,12 @@ def status() -> Page:
 
 @pages.get("/")
 def queue() -> Page:
-    desk = _desk()
-    if name := desk.inbox.next(but=desk.teacher.reference):
-        return _show(_case(name))
+    desk, now = _desk(), _summary()  # first, so that the page notices what arrives from here on
+    if name := desk.inbox.next():
+        return _show(_case(name), now=now)
     skipped = sum(case.skipped for case in desk.store.cases.values())
-    return _fill("empty", inbox=desk.inbox, skipped=skipped, decided=len(desk.store.cases))
+    reviewed = any(not case.is_open for case in desk.store.cases.values())
+    return _fill("empty", now=now, inbox=desk.inbox, skipped=skipped, decided=reviewed)
 
 
 @pages.get("/cases/<name>")
@@ -164,7 +170,7 @@ def _grid(example: Case, **values: Any) -> str:
     if example.is_withdrawn:
         abort(404)
     own = [example] * (example.label is None)
-    names = desk.inbox.similar(example.id, GRID - len(own), but=desk.teacher.reference)
+    names = desk.inbox.similar(example.id, GRID - len(own))
     cases = [*own, *filter(None, map(desk.inbox.case, names))]
     values = {"chosen": [case.id for case in own], "typed": example.label or ""} | values
     return _fill("similar", example=example, cases=cases, **values)
@@ -221,16 +227,17 @@ def unskip() -> Page:
 def teach() -> Page:
     desk = _desk()
     desk.inbox.settled.wait(2)
-    step, lessons, versions = desk.teacher.step, desk.store.lessons(), desk.versions
+    now, lessons, versions = _summary(), desk.store.lessons(), desk.versions
     lesson = lessons[-1] if lessons else None
     return _fill(
         "teach",
         plan=desk.teacher.plan(run := versions.live_run()),
         model=desk.inbox.view.model,
         known=image_counts(run.tasks),
-        step=step,
+        now=now,
+        step=now["step"],
         lesson=lesson,
-        standing=versions.standing(lesson) if lesson and step is None else None,
+        standing=now["standing"],
         run=lesson and versions.folder(lesson),
         leftovers=versions.leftovers(),
         settings=desk.settings,

@@ -34,7 +34,7 @@ from bicrcl_export.review.settings import Settings
 from bicrcl_export.review.store import Case, Conflict, Lesson, Store, now
 from bicrcl_export.review.versions import Versions
 
-STEPS = ("Reading the images", "Learning", "Making the new version", "Checking it")
+STEPS = ("Reading the images", "Learning", "Making a version", "Checking it")
 INTERRUPTED = "The page was stopped while it was teaching."
 
 
@@ -68,7 +68,6 @@ class Teacher:
     def __init__(self, settings: Settings, store: Store, inbox: Inbox, versions: Versions) -> None:
         self.settings, self.store, self.inbox, self.versions = settings, store, inbox, versions
         self.step: int | None = None  # in `STEPS`, while it teaches
-        self.reference: frozenset[str] = frozenset()  # the cases that must never be learnt
         self._thread: threading.Thread | None = None
 
     def prepare(self) -> None:
@@ -90,7 +89,7 @@ class Teacher:
 
     def scan_reference(self) -> ImageSet:
         images = read_whole(self._reference_images())
-        self.reference = frozenset(Case.of(sample, None).id for sample in images.samples)
+        self.inbox.reference = frozenset(Case.of(sample, None).id for sample in images.samples)
         return images
 
     def plan(self, run: Holdings, only_withdrawals: bool = False) -> Plan:
@@ -98,7 +97,7 @@ class Teacher:
         for case in () if only_withdrawals else self.store.cases.values():
             if case.label is None or (held := run.label(case.sample())) == case.label:
                 continue
-            if case.id in self.reference:
+            if case.id in self.inbox.reference:
                 plan.reference.append(case)
             elif found := self.inbox.present(case.id):
                 plan.learn.append(found)

@@ -7,12 +7,15 @@ const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], Arrow
 let onArrow = null;
 let leaving = false;
 
-// A second press while the first is on its way would decide on an image that nobody has seen.
-document.addEventListener("submit", (event) => {
-  if (event.target.method !== "post") return;
-  if (leaving) event.preventDefault();
+// While the next page is on its way, a second key or a reload must not take its place.
+function leave() {
   leaving = true;
+  setTimeout(() => (leaving = false), 10000); // the user may have stopped it
+}
+document.addEventListener("submit", (event) => {
+  if (event.target.method === "post") leaving ? event.preventDefault() : leave();
 });
+window.addEventListener("beforeunload", leave);
 window.addEventListener("pageshow", () => (leaving = false));
 
 function keys() {
