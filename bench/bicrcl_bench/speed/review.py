@@ -75,7 +75,18 @@ def measure_page(
         truth = _link(incoming, folder / "incoming")
         for label in reference.classes:
             _link(reference.of([label]), folder / "reference" / label)
-        words = ["bundle", "incoming", "--run", "run", "--reference", "reference", "--work", "work", "--port", "0"]
+        words = [
+            "bundle",
+            "incoming",
+            "--run",
+            "run",
+            "--reference",
+            "reference",
+            "--work",
+            "work",
+            "--port",
+            "0",
+        ]
         command = [sys.executable, "-c", "from bicrcl_export.cli.review import app; app()", *words]
         log.info("Starting the page with %d incoming images", len(incoming))
         start = time.perf_counter()

@@ -181,7 +181,7 @@ class Inbox:
 
     def _unread(self) -> tuple[list[str], list[str]]:
         """Those with a decision; and the others, shuffled so that the first are a fair sample."""
-        stamps, problems = {}, []
+        stamps, problems = dict[str, object](), list[str]()
         for source in self.settings.sources:
             try:
                 paths = files_under(source) if source.is_dir() else [str(source)]

@@ -290,6 +290,7 @@ def labels() -> Page:
         "labels",
         rows=[(c, desk.status(c, run), desk.inbox.is_unchanged(c.id)) for c in shown],
         total=len(cases),
+        missing=sum(not desk.inbox.present(c.id) for c in desk.store.cases.values() if c.label),
         page=page,
         last_page=-(-len(cases) // ROWS),
         query=query,

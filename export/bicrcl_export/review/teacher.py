@@ -221,8 +221,10 @@ class Teacher:
         live, which stands for --allow-missing.
         """
         named = {name for lesson in self.store.lessons() for name in lesson.new_classes}
-        classes = () if self.settings.allow_missing else self.versions.live.manifest.classes
-        return [name for name in classes if name not in {*named, *reference.classes}]
+        live = self.versions.live.manifest
+        renamed = (follow(name, label_changes(live.tasks)) for name in named)
+        excused = {*named, *renamed, *reference.classes}
+        return [] if self.settings.allow_missing else [x for x in live.classes if x not in excused]
 
     def _stop(self, lesson: Lesson, cause: str) -> None:
         """It may have staged a version that is not on record yet, which `tidy` must find."""

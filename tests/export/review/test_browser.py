@@ -45,7 +45,7 @@ AUDIT = """() => {
     if (node.matches("img:not([alt])")) faults.push(node);
     if (node.matches("a, button, select, summary, input:not(#grid input)")) {
       const before = document.activeElement;
-      node.focus({ focusVisible: true, preventScroll: true });
+      node.blur(), node.focus({ focusVisible: true, preventScroll: true });
       const { outlineStyle, outlineColor } = getComputedStyle(node);
       if (outlineStyle === "none" || contrast(outlineColor, behind(node.parentElement)) < 3) faults.push(node);
       node.blur(), before.focus({ preventScroll: true });
@@ -274,6 +274,7 @@ def test_a_clinician_rolls_back_corrects_a_label_and_withdraws_a_patient(opened,
     expect(page.locator("#version-3")).to_contain_text("Deleted")
 
 
+@pytest.mark.slow
 @needs_triton
 def test_a_running_server_follows_the_page(opened, clinic):
     desk, tab = opened

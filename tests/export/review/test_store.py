@@ -34,7 +34,8 @@ def test_undo_retraces_every_step_even_after_a_restart(steps):
                 states.append(before)
         cases = store.cases
         store.close()
-        assert (store := Store(file)).cases == cases
+        store = Store(file)
+        assert store.cases == cases
         for before in reversed(states):
             store.undo(action := store.action(last))
             assert state(store) == before and store.action(last) is None

@@ -42,7 +42,7 @@ def text(desk, path):
 def test_a_lesson_is_what_the_command_makes_of_the_exported_table(desk, clinic, tmp_path):
     before = contents(clinic.run), contents(clinic.sources[0])
     desk.store.decide(waiting(desk, NEW), NEW)
-    desk.store.decide(waiting(desk, "_ant_")[:3], "ant")
+    action = desk.store.decide(waiting(desk, "_ant_")[:3], "ant")
     desk.versions.promote(teach(desk))
     (table := tmp_path / "labels.csv").write_text(desk.table()[0], "utf-8", newline="")
     options = {"from_run": clinic.run, "group_by": "patient", "holdout": 0, "device": "cpu"}
@@ -55,7 +55,7 @@ def test_a_lesson_is_what_the_command_makes_of_the_exported_table(desk, clinic, 
     with pytest.raises(Conflict, match="nothing new"):
         teach(desk)
     with pytest.raises(Conflict, match="too late"):
-        desk.undo(1)
+        desk.undo(action)
 
 
 def test_a_version_cannot_go_live_once_what_it_learnt_has_changed(desk, clinic):
