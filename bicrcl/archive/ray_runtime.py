@@ -27,8 +27,12 @@ PRIVATE = {
     # In spite of its name, this keeps a node on the loopback address on any system.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
-# Other users of this machine can reach a loopback port, and Ray runs whatever it is sent.
-TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+OWN_CLUSTER = {
+    # Other users of this machine can reach a loopback port, and Ray runs whatever it is sent.
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    "RAY_worker_niceness": "0",  # or on a busy machine the workers would hardly run
+}
 STORE_BYTES = 256 * 2**20  # for paths and rows; Ray would set aside a third of the memory
 LONGEST_FOLDER = 16  # letters: Ray's sockets lie below it, and a socket's path is short
 
@@ -66,7 +70,7 @@ def node_options(cpus: int, model_bytes: int = 0) -> Iterator[tuple[dict[str, An
 def connected(address: str, model_bytes: int) -> Iterator[Any]:
     with ExitStack() as stack:
         if address == LOCAL:
-            stack.enter_context(patch.dict(os.environ, TOKEN))
+            stack.enter_context(patch.dict(os.environ, OWN_CLUSTER))
         # Its core would print warnings that a user can do nothing about.
         stack.enter_context(
             patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ})

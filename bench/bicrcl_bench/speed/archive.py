@@ -86,29 +86,38 @@ def measure_archive(
 
 
 def as_text(report: dict[str, Any]) -> str:
-    rows = [["job", "images", "s", "× first", "images/s", "% of batch", "first rows, s"]]
-    rows[0] += ["MB", "rows"]
+    titles = ["s", "× first job", "% of batch rate", "first rows, s", "then images/s", "MB"]
+    rows = [["job", "images", *titles, "rows"]]
     for job in report["jobs"]:
-        cells = [job["job"], f"{job['images']:,}", *["-"] * 6]
+        figures = ["-"] * len(titles)
         if seconds := job.get("seconds"):
-            rate, ratio = job["images"] / seconds, seconds / report["jobs"][0]["seconds"]
-            cells[2:6] = (
-                f"{seconds:.1f}",
-                f"{ratio:.2f}",
-                f"{rate:.0f}",
-                number(100 * rate / report["batch_rate"], 0),
-            )
-            cells[6:] = number(job["first_rows_seconds"], 1), f"{job['peak_bytes'] / 1e6:.0f}"
+            figures = [
+                number(seconds, 1),
+                number(seconds / report["jobs"][0]["seconds"]),
+                number(100 * job["images"] / seconds / report["batch_rate"], 0),
+                number(job["first_rows_seconds"], 1),
+                number(job["later_rate"], 0),
+                number(job["peak_bytes"] / 1e6, 0),
+            ]
         gap = job.get("difference")
         same = "one each" if gap is None else f"within {gap:.0e}" if gap else "identical"
-        rows.append([*cells, same if job["same_rows"] else "WRONG"])
+        verdict = same if job["same_rows"] else "WRONG"
+        rows.append([job["job"], f"{job['images']:,}", *figures, verdict])
     batch = f"{report['batch_rate']:.0f} images/s in batches of {BATCH}, as `latency` times them"
     return "\n".join([table(rows), f"{report['hardware']}: {batch}"])
 
 
 def _timing(name: str, job: Job, images: int) -> Row:
-    figures = {"first_rows_seconds": job.first_rows, "peak_bytes": job.peak_bytes}
-    return {"job": name, "images": images, "seconds": job.seconds, **figures}
+    """The memory is the peak of the command and its children together."""
+    later, first = images - job.first_count, job.first_rows
+    return {
+        "job": name,
+        "images": images,
+        "seconds": job.seconds,
+        "first_rows_seconds": first,
+        "later_rate": later / (job.seconds - first) if first and later else None,
+        "peak_bytes": job.peak_bytes,
+    }
 
 
 def _batch_seconds(model: Any, files: list[str]) -> float:

@@ -16,7 +16,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bicrcl.archive.ray_runtime import TOKEN, node_options, privately
+from bicrcl.archive.ray_runtime import OWN_CLUSTER, node_options, privately
 from bicrcl.errors import CheckFailed
 
 COMMAND = [sys.executable, "-P", "-c", "from bicrcl.cli.predict import app; app()"]
@@ -31,7 +31,8 @@ class Job:
         self.out, self._log = out, tempfile.TemporaryFile()  # noqa: SIM115
         self._start, self._parts = time.perf_counter(), self.parts()
         self.seconds, self.peak_bytes = 0.0, 0
-        self.first_rows: float | None = None
+        self.first_rows: float | None = None  # seconds until then
+        self.first_count = 0
         words = [*COMMAND, *map(str, arguments), "--out", str(out)]
         self.process = psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=self._log)
 
@@ -54,7 +55,10 @@ class Job:
                 family = [self.process, *self.process.children()]
                 self.peak_bytes = max(self.peak_bytes, sum(p.memory_info().rss for p in family))
             if self.first_rows is None and self.parts() > self._parts:
-                self.first_rows = self.seconds
+                self.first_rows, self.first_count = (
+                    time.perf_counter() - self._start,
+                    rows_in(self.out),
+                )
             with contextlib.suppress(psutil.TimeoutExpired):
                 self.process.wait(0.05 if self.first_rows is None else 0.25)
             self.seconds = time.perf_counter() - self._start
@@ -103,10 +107,13 @@ def filled(folder: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def cluster_here(nodes: int, cores: int) -> Iterator[Any]:
     """A real Ray cluster on the loopback address, whose nodes have that many `cores` each."""
-    with patch.dict(os.environ, TOKEN), privately(), node_options(cores, MODEL_BYTES) as made:
+    with patch.dict(os.environ, OWN_CLUSTER), privately(), node_options(cores, MODEL_BYTES) as made:
         from ray.cluster_utils import Cluster
 
         options, folder = made
+        # It notes its address there, which must not replace that of a cluster of the user's.
+        os.environ["RAY_TMPDIR"] = folder
+        Path(folder, "ray").mkdir()
         cluster = Cluster()
         try:
             for _ in range(nodes):
