@@ -3,8 +3,14 @@
 Importing this package does not import PyTorch, and neither does loading a bundle.
 """
 
+import os
+
 from bicrcl.api import label_archive, load, train
 from bicrcl.errors import BicrclError
 from bicrcl.version import __version__ as __version__
+
+# ONNX Runtime reports to its makers from the moment that it is imported, unless this is set by
+# then. Its own call for that comes too late. Child processes inherit it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 __all__ = ["BicrclError", "label_archive", "load", "train"]

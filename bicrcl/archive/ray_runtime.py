@@ -71,10 +71,6 @@ def connected(address: str, model_bytes: int) -> Iterator[Any]:
     with ExitStack() as stack:
         if address == LOCAL:
             stack.enter_context(patch.dict(os.environ, OWN_CLUSTER))
-        # Its core would print warnings that a user can do nothing about.
-        stack.enter_context(
-            patch.dict(os.environ, {"RAY_BACKEND_LOG_LEVEL": "fatal", **os.environ})
-        )
         ray = stack.enter_context(privately())
         if ray.is_initialized():
             if address != "auto":
