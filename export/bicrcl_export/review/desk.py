@@ -123,7 +123,8 @@ def open_desk(settings: Settings) -> Iterator[Desk]:
         stack.callback(desk.inbox.close)
         stack.callback(desk.teacher.wait)
         desk.inbox.start()
-        threading.Thread(target=_scan_reference, args=[desk], daemon=True).start()
+        (scanning := threading.Thread(target=_scan_reference, args=[desk], daemon=True)).start()
+        stack.callback(scanning.join)
         yield desk
 
 

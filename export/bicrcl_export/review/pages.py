@@ -279,10 +279,14 @@ def rollback(live: int, target: int) -> Page:
 def labels() -> Page:
     desk, query = _desk(), request.args.get("q", "").strip()
     only, page = request.args.get("class"), max(request.args.get("page", 1, int), 1)
+    version = request.args.get("version", type=int)
+    tasks = [lesson.task for lesson in desk.store.lessons() if lesson.version == version]
+    taught = {name for task in tasks for name in desk.store.taught(task)}
     cases = [
         case
         for case in reversed(desk.store.cases.values())
         if not case.is_open and (not only or case.label == only)
+        if version is None or case.id in taught
         if query.casefold() in f"{Path(case.path).name}\n{case.patient or ''}".casefold()
     ]
     run, shown = desk.versions.run_of(desk.versions.live), cases[(page - 1) * ROWS : page * ROWS]
@@ -295,6 +299,7 @@ def labels() -> Page:
         last_page=-(-len(cases) // ROWS),
         query=query,
         only=only,
+        version=version,
         patients=desk.store.withdrawn_patients(),
     )
 

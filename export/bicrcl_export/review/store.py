@@ -93,6 +93,7 @@ class Lesson:
     new_classes: list[str] = field(default_factory=list)
     corrected: int = 0  # those of them that had been learnt under another label
     withdrawn: int = 0
+    task: str = ""  # the id of the one that learnt its images
     version: int | None = None
     checksum: str | None = None  # of that version
     outcome: dict[str, Any] = field(default_factory=dict)

@@ -159,7 +159,8 @@ class Teacher:
             self._learn(model, plan)
         model.save(self.versions.folder(lesson))
         if plan.learn:
-            self.store.note_taught(model.tasks[-1].id, plan.learn)
+            lesson.task = model.tasks[-1].id
+            self.store.note_taught(lesson.task, plan.learn)
 
         self.step = 2
         screening: dict[str, Any] = {}

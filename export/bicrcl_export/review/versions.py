@@ -49,7 +49,7 @@ class Versions:
         if (manifest := version.sound_manifest) is None:
             return None
         lessons = self.store.lessons()[::-1]
-        own = [lesson for lesson in lessons if self.version_of(lesson, version) == version]
+        own = [x for x in lessons if (x.version, x.checksum) == (version.number, manifest.digest)]
         if not own and self.given.is_source_of(manifest):
             return self.given
         runs = filter(None, map(self.run_from, own or lessons))
@@ -162,30 +162,36 @@ class Versions:
         forgotten = live_run is not None and not self.withdrawn_in(live_run)
         for lesson in lessons:
             run, version = self.run_from(lesson), self.version_of(lesson, live)
-            if run is None or run is live_run or version == live:
+            if run is None or (live_run and run.run == live_run.run):
                 continue
-            spent = lesson.state == "stopped" or lesson is not lessons[-1]
+            withdrawn, stopped = bool(self.withdrawn_in(run)), lesson.state == "stopped"
             if version and states[version.number] == "staged":
-                going = spent or bool(self.withdrawn_in(run))
+                going = withdrawn or stopped or lesson is not lessons[-1]
             else:
-                going = lesson.state == "stopped" or (forgotten and bool(self.withdrawn_in(run)))
+                going = (withdrawn and forgotten) or (stopped and not version)
             try:
                 if going and version:
                     releases.discard(self.bundle, [version.number])
-                if going and run.run.resolve() != self.given.run.resolve():
+                if going and not self._is_needed(run):
                     shutil.rmtree(run.run)
             except (BicrclError, OSError) as error:
-                log.warning("version %s is not deleted yet: %s", lesson.version, error)
+                log.warning("%s is not deleted yet: %s", version or run.run, error)
+
+    def _is_needed(self, run: Holdings) -> bool:
+        """It may be the given run, or a command may have exported it again."""
+        sources = filter(None, [self.given, *map(self.run_of, self.live.siblings())])
+        return run.run.resolve() in {source.run.resolve() for source in sources}
 
     def leftovers(self) -> list[str]:
-        """What still holds withdrawn images though the live version does not, and is not ours."""
+        """What may still hold withdrawn images, once the live version does not."""
         run = self.run_of(live := self.live)
-        if run is None or self.withdrawn_in(run) or not self.withdrawn_in(self.given):
+        if run is None or self.withdrawn_in(run):
             return []
-        made = {self.version_of(lesson, live) for lesson in self.store.lessons()}
-        others = [v for v in live.siblings() if v != live and v not in made]
-        holding = [v for v in others if self.withdrawn_in(self.run_of(v) or self.given)]
-        return [*map(str, holding), *[str(self.given.run)] * self.given.run.exists()]
+        if not any(case.is_withdrawn for case in self.store.cases.values()):
+            return []
+        holding = [v for v in live.siblings() if self.withdrawn_in(self.run_of(v) or self.given)]
+        given = self.given.run.exists() and bool(self.withdrawn_in(self.given))
+        return [*map(str, holding), *[str(self.given.run)] * given]
 
     def history(self) -> list[dict[str, Any]]:
         """Each version that the bundle has or the page made, the newest first."""

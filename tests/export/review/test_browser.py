@@ -242,6 +242,7 @@ def test_a_clinician_rolls_back_corrects_a_label_and_withdraws_a_patient(opened,
     page = tab.page
     desk.store.decide(waiting(desk, NEW) + waiting(desk, "P11_cat"), NEW)
     desk.versions.promote(teach(desk))
+    desk.store.decide(waiting(desk, "P5_bee"), None)
     tab.click("History")
     tab.sees("It learnt 13 images")
     page.get_by_text("Roll back to this version").click()
@@ -253,7 +254,9 @@ def test_a_clinician_rolls_back_corrects_a_label_and_withdraws_a_patient(opened,
     assert bicrcl_export.list_versions(clinic.bundle)[0]["forced"]
 
     go_live(tab, 3)
-    tab.click("Labels")
+    tab.click("History")
+    tab.click("See the images of version 3")
+    expect(page.locator("tbody tr")).to_have_count(13)
     tab.click("Change P11_cat")
     tab.type_label("cat")
     tab.sees("Change not taught yet")

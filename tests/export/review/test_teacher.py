@@ -76,6 +76,18 @@ def test_a_version_cannot_go_live_once_what_it_learnt_has_changed(desk, clinic):
     assert teach(desk).version == 3  # a number is never used twice
 
 
+def test_a_run_that_a_command_has_exported_again_is_not_deleted(desk, clinic):
+    desk.store.decide(waiting(desk, NEW), NEW)
+    run = desk.versions.folder(teach(desk))
+    bicrcl_export.export(run, clinic.bundle, update=True, stage=True)
+    desk.store.decide(waiting(desk, "_ant_")[:2], "ant")
+    teach(desk)
+    assert numbers(clinic) == [1, 3, 4]
+    bicrcl_export.promote(clinic.bundle, 3)
+    assert desk.teacher.plan(desk.versions.live_run()).counts == {"ant": 2}
+    assert desk.versions.standing(desk.store.lessons()[-1]) == "outdated"
+
+
 def test_a_withdrawal_reaches_the_given_run_and_no_rollback_undoes_it(clinic):
     old = clinic.work.parent / "old"
     (old / "ant" / "train000.png").rename(learnt_file := clinic.sources[0] / "P7_learnt.png")
