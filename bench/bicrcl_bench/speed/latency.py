@@ -19,9 +19,11 @@ from bicrcl_bench.speed import hardware
 from bicrcl_bench.speed.discovery import EAGER, discover_engines
 from bicrcl_bench.speed.engines import Engine
 from bicrcl_bench.speed.samples import bench_folder
+from bicrcl_bench.speed.steps import step_times
 from bicrcl_bench.speed.workers import Worker, peak_memory, timed, timed_from_pixels
 
 SETTLE_SECONDS = 0.1  # idle threads spin for a while, and would slow the next engine
+PROFILED = 32  # images, one at a time
 BATCH_SIZES = {"cpu": (1, 8), "cuda": (1, 8, 32, 64)}
 
 
@@ -95,7 +97,7 @@ def time_engines(
         "peak_operations_per_second": {" ".join(kind): peak for kind, peak in peaks.items()},
         "timed": "pixels to probabilities" if decoded else "file to label",
         "rounds": rounds,
-        "engines": [warm.summary(scored) for warm in warmed if warm.engine.name in engines],
+        "engines": [warm.summary(scored, files) for warm in warmed if warm.engine.name in engines],
         "results": results,
         "skipped": failed,
     }
@@ -121,7 +123,7 @@ class WarmEngine:
             self.worker.ask(timed, next(_batches(files, size)))
         self.gpu_bytes = free - _free_gpu_memory(engine.device) if free else None
 
-    def summary(self, scored: ImageSet | None) -> dict[str, Any]:
+    def summary(self, scored: ImageSet | None, files: Sequence[Any]) -> dict[str, Any]:
         engine = self.engine
         row = {
             "engine": engine.name,
@@ -129,6 +131,7 @@ class WarmEngine:
             "start_seconds": self.start_seconds,
             "peak_memory_bytes": self.worker.ask(peak_memory),
             "gpu_memory_bytes": self.gpu_bytes,
+            "step_ms": self.worker.ask(step_times, files[:PROFILED]),
             **engine.details,
         }
         scores: dict[str, Any] = {}

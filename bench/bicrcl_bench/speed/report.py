@@ -5,6 +5,7 @@ from typing import Any
 
 from bicrcl.utils.formatting import number, table
 from bicrcl.utils.storage import write_json
+from bicrcl_bench.speed.steps import STEPS
 
 FIGURES = ("p50_ms", "p95_ms", "p99_ms", "images_per_second", "speedup")
 
@@ -30,6 +31,11 @@ def as_text(report: dict[str, Any]) -> str:
         ]
         for row in report["engines"]
     ]
+    steps = [
+        [row["engine"], *map(number, row["step_ms"].values())]
+        for row in report["engines"]
+        if row["step_ms"]
+    ]
     titles = ["p50 ms", "p95 ms", "p99 ms", "images/s", "× eager", "of peak", "radical"]
     peaks = report["peak_operations_per_second"]
     return "\n".join(
@@ -43,6 +49,7 @@ def as_text(report: dict[str, Any]) -> str:
                 ]
             ),
             "",
+            *([table([["ms for one image", *STEPS], *steps]), ""] if steps else []),
             *_verdicts(report),
             f"Timed from {report['timed']}, on {report['hardware']}",
             "Matrix-product peak, in billions of operations a second: "

@@ -4,6 +4,7 @@ from dataclasses import replace
 import onnx
 import pytest
 
+import bicrcl
 from bicrcl.config import PRESETS
 from bicrcl.data.datasets import read_dataset
 from bicrcl.errors import BicrclError
@@ -11,6 +12,7 @@ from bicrcl.evaluation.scoring import evaluate
 from bicrcl_bench.speed import latency, resnet_peer
 from bicrcl_bench.speed.discovery import EAGER
 from bicrcl_bench.speed.engines import Baseline
+from bicrcl_bench.speed.steps import step_times
 from support import command, json_lines
 
 
@@ -89,3 +91,10 @@ def test_engines_take_turns_and_rare_slow_rounds_count(monkeypatch):
     figures = [row[key] for key in ("speedup", "images_per_second", "p50_ms", "radical_share")]
     assert figures == pytest.approx([2, 2, 1000, 0.25])
     assert ["".join(batch) for batch in calls] == ["abcd", "abcd", "eabc", "eabc", "deab", "deab"]
+
+
+def test_a_bundles_steps_are_timed_and_it_is_left_as_it_was(bundle, files):
+    engine = bicrcl.load(bundle)
+    graphs, found = engine.graphs, step_times(engine, files[:3])
+    assert list(found) == ["decode", "encoder", "heads", "fusion", "rest"]
+    assert found["encoder"] > 0 < found["decode"] and engine.graphs is graphs
