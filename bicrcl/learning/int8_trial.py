@@ -40,7 +40,7 @@ def measure_rounding(
             shifts, slopes = margin_shifts(network, layers, torch.tensor(pixels).to(network.device))
         steepness += float(slopes.square().sum())
         for name, shift in shifts.items():
-            squares[name] += float(shift.square().sum())
+            squares[name.partition("/")[0]] += float(shift.square().sum())
     variances = {name: square / steepness for name, square in squares.items()}
     return RoundingNoise(variances, (steepness / sum(map(len, passes))) ** 0.5)
 
@@ -73,6 +73,6 @@ def margin_shifts(
     shifts = {}
     for name, by_token in zip(weights, (t.flatten(1).float() for t in found), strict=True):
         if encoder.has_class_token and name.startswith("blocks.") and by_token.shape[1] > 1:
-            shifts[name + CLASS_ROW], by_token = by_token[:, 0], by_token[:, 1:]
+            shifts[f"{CLASS_ROW}/{name}"], by_token = by_token[:, 0], by_token[:, 1:]
         shifts[name] = by_token.sum(1)
     return shifts, (slopes[:, 0] * network.heads.spread).norm(dim=1)

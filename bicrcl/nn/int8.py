@@ -16,7 +16,7 @@ from bicrcl.nn.rounding import cpu_reach, round_filters, round_weights
 BELOW_ZERO = 32  # of a token's 255 steps, those left for GELU's small negative values
 
 
-CLASS_ROW = ":class token"  # after a layer's name: its work for that token alone
+CLASS_ROW = "class token"  # among the layers' names: every layer's work for that one token
 
 
 def in_int8(encoder: Encoder, ranges: Ranges, float_layers: Collection[str]) -> Encoder:
@@ -24,7 +24,7 @@ def in_int8(encoder: Encoder, ranges: Ranges, float_layers: Collection[str]) -> 
     rounded = encoder.sharing_copy()
     for name, layer in integer_layers(encoder, ranges):
         if name not in float_layers:
-            if name + CLASS_ROW in float_layers:
+            if CLASS_ROW in float_layers and isinstance(layer, FixedLinear | AfterGeluLinear):
                 layer = ClassTokenApart(layer, rounded.get_submodule(name))
             rounded.set_submodule(name, layer)
     return rounded

@@ -18,7 +18,7 @@ MOST_FLOAT = 0.75  # of the work. Beyond that, fp32 is about as fast, and exact
 
 
 class Int8Plan(NamedTuple):
-    float_layers: list[str]  # by their names in the encoder; with CLASS_ROW, for that token alone
+    float_layers: list[str]  # by their names in the encoder, or CLASS_ROW
     float_share: float  # of the linear layers' work
     variance: float  # that the other layers add to each standardised feature
     same_labels: float | None  # the percentage that is expected, if the run measured it
@@ -50,7 +50,7 @@ def plan_int8(
     work = {name: _work(encoder, name) for name in variances}
 
     def plan(floats: set[str]) -> Int8Plan:
-        left = sum(v for n, v in variances.items() if not {n, n.removesuffix(CLASS_ROW)} & floats)
+        left = sum(variance for name, variance in variances.items() if name not in floats)
         share = sum(work[name] for name in floats) / sum(work.values())
         return Int8Plan(sorted(floats), share, left, expected_same_labels(state, left))
 
@@ -76,12 +76,16 @@ def expected_same_labels(state: RunState, variance: float) -> float:
 
 def _work(encoder: Encoder, name: str) -> int:
     """Its multiplications for one image."""
-    layer = encoder.get_submodule(name.removesuffix(CLASS_ROW))
-    weights = sum(weight.numel() for weight in layer.parameters())
+    if name == CLASS_ROW:
+        layers = (
+            layer for b in encoder.blocks if b.keeps_patches for _, layer in b.linear_layers()
+        )
+        return ONE_TOKEN * sum(layer.weight.numel() for layer in layers)
+    weights = sum(weight.numel() for weight in encoder.get_submodule(name).parameters())
     tokens = encoder.stem.patches.embed.num_patches
     if name.startswith("blocks."):
         _, index, half, _ = name.split(".")
-        if name.endswith(CLASS_ROW) or not encoder.blocks[int(index)].keeps_patches:
+        if not encoder.blocks[int(index)].keeps_patches:
             return ONE_TOKEN * weights
         if (last := int(index) - (half == "attn")) >= 0:  # a block pools between its halves
             tokens = len(encoder.blocks[last].grid.tokens)

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -37,13 +38,13 @@ def test_one_backward_pass_tells_what_rounding_each_layer_does(model, files):
         return network.heads(encoder(pixels, learner), learner)[0][:, 0]
 
     exact = logits(network.encoder)
-    assert sum(name.endswith(CLASS_ROW) for name in shifts) == 8
-    for name in [name for name in shifts if not name.endswith(CLASS_ROW)]:
-        for rounded in ({name}, {name, name + CLASS_ROW} & shifts.keys()):
-            moved = logits(in_int8(network.encoder, ranges, shifts.keys() - rounded)) - exact
-            first, second = moved.gather(1, exact.topk(2).indices).T
-            expected = sum(shifts[part] for part in rounded)
-            assert (first - second - expected).norm() < 0.25 * expected.norm(), rounded
+    layers = {name for name in shifts if not name.startswith(CLASS_ROW)}
+    assert len(shifts) - len(layers) == 8
+    for name, apart in product(sorted(layers), (set(), {CLASS_ROW})):
+        moved = logits(in_int8(network.encoder, ranges, layers - {name} | apart)) - exact
+        first, second = moved.gather(1, exact.topk(2).indices).T
+        expected = shifts[name] + (0 if apart else shifts.get(f"{CLASS_ROW}/{name}", 0))
+        assert (first - second - expected).norm() < 0.25 * expected.norm(), name
 
 
 def test_the_expected_share_is_that_of_noisy_labels():
@@ -67,17 +68,15 @@ def test_a_plan_keeps_enough_labels_and_no_layer_stays_float_for_nothing(model, 
     assert plan.same_labels >= wanted
     assert plan_int8(model.network.encoder, state, wanted - 1e-9, plan.float_layers) == plan
     for name in plan.float_layers:
-        freed = [n for n in (name, name + CLASS_ROW) if n == name or n not in plan.float_layers]
-        more = sum(variances.get(n, 0) for n in freed)
-        assert expected_same_labels(state, plan.variance + more) < wanted
+        assert expected_same_labels(state, plan.variance + variances[name]) < wanted
 
 
 def test_only_the_noisy_layers_stay_float(run, files, tmp_path):
     model, noisy = bicrcl.load(run, device="cpu"), ["blocks.0.attn.qkv", "blocks.2.mlp.fc1"]
-    noisy.insert(1, "blocks.1.mlp.fc2" + CLASS_ROW)
+    noisy.append(CLASS_ROW)
     quiet = dict.fromkeys(model.state.rounding.variances, 1e-12)
     model.state.rounding = replace(model.state.rounding, variances=quiet | dict.fromkeys(noisy, 99))
-    for name in noisy[::2]:  # rounded, they would give nonsense
+    for name in noisy[:2]:  # rounded, they would give nonsense
         model.state.ranges[name.removeprefix("blocks.")][2] = 3000
     made = export(model, tmp_path / "bundle", device="cpu", learners="both")
     assert (made["precision"], made["check"]["int8"]["float_layers"]) == ("int8", noisy)
