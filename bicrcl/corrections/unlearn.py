@@ -70,17 +70,18 @@ def forget(
 
 
 def _problems(state: RunState, images: ImageSet, causes: dict[int, str]) -> list[str]:
-    """Of a whole slide only some tiles were learnt, so it is enough that one of them was."""
-    problems, slides = [], dict[object, set[str | None]]()
+    """Not every tile of a whole slide was learnt, nor a stack's blank frames. Some part must be."""
+    problems, wholes = [], dict[object, bool]()
     for at, learnt in enumerate(look_up(state, images.samples)):
         sample = images.samples[at]
-        if sample.slide and images.labels[at] == ANY_LABEL:
-            slides.setdefault(sample.slide, set()).update(learnt.values())
-            if not learnt:
-                continue
-        problems += [f"{sample}: {causes[at]}"] if at in causes else []
-    unknown = "none of its tiles was learnt at this scale, or they are forgotten already"
-    return problems + [f"{slide}: {unknown}" for slide, names in slides.items() if not names]
+        whole = sample.slide or str(sample)
+        wholes[whole] = wholes.get(whole, False) or bool(learnt)
+        optional = sample.blank or (sample.slide and images.labels[at] == ANY_LABEL)
+        if at in causes and (learnt or not optional):
+            problems.append(f"{sample}: {causes[at]}")
+            wholes[whole] = True
+    unknown = "no part of it was learnt, at this scale, or it is forgotten already"
+    return problems + [f"{whole}: {unknown}" for whole, known in wholes.items() if not known]
 
 
 def _fed(

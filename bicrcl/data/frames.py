@@ -9,6 +9,7 @@ from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError
 from bicrcl.images import SUFFIXES, ImageError, NoPicture, frame_count
 from bicrcl.utils.iterators import map_ahead
+from bicrcl.utils.progress import log
 
 NOT_DICOM = SUFFIXES - {".dcm", ".dicom"}
 
@@ -44,6 +45,13 @@ def every_frame(images: ImageSet) -> ImageSet:
     ]
     rows = (row for row, count in enumerate(counts) for _ in range(count))
     return replace(grouped.take(rows), samples=samples)
+
+
+def without_blank_frames(images: ImageSet) -> ImageSet:
+    """Of scanned images. Stacks of every class may be padded with the same black frame."""
+    if count := sum(sample.blank for sample in images.samples):
+        log.info("Leaving out %d frames that are all one colour", count)
+    return images.take(row for row, sample in enumerate(images.samples) if not sample.blank)
 
 
 def may_be_dicom(sample: Sample) -> bool:

@@ -77,10 +77,20 @@ def image_of(sample: ImageLike | Sample, side: int = TILE_SIDE) -> tuple[ImageLi
 def _try_decode(sample: ImageLike | Sample, size: int, resize: str, warn: bool) -> Decoded:
     try:
         image, frame = image_of(sample, size)
-        pixels = decode(image, size, resize, partial(_warn, sample) if warn else None, frame)
+        if isinstance(sample, Sample) and sample.slide:
+            pixels = _resized(cast(np.ndarray, image), size, resize)
+        else:
+            pixels = decode(image, size, resize, partial(_warn, sample) if warn else None, frame)
         return moved(pixels, sample.view) if isinstance(sample, Sample) and sample.view else pixels
     except ImageError as error:
         return type(error)(str(error))  # without its traceback, which holds the whole image
+
+
+def _resized(tile: np.ndarray, size: int, resize: str) -> np.ndarray:
+    """What the decoder gives, without its copies: a tile is 8-bit RGB already."""
+    if tile.shape[:2] == (size, size):
+        return tile
+    return simd.resized(tile, size) if resize == "simd" else decode(tile, size)
 
 
 def _warn(sample: ImageLike | Sample, doubt: str) -> None:

@@ -45,6 +45,7 @@ class Sample:
     file_hash: bytes = field(default=b"", compare=False, repr=False)  # of the bytes as they lie
     patient: str | None = field(default=None, compare=False, repr=False)  # None unless DICOM
     size: tuple[int, int] = field(default=(0, 0), compare=False)  # its width and height
+    blank: bool = field(default=False, compare=False)  # a file's frame that is all one colour
 
     def __str__(self) -> str:
         if isinstance(file := self.file, Slide):

@@ -79,7 +79,7 @@ def _scan(sample: Sample) -> tuple[Sample, list[str]] | ImageError:
             if isinstance(image, str | os.PathLike) and frame is None:
                 image = read_file(image)
             picture = picture_of(image, frame, doubts.append)
-            if _is_nearly_one_colour(picture):
+            if faint := _is_nearly_one_colour(picture):
                 doubts.append("it decodes to nearly one colour")
             key, patient = _key(picture), None
             if isinstance(image, str | os.PathLike):
@@ -95,6 +95,9 @@ def _scan(sample: Sample) -> tuple[Sample, list[str]] | ImageError:
                 if sample.is_file and isinstance(image, bytes):
                     patient = _patient(Path(str(sample)), image)
             found: dict[str, Any] = {"key": key, "file_hash": file_hash, "patient": patient}
+            found["blank"] = (
+                faint and sample.is_file and frame is not None and bool(picture.getcolors(1))
+            )
             return replace(sample, size=picture.size, **found), doubts
     except ImageError as error:
         return ImageError(str(error))  # without its traceback, which holds the whole image

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from bicrcl.data.datasets import read_dataset
+from bicrcl.data.frames import without_blank_frames
 from bicrcl.data.holdout import by_patient, hold_out
 from bicrcl.data.imageset import ImageSet, known_images
 from bicrcl.data.labels import check_meaning, without_clashes
@@ -100,6 +101,8 @@ class ScenarioBuilder:
         if self.test is not None:
             scored = known_images(self.test, classes, self.test_name)
         train, test = scan_images([self.train, scored], bool(self.options.skip_unreadable))
+        if self.options.frame == "all":
+            train, test = without_blank_frames(train), without_blank_frames(test)
         if lost := sorted(set(self.train.labels) - set(train.labels)):
             raise BicrclError(f"{self.name}: no image of {', '.join(lost)} can be read")
         train, test = without_clashes(train, self.name), without_clashes(test, self.test_name)

@@ -13,7 +13,7 @@ from bicrcl.slides.slide import Slide
 from bicrcl.utils.iterators import map_ahead
 from bicrcl.utils.progress import progress_bar
 
-OVERVIEW = 1400  # px along the longer side
+OVERVIEW, STRIP = 1200, 200  # px along its longer side, and the rows that one thread makes of it
 COARSE = 8  # µm a pixel, at which the whole slide is searched
 BLOCK = 320  # px of that search at a time
 FAT_CELL = 110  # µm: a gap up to this wide is part of the tissue around it
@@ -29,8 +29,13 @@ FILLER = 3  # no stain is as black as what some programs put around a scan
 def overview(slide: Slide) -> np.ndarray:
     width, height = slide.size
     scale = OVERVIEW / max(width, height)
-    size = max(round(width * scale), 1), max(round(height * scale), 1)
-    return slide.view((0, 0, width, height), *size)
+    columns, rows = max(round(width * scale), 1), max(round(height * scale), 1)
+
+    def strip(top: int) -> np.ndarray:
+        count, step = min(STRIP, rows - top), height / rows
+        return slide.view((0, top * step, width, count * step), columns, count)
+
+    return np.concatenate([*map_ahead(strip, range(0, rows, STRIP), 16)])
 
 
 def glass_colour(picture: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -17,12 +18,13 @@ FRAMES = 5
 
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
-    """Each class has three loops, a file of one frame and a report."""
+    """Each class has three loops, a file of one frame and a report. One ends in black."""
     folder = tmp_path_factory.mktemp("loops")
     for number, label in enumerate(["ant", "bee"]):
         (folder / label).mkdir()
         for loop in range(4):
             frames = [picture(label, f"{loop} {frame}") for frame in range(FRAMES if loop else 1)]
+            frames += [0 * frames[0]] * (loop == 3)
             content = dicom(*frames, SeriesInstanceUID=f"1.{number}.{loop // 2}")
             (folder / label / f"loop{loop}.dcm").write_bytes(content)
         (folder / label / "report").write_bytes(report())
@@ -36,16 +38,17 @@ def test_every_frame_is_learnt_and_a_file_stays_on_one_side(train, loops, tmp_pa
     assert all(paths.count(path) == (1 if "loop0" in path else FRAMES) for path in paths)
     assert len(paths) + model.tasks[0].test_images == 2 * (1 + 3 * FRAMES) > len(paths)
     table = tmp_path / "forget.csv"
-    table.write_text(f"path,label\n{max(paths)},bee\n")
+    padded = next(Path(path) for path in paths if "loop3" in path)
+    table.write_text(f"path,label\n{padded},{padded.parent.name}\n")
     assert bicrcl.load(tmp_path / "run").forget(table, frame="all").tasks[0].forgotten == FRAMES
 
 
 def test_eval_scores_frames_or_their_series(run, loops):
     flags = [run, loops, "--frame", "all", "--json"]
-    assert json.loads(command("bicrcl-eval", *flags).stdout)["images"] == 32
+    assert json.loads(command("bicrcl-eval", *flags).stdout)["images"] == 34
     done = command("bicrcl-eval", *flags, "--group-by", "SeriesInstanceUID")
     groups = {row["group"]: row["images"] for row in json.loads(done.stdout)["by_group"]}
-    assert groups == {"1.0.0": 6, "1.0.1": 10, "1.1.0": 6, "1.1.1": 10}
+    assert groups == {"1.0.0": 6, "1.0.1": 11, "1.1.0": 6, "1.1.1": 11}
     assert "2 DICOM objects with no picture" in done.stderr and "SECRET" not in done.stdout
     assert 'or "all"' in command("bicrcl-eval", run, loops, "--frame", "al", status=2).stderr
 

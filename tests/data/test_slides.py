@@ -11,6 +11,9 @@ import bicrcl
 from bicrcl import BicrclError
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.loading import pixel_batches
+from bicrcl.data.sample import Region, Sample
+from bicrcl.images import decode
+from bicrcl.slides.slide import Slide
 from pyramids import (
     MICRONS,
     TILE,
@@ -57,6 +60,14 @@ def test_outlines_land_on_their_pixels_in_every_format_and_with_bounds(slides):
         (x, y, *_), seed = tile.region, sorted(set(tiles.groups)).index(group)
         assert label == places(PLAN)[x, y] and group == tile.slide.name
         assert (found == painted(PLAN, seed)[y : y + TILE, x : x + TILE]).all()
+
+
+@pytest.mark.parametrize("resize", ["pillow", "simd"])
+@pytest.mark.parametrize("size", [24, TILE, 50])
+def test_a_tile_is_resized_exactly_as_its_file_would_be(slides, size, resize):
+    tile = Sample(Slide.at(slides / "p1_a.svs"), region=Region(0, 0, TILE, TILE))
+    (found,) = pixel_batches([[tile]], size, resize)
+    assert (found == decode(painted(PLAN)[:TILE, :TILE], size, resize)).all()
 
 
 def test_another_scanner_gives_the_same_tiles_at_the_runs_scale(base, tmp_path):
@@ -130,7 +141,7 @@ def test_a_slide_is_forgotten_whole_by_its_file_or_its_receipts(base, slides, tm
     by_receipt = bicrcl.load(base).forget(tmp_path / "r.csv")
     assert by_file.tasks[0].forgotten == by_receipt.tasks[0].forgotten == len(places(PLAN))
     assert torch.allclose(statistics(by_file)[0].cross, statistics(by_receipt)[0].cross)
-    with pytest.raises(BicrclError, match=r"renamed\.tif: none of its tiles was learnt"):
+    with pytest.raises(BicrclError, match=r"renamed\.tif: no part of it was learnt"):
         by_file.forget(bare)
     assert not any(b"p1_b" in content for content in contents(base).values())
 

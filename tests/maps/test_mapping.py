@@ -2,6 +2,7 @@ import csv
 import errno
 import json
 import re
+import shlex
 import shutil
 
 import numpy as np
@@ -19,7 +20,7 @@ from bicrcl.slides.grid import Grid
 from bicrcl.slides.slide import Slide
 from pyramids import MICRONS, TILE, damage_tile, painted, places, write_outlined, write_slide
 from serving import needs_triton, serve
-from support import command, contents, json_lines, probabilities
+from support import ROOT, command, contents, json_lines, probabilities
 
 PLAN = "TTT..S T.T.SS TTT... ....ST"
 
@@ -182,6 +183,23 @@ def test_a_full_disk_leaves_the_earlier_map(model, slide, tmp_path, monkeypatch)
     with pytest.raises(BicrclError, match="cannot be written: No space"):
         bundle.map(slide, tmp_path, mpp=1)
     assert contents(tmp_path) == before
+
+
+def test_the_manual_goes_from_outlines_to_a_map(backbone, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    plans = {f"slides/{name}.svs": "TTTSSS TTTSSS" for name in "abe"}
+    plans |= {"necrosis/c.svs": "NNNN NNNN", "cases/d.svs": "TSN. NN.S"}
+    for seed, (name, plan) in enumerate(plans.items()):
+        write_outlined(tmp_path / name, plan, seed, mpp=112 / TILE)
+    page = (ROOT / "docs" / "slides.md").read_text().partition("## Measurements")[0]
+    for line in re.findall(r"(?m)^bicrcl-.*", page):
+        words = shlex.split(line, comments=True)
+        command(*words, *["--backbone", backbone] * ("--tile-microns" in words))
+    found = {(int(r["x"]), int(r["y"])): r["label"] for r in rows_of(tmp_path / "maps" / "d.csv")}
+    assert found == places(plans["cases/d.svs"])
+    assert sorted(bicrcl.load("run3").classes) == ["Stroma", "Tumor"]
+    exec(page.partition("```python")[2].partition("```")[0])
+    assert capsys.readouterr().out == "0 0 Tumor\n"
 
 
 def test_the_scale_is_the_models_or_else_must_be_given(model, bundle, slide):

@@ -116,6 +116,10 @@ def as_text(report: dict[str, Any]) -> str:
 
 
 def _warm_up(model: Any) -> tuple[float | None, str]:
+    """Neither side's imports are timed."""
+    from bicrcl.maps import regions  # noqa: F401
+    from bicrcl.slides import tiff, vendors  # noqa: F401
+
     model.predict([np.zeros((32, 32, 3), np.uint8)] * model.batch_size)
     device = model.compute.device.type if hasattr(model, "compute") else None
     return model.tile_microns, device or getattr(model, "device", "a server")

@@ -5,6 +5,7 @@ import io
 import multiprocessing
 import shutil
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,7 @@ class WSInfer:
         from wsinfer.modellib.models import LocalModelTorchScript
         from wsinfer_zoo.client import ModelConfiguration, TransformConfigurationItem
 
+        warnings.simplefilter("ignore", FutureWarning)  # it takes only TorchScript
         multiprocessing.set_start_method("fork", force=True)  # as its own command has on Linux
         self.slide, self.boxes, self.folder, self.speedup = slide, boxes, folder, speedup
         for name in ("slides", "patches"):
