@@ -72,6 +72,8 @@ def connected(address: str, model_bytes: int) -> Iterator[Any]:
         if address == LOCAL:
             stack.enter_context(patch.dict(os.environ, OWN_CLUSTER))
         ray = stack.enter_context(privately())
+        # Or it would print a warning about Ray Data's own actors. `privately` undoes this.
+        os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         if ray.is_initialized():
             if address != "auto":
                 raise BicrclError('this program has already started Ray; ray="auto" uses that one')
