@@ -19,7 +19,7 @@ RUN python3 -m pip install --no-cache-dir -r /source/triton_models/requirements.
     && bicrcl-release --version
 
 USER 1000:1000
-ENV XDG_CACHE_HOME=/tmp/cache
+ENV XDG_CACHE_HOME=/tmp/cache ORT_DISABLE_TELEMETRY=1
 EXPOSE 8000 8001 8002
 # All interfaces of the container's own network. `docker run -p 127.0.0.1:8000:8000` keeps it local.
 CMD ["bicrcl-serve", "/bundle", "--triton", "/opt/tritonserver", "--host", "0.0.0.0"]

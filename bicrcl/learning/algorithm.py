@@ -206,6 +206,8 @@ def preparing_int8(
         if not context.config.augment:
             extractor.keep(sample)
     yield
+    if not context.for_export:
+        return
     with observing(extractor.encoder) as after:
         for trunk in extractor.trunks(list(chunks(sample, extractor.compute.batch_size))):
             extractor.branch(trunk, [CONSERVATIVE])

@@ -118,6 +118,7 @@ class Context:
     distributed: DistributedContext = field(default_factory=DistributedContext)
     checkpoint: TaskCheckpoint = field(default_factory=TaskCheckpoint)
     branches: bool = False  # whether the task goes on from a run that other sites may have too
+    for_export: bool = True  # whether to measure int8. A study's models are never exported
 
     def each_batch(
         self,

@@ -47,7 +47,7 @@ class BiCrcl:
         self.network = Network(setup.backbone, setup.config).to(setup.compute.device)
         resize = settled_resize(setup.config.resize)
         plain = FeatureExtractor(self.network.encoder, resize, setup.compute)
-        self.context = Context(setup.config, self._extractor(plain))
+        self.context = Context(setup.config, self._extractor(plain), for_export=False)
 
     @property
     def gate_threshold(self) -> float:
