@@ -101,7 +101,7 @@ class Selector:
                 for c in order
                 if c in speeds or c in refused or c == candidate
             ]
-            check = {"data": data, "max_drop": max_drop, "candidates": tried}
+            check: dict[str, Any] = {"data": data, "max_drop": max_drop, "candidates": tried}
             check["int8"] = self.int8._asdict() if candidate.precision == "int8" else None
             check["not_int8"] = objection
             check = self.checked[candidate.precision] | check
