@@ -154,7 +154,8 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
                 table, task.images, entries, earlier()["conservative"], config
             )
         views = len(table.rounded) - len(task.images)
-        log.info("Adding %d flipped or turned views of the images of small classes", views)
+        if views:
+            log.info("Adding %d flipped or turned views of the images of small classes", views)
         if views < planned:
             log.info("Leaving out %d views that look less like their class", planned - views)
     apart = context.branches and config.merge_megabytes > 0

@@ -121,9 +121,9 @@ class ScenarioBuilder:
         log.info("Known classes: %s", ", ".join(known) or "none")
         for number, names in enumerate(tasks, len(earlier) + 1):
             new = ", ".join(name for name in names if name not in known) or "none"
-            again = ", ".join(name for name in names if name in known) or "none"
-            count = len(train.of(names))
-            log.info("Task %d, %d images. New: %s. Known: %s.", number, count, new, again)
+            again = ", ".join(name for name in names if name in known)
+            more = f" Known: {again}." if again else ""
+            log.info("Task %d, %d images. New: %s.%s", number, len(train.of(names)), new, more)
         receipts = None if self.options.receipts is None else Path(self.options.receipts)
         return Scenario(tasks, train, test, offered, receipts)
 

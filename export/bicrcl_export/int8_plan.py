@@ -10,9 +10,10 @@ from bicrcl.learning.state import RunState
 from bicrcl.nn.encoder import Encoder
 from bicrcl.nn.int8 import CLASS_ROW
 
-ONE_TOKEN = (
-    20  # a layer for the class token reads all its weights, which costs as so many tokens do
-)
+# A layer for the class token reads all its weights, which costs as much as so many tokens do.
+ONE_TOKEN = 20
+# The run measures learnt images. Unseen ones near a border move about this many times as far.
+NEAR_A_BORDER = 1.25
 ABOUT_AS_GOOD = 0.05  # of the work
 MOST_FLOAT = 0.75  # of the work. Beyond that, fp32 is about as fast, and exact
 
@@ -70,7 +71,7 @@ def plan_int8(
 
 def expected_same_labels(state: RunState, variance: float) -> float:
     """In percent. A label holds unless Gaussian noise takes more than its margin away."""
-    spread = max(state.rounding.slope * variance**0.5, 1e-12)
+    spread = max(NEAR_A_BORDER * state.rounding.slope * variance**0.5, 1e-12)
     return 100 * float(torch.special.ndtr(state.calibration.margins / spread).mean())
 
 

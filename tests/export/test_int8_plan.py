@@ -20,7 +20,7 @@ from bicrcl.nn.int8 import CLASS_ROW, in_int8, integer_layers
 from bicrcl.runtime.sessions import Session
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
-from bicrcl_export.int8_plan import expected_same_labels, plan_int8
+from bicrcl_export.int8_plan import NEAR_A_BORDER, expected_same_labels, plan_int8
 from support import ROOT, logit_error, some_pixels, write_classes
 
 
@@ -53,7 +53,8 @@ def test_the_expected_share_is_that_of_noisy_labels():
     noise = torch.randn(logits.shape, generator=generator) * 0.03 / 2**0.5
     same = 100 * float(((logits + noise).argmax(1) == logits.argmax(1)).float().mean())
     state = RunState(
-        calibration=Calibration(margins=margins(logits)), rounding=RoundingNoise({}, 3)
+        calibration=Calibration(margins=margins(logits)),
+        rounding=RoundingNoise({}, 3 / NEAR_A_BORDER),
     )
     assert expected_same_labels(state, 0.01**2) == pytest.approx(same, abs=0.1)
 
