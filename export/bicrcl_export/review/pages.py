@@ -30,7 +30,7 @@ def create_app(desk: Desk) -> Flask:
     app = Flask(__name__)
     app.config["SEND_FILE_MAX_AGE_DEFAULT"] = 86400  # their addresses end with this process
     app.extensions["desk"] = desk
-    app.jinja_options = {"undefined": StrictUndefined, "trim_blocks": True, "lstrip_blocks": True}
+    app.jinja_options = {"undefined": StrictUndefined}
     app.jinja_env.filters |= {"when": _when, "count_of": _count_of, "plain": for_terminal}
     app.jinja_env.filters |= {"file_name": lambda path: for_terminal(Path(path).name)}
     app.jinja_env.globals |= {"STEPS": STEPS, "FEW_IMAGES": FEW_IMAGES}

@@ -75,7 +75,9 @@ class Teacher:
         settings, versions = self.settings, self.versions
         Request(margin=settings.margin, new_recall=settings.new_recall).check(compares=True)
         versions.live_run()
-        if lacking := self._lacking(self._reference_images()):
+        reference = self._reference_images()
+        known_images(reference, self.inbox.view.model.classes, settings.reference)
+        if lacking := self._lacking(reference):
             raise BicrclError(
                 f"{settings.reference}: has no image of {', '.join(lacking)}, so no new version "
                 "could pass the gate; add some, or pass --allow-missing"
@@ -211,9 +213,7 @@ class Teacher:
     def _reference_images(self) -> ImageSet:
         model, settings = self.inbox.view.model, self.settings
         dataset = read_dataset(settings.reference, **at_scale(settings.reading, model.tile_microns))
-        images = under_current_names(dataset.part("test"), model)
-        known_images(images, model.classes, dataset.path)
-        return images
+        return under_current_names(dataset.part("test"), model)
 
     def _lacking(self, reference: ImageSet) -> list[str]:
         """The classes that must have reference images, and have none.
