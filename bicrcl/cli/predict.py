@@ -183,9 +183,10 @@ def _print_plain(answer: Answer) -> None:
         return
     cells = [_name(answer), answer.get("label", "-")]
     cells.append(number(answer.get("confidence"), 3))
+    mostly_unfamiliar = 2 * answer.get("unfamiliar_images", 0) > answer.get("images", 0)
     if answer.get("refer_reason") in ("unfamiliar", "unreadable"):
         cells.append(answer["refer_reason"])
-    elif answer.get("unfamiliar"):
+    elif answer.get("unfamiliar") or mostly_unfamiliar:
         cells.append("unfamiliar")
     cells += ["refer"] * answer.get("refer", False)
     print(*map(for_terminal, [*cells, *answer.get("drivers", [])]), sep="\t")

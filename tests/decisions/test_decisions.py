@@ -16,7 +16,15 @@ from bicrcl.decisions.groups import pool
 from bicrcl.decisions.screening import Aggregate, positive_classes
 from bicrcl.evaluation.screening import threshold_for
 from bicrcl.runtime.versions import Version
-from support import CLASSES, SIZE, assert_configs_fit, command, json_lines, picture, write_classes
+from support import (
+    CLASSES,
+    SIZE,
+    assert_configs_fit,
+    command,
+    json_lines,
+    picture,
+    write_classes,
+)
 
 SCREEN = ["--positive", "ant,bee"]
 
@@ -91,6 +99,15 @@ def test_a_group_gets_one_answer_and_counts_once(run, bundle, tmp_path):
     assert (result["groups"], result["images"], result["screening"]["positives"]) == (6, 18, 2)
     assert result["screening"]["sensitivity_interval"] == pytest.approx([34.24, 100], abs=0.01)
     assert result["against"]["per_class"]["ant"]["images"] == 2
+
+
+def test_a_group_is_marked_if_most_of_its_images_are_unfamiliar(bundle, tmp_path):
+    for patient, strange in (("p1", 1), ("p2", 2)):
+        for number in range(3):
+            red, usual = Image.new("RGB", (9, 9), "red"), Image.fromarray(picture("ant", number))
+            (red if number < strange else usual).save(tmp_path / f"{patient}_{number}.png")
+    lines = command("bicrcl-predict", bundle, tmp_path, "--group-by", r"(p\d)_").stdout.splitlines()
+    assert ["unfamiliar" in line.split("\t") for line in lines] == [False, True]
 
 
 def test_a_summary_warns_of_a_tint_but_not_of_another_mix(train, tmp_path):
