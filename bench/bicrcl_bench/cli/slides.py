@@ -57,6 +57,9 @@ def mosaic(
     out: Annotated[Path, Option(metavar="FOLDER", help="For the slides and their outlines.")],
     pixels: Annotated[int, Option(min=16, max=1024, help="An image's side on a slide.")] = 224,
     per_slide: Annotated[int, Option(min=1, max=4096, help="The most images on one.")] = 400,
+    jpeg: Annotated[
+        bool, Option("--jpeg", help="Compress them with loss, as scanners do.")
+    ] = False,
     *,
     reading: common.Reading,
 ) -> None:
@@ -70,5 +73,5 @@ def mosaic(
     with atomic_folder(out) as draft:
         for name, images in parts.items():
             folder = draft if name == "all" else draft / name
-            count += write_mosaics(images, folder, name, pixels, mpp, per_slide)
+            count += write_mosaics(images, folder, name, pixels, mpp, per_slide, jpeg)
     print(f"Saved {out}: {count} slides at {mpp:.4g} µm a pixel")

@@ -22,7 +22,7 @@ QUALITY = 90
 
 
 def write_mosaics(
-    images: ImageSet, folder: Path, name: str, side: int, mpp: float, per_slide: int
+    images: ImageSet, folder: Path, name: str, side: int, mpp: float, per_slide: int, jpeg: bool
 ) -> int:
     """Returns the number of slides. Each stretch of one class in a row gets an outline."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -31,7 +31,7 @@ def write_mosaics(
         own, path = images.take(ordered[number::count]), folder / f"{name}{number + 1}.svs"
         (pixels,), columns = pixel_batches([own.samples], side), math.isqrt(len(own) - 1) + 1
         margin = (side, side), (side, side), (0, 0)
-        _write(path, np.pad(_mosaic(pixels, columns), margin, constant_values=GLASS), mpp)
+        _write(path, np.pad(_mosaic(pixels, columns), margin, constant_values=GLASS), mpp, jpeg)
         features, runs = [], defaultdict(list)
         for index, label in enumerate(own.labels):
             runs[index // columns, label].append(index % columns)
@@ -52,7 +52,7 @@ def write_pattern(path: Path, images: Sequence[Any], tile: int, side: int, mpp: 
     (pixels,) = pixel_batches([images[: across**2]], tile)
     pattern = _mosaic(pixels[np.arange(across**2) % len(pixels)], across)[:PERIOD, :PERIOD].copy()
     pattern[PERIOD * 3 // 8 :, PERIOD * 3 // 8 :] = GLASS
-    _write(path, pattern, mpp)
+    _write(path, pattern, mpp, jpeg=True)
     with tifffile.TiffFile(path, mode="r+") as file:
         for page, downsample in zip(list(file.pages), DOWNSAMPLES, strict=True):
             tags, stored = page.aspage().tags, PERIOD // downsample // STORED
@@ -84,10 +84,12 @@ def _mosaic(pixels: np.ndarray, columns: int) -> np.ndarray:
     return rows.swapaxes(1, 2).reshape(-1, columns * pixels.shape[2], 3)
 
 
-def _write(path: Path, pixels: np.ndarray, mpp: float) -> None:
-    """As an SVS file, in JPEG with no subsampling of its colours."""
-    options: dict[str, Any] = {"tile": (STORED, STORED), "metadata": None, "compression": "jpeg"}
-    options |= {"compressionargs": {"level": QUALITY, "outcolorspace": "rgb"}, "photometric": "rgb"}
+def _write(path: Path, pixels: np.ndarray, mpp: float, jpeg: bool) -> None:
+    """As an SVS file: with no loss, or in JPEG with no subsampling of its colours."""
+    options: dict[str, Any] = {"tile": (STORED, STORED), "metadata": None, "photometric": "rgb"}
+    options["compression"] = "jpeg" if jpeg else "zlib"
+    if jpeg:
+        options["compressionargs"] = {"level": QUALITY, "outcolorspace": "rgb"}
     with tifffile.TiffWriter(path) as file:
         for downsample in DOWNSAMPLES:
             level = np.asarray(Image.fromarray(pixels).reduce(downsample))

@@ -10,14 +10,16 @@ from bicrcl_bench.speed.slides_generated import PERIOD, write_pattern
 from support import command
 
 
-def test_a_mosaic_gives_back_its_images_under_their_labels(data, tmp_path):
-    flags = ["--tile-microns", 64, "--pixels", 64, "--per-slide", 40]
+@pytest.mark.parametrize("jpeg", [False, True])
+def test_a_mosaic_gives_back_its_images_under_their_labels(data, tmp_path, jpeg):
+    flags = ["--tile-microns", 64, "--pixels", 64, "--per-slide", 40, *["--jpeg"] * jpeg]
     command("bicrcl-bench", "mosaic", data, "--out", tmp_path / "slides", *flags)
     images, tiles = (
         read_dataset(d, tile_microns=64).parts["test"] for d in (data, tmp_path / "slides")
     )
     (ours,), (theirs,) = (pixel_batches([part.samples], 64) for part in (images, tiles))
-    assert tiles.labels == images.labels and np.abs(ours - theirs.astype(int)).mean() < 3
+    error = np.abs(ours - theirs.astype(int)).mean()
+    assert tiles.labels == images.labels and (0 < error < 3 if jpeg else error == 0)
 
 
 @pytest.mark.slow
