@@ -71,7 +71,7 @@ def measure_slide(
         if "files" not in skip:
             clocks[FILES] = partial(ours.ask, _predict, _cut(grid, boxes, folder))
         if "wsinfer" not in skip and not find_spec("wsinfer"):
-            skipped["WSInfer"] = "it is not installed; pip install wsinfer"
+            skipped["WSInfer"] = "it is not installed; pip install wsinfer 'zarr<3'"
         elif "wsinfer" not in skip:
             boxes[:, :2] += grid.slide.pyramid.bounds[:2]
             os.environ["WSINFER_FORCE_CPU"] = str(int(runs_on == "cpu"))
