@@ -188,9 +188,13 @@ def test_two_processes_give_one_processs_model(train, backbone, data, files, tmp
         rtol=1e-3,
         atol=1e-3,
     )
+    torch.testing.assert_close(
+        two.network.encoder.state_dict(), one.network.encoder.state_dict(), rtol=0, atol=1e-5
+    )
+    # Features are rounded to 8 bits, so the least difference can tip one by a whole step.
     weights = one.network.heads.weights
     torch.testing.assert_close(
-        two.network.heads.weights, weights, rtol=0, atol=2e-3 * weights.abs().max()
+        two.network.heads.weights, weights, rtol=0, atol=1e-2 * weights.abs().max()
     )
     np.testing.assert_allclose(
         probabilities(two.predict(files)), probabilities(one.predict(files)), atol=2e-3

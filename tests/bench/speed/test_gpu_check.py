@@ -13,7 +13,6 @@ from bicrcl_bench.speed import gpu_check, samples
 from support import ROOT, command, json_lines
 
 HIDDEN = "cykooz_resizer httptools imagecodecs openpyxl pydicom tensorrt tensorrt_rtx tritonclient"
-HIDDEN += " platformdirs"
 
 
 @pytest.mark.slow

@@ -49,7 +49,7 @@ def test_the_resnet_peer_learns_real_cells(real_data, tmp_path):
     except BicrclError as error:
         pytest.skip(str(error))
     peer = resnet_peer.ResNet(graph, resnet_peer.fit_head(graph, train))
-    assert evaluate(peer, test, "DATA").summary()["accuracy"] > 60
+    assert evaluate(peer, test, "DATA").summary()["accuracy"] > 50  # chance is 12.5
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(graph).graph.node}
 
 

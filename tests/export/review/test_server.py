@@ -121,7 +121,7 @@ def started(folder):
     "moment",
     [
         "bundle/.draft",
-        pytest.param("work/runs/.*", marks=pytest.mark.slow),
+        pytest.param("work/runs/.*/draft", marks=pytest.mark.slow),
         pytest.param("bundle/versions/2.json", marks=pytest.mark.slow),
     ],
 )
