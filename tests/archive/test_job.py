@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import duckdb
@@ -170,7 +171,9 @@ def test_a_file_that_hangs_or_kills_the_decoder_costs_only_its_row(bundle, files
 def test_it_answers_before_its_list_ends_alone_in_its_folder_until_ctrl_c(bundle, files, out):
     words = [executable("bicrcl-predict"), bundle, "--list", "-", "--out", out]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(words, **pipes) as job:
+    # Tests that were started in the background would hand on that they ignore Ctrl-C.
+    heed = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(words, preexec_fn=heed, **pipes) as job:
         print(*files[:5], sep="\n", file=job.stdin, flush=True)
         while rows_in(out) < 5:
             assert job.poll() is None

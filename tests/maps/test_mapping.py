@@ -191,7 +191,7 @@ def test_the_manual_goes_from_outlines_to_a_map(backbone, tmp_path, monkeypatch,
     plans |= {"necrosis/c.svs": "NNNN NNNN", "cases/d.svs": "TSN. NN.S"}
     for seed, (name, plan) in enumerate(plans.items()):
         write_outlined(tmp_path / name, plan, seed, mpp=112 / TILE)
-    page = (ROOT / "docs" / "slides.md").read_text().partition("## Measurements")[0]
+    page = (ROOT / "docs" / "slides.md").read_text().partition("## Figures")[0]
     for line in re.findall(r"(?m)^bicrcl-.*", page):
         words = shlex.split(line, comments=True)
         command(*words, *["--backbone", backbone] * ("--tile-microns" in words))
