@@ -7,6 +7,7 @@ import shutil
 import time
 import warnings
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -33,7 +34,11 @@ class WSInfer:
         (folder / "slides" / slide.name).symlink_to(slide.absolute())
         network = timm.create_model("resnet34", num_classes=2).eval()
         torch.jit.script(network).save(weights := str(folder / "resnet34.pt"))
-        steps = {"Resize": {"size": SIDE}, "ToTensor": {}, "Normalize": NORMALISATION}
+        steps: dict[str, Any] = {
+            "Resize": {"size": SIDE},
+            "ToTensor": {},
+            "Normalize": NORMALISATION,
+        }
         transform = [TransformConfigurationItem(*step) for step in steps.items()]
         config = ModelConfiguration("resnet34", 2, ["a", "b"], SIDE, 0.5, transform)
         self.model = LocalModelTorchScript(config, weights)

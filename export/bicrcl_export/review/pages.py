@@ -280,7 +280,8 @@ def labels() -> Page:
     desk, query = _desk(), request.args.get("q", "").strip()
     only, page = request.args.get("class"), max(request.args.get("page", 1, int), 1)
     version = request.args.get("version", type=int)
-    tasks = [lesson.task for lesson in desk.store.lessons() if lesson.version == version]
+    lessons = [] if version is None else desk.store.lessons()
+    tasks = [lesson.task for lesson in lessons if lesson.version == version]
     taught = {name for task in tasks for name in desk.store.taught(task)}
     cases = [
         case

@@ -42,7 +42,7 @@ def test_one_file_answers_as_the_run_does(run, files, tmp_path, precision, toler
     done = subprocess.run(
         [sys.executable, "-c", lines], cwd=tmp_path, capture_output=True, text=True
     )
-    assert done.stdout == "fox\n", done.stderr
+    assert sum(map(bool, lines.splitlines())) == 5 and done.stdout == "fox\n", done.stderr
     assert (
         "already exists"
         in command("bicrcl-export", run, "--single", "--out", file, status=2).stderr
