@@ -15,8 +15,6 @@ from bicrcl.archive.parts import Parts, begun_with, open_parts
 from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.series import grouped_rows
 from bicrcl.archive.sources import File, files_in, from_text
-from bicrcl.data.columns import is_dicom_keyword
-from bicrcl.data.datasets import groups_in_paths
 from bicrcl.decisions.answers import with_frame
 from bicrcl.decisions.drift import Sums, summary
 from bicrcl.decisions.groups import group_predictions
@@ -71,8 +69,6 @@ class Archive:
             raise BicrclError("--ray needs a bundle; bicrcl-export makes one from a run")
         if asked.group_by is None and asked.aggregate is not None:
             raise BicrclError("--aggregate needs --group-by")
-        if asked.group_by is not None and not is_dicom_keyword(asked.group_by):
-            groups_in_paths([], asked.group_by)  # refuses a pattern that is none
         self.model, self.folder, self._asked = model, folder, asked
         self._rule = rule = model.decision_rule(asked, asked.aggregate, asked.group_by is not None)
         screening = rule.blank.screening
@@ -83,8 +79,11 @@ class Archive:
     def label(self, paths: Iterable[str], device: str = "auto") -> "Archive":
         """Give a row to each of these images that has none yet. `device` is for Ray's workers."""
         check_device(device)
+        if pattern := self._settings.pattern:
+            pattern.check(file.path for file in files_in(paths, self._unreadable))
         with ExitStack() as stack:
             parts = self._parts = stack.enter_context(open_parts(self.folder, self._settings))
+            parts.regroup()
             if parts.base != str(Path.cwd()):  # a relative path must mean one file in every row
                 paths = (str(Path(path).absolute()) for path in paths)
             backlog = Backlog(stack.enter_context(scratch_database()), parts.base, parts.files())
@@ -97,10 +96,15 @@ class Archive:
             with progress_bar("labelling", None, "file") as bar:
                 bar.smoothing = 0.05  # rows come in bursts
                 for rows in workers.stream(backlog.chunks(workers.largest_chunk, workers.count)):
-                    parts.add(rows)
+                    parts.add(rows.grouped(pattern, parts.base))
                     self._report(rows)
                     bar.total = backlog.length - backlog.done if backlog.complete else None
                     bar.update(rows.files)
+        if pattern:
+            files = (
+                f for part in parts.paths() for f in parts.read(part, ["path"]).paths(parts.base)
+            )
+            pattern.check_spread(files, self.model.classes)
         if self._not_images:
             log.warning("passed over %d files that are not images", self._not_images)
         report_passed_over(self.summary["passed_over"])
@@ -147,6 +151,7 @@ class Archive:
                 old = parts.read(path)
                 files = [File(from_text(r["path"]), frame=r.get("frame")) for r in old.failures()]
                 self._report(new := workers.label(files))
+                new = new.grouped(self._settings.pattern, parts.base)
                 parts.write(path, Rows.join([old.without_failures(), new]))
 
     def _report(self, rows: Rows) -> None:

@@ -13,11 +13,8 @@ from bicrcl.archive.decoders import Decoded, Decoder, Reading
 from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.sources import File, as_text
 from bicrcl.config import MAX_BATCH_SIZE
-from bicrcl.data.columns import is_dicom_keyword
-from bicrcl.data.datasets import groups_in_paths
 from bicrcl.data.sample import Sample
 from bicrcl.decisions.drift import Sums
-from bicrcl.errors import BicrclError
 from bicrcl.images import NoPicture
 from bicrcl.runtime.predictor import LocalPredictor
 from bicrcl.utils.hardware import cores
@@ -54,7 +51,7 @@ class Labeller:
         self.count = min(max(cores(), 2), MOST_DECODERS)
         # A chunk is done as a whole, and a loop may have hundreds of frames.
         self.largest_chunk = 16 if settings.frame == "all" else max(128, 2 * self.batch_size)
-        keyword = settings.group_by if is_dicom_keyword(settings.group_by) else None
+        keyword = settings.grouping.keyword if settings.grouping else None
         self._reading = Reading(
             model.image_size, model.resize, settings.frame, keyword, base, timeout
         )
@@ -113,16 +110,7 @@ class Labeller:
         batch = replace(batch, screening=self.settings.screening)
         rows.sums += Sums.of(batch, self.profile)
         for found, answer in zip(decoded, batch.predictions(), strict=True):
-            more = {"frame": found.file.frame, "group": self._group(found)}
+            more = {"frame": found.file.frame, "group": found.tag and as_text(found.tag)}
             if "error" in answer:
                 more["error"] = as_text(answer["error"])
             yield {**answer, **more, "model": self.settings.model}
-
-    def _group(self, found: Decoded) -> str | None:
-        pattern, group = self.settings.group_by, found.tag
-        if pattern is not None and not self._reading.keyword:
-            try:
-                (group,) = groups_in_paths([found.file.path], pattern)
-            except BicrclError:  # one stray file must not stop the job
-                return None
-        return group and as_text(group)

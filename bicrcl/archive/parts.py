@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -61,13 +61,13 @@ def open_parts(folder: Path, settings: Settings) -> Iterator["Parts"]:
 def _settle(folder: Path, settings: Settings) -> str:
     """Begin the job, or check that it is the same one. Returns where relative paths start."""
     if begun := begun_with(folder):
-        stored, base = begun
+        stored = begun[0]
         if stored.model != settings.model:
             raise BicrclError(
                 f"{folder}: was begun by another model ({stored.model[:12]}, not "
                 f"{settings.model[:12]}); go on with that one, or choose another output folder"
             )
-        for name, value in asdict(stored).items():
+        for name, value in asdict(stored.with_pattern_of(settings)).items():
             if value != getattr(settings, name):
                 flag = f"--{name.replace('_', '-')}"
                 shown = ",".join(value) if isinstance(value, list) else value
@@ -75,10 +75,11 @@ def _settle(folder: Path, settings: Settings) -> str:
                 raise BicrclError(
                     f"{folder}: was begun with {was}; go on so, or choose another output folder"
                 )
-        if Path(base).is_dir():  # or else it has moved, with the images in it
-            return base
-    write_manifest(folder / JOB, {"settings": asdict(settings), "base": str(Path.cwd())})
-    return str(Path.cwd())
+    # A base that is gone has moved, with the images in it.
+    base = begun[1] if begun and Path(begun[1]).is_dir() else str(Path.cwd())
+    if begun != (settings, base):
+        write_manifest(folder / JOB, {"settings": asdict(settings), "base": base})
+    return base
 
 
 @contextmanager
@@ -111,8 +112,9 @@ class Parts:
                 table = part.read(columns, use_threads=False).replace_schema_metadata()
             total = np.frombuffer(base64.b64decode(notes["sums"].pop("total")), "<f8")
             rows = Rows(table, Sums(**notes["sums"], total=total), notes["passed_over"])
-            if notes["settings"] == asdict(self.settings):
-                return rows
+            stored = Settings(**notes["settings"])
+            if stored.with_pattern_of(self.settings) == self.settings:
+                return replace(rows, group_by=stored.group_by)
             cause = "belongs to another job"
         except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
             cause = getattr(error, "strerror", None) or "is damaged or edited"
@@ -124,6 +126,12 @@ class Parts:
             rows = self.read(path, ["path"])
             yield from rows.table["path"].to_pylist()
             yield from rows.passed_over
+
+    def regroup(self) -> None:
+        """Bring the parts that another pattern grouped up to date, each in one step."""
+        for path in self.paths() if self.settings.pattern else ():
+            if self.read(path, []).group_by != self.settings.group_by:
+                self.write(path, self.read(path).grouped(self.settings.pattern, self.base))
 
     def add(self, rows: Rows) -> None:
         if len(rows.table) or rows.passed_over:

@@ -1,11 +1,14 @@
 """A job's rows: what shapes them, and the form in which they travel and are stored."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pyarrow as pa
 
+from bicrcl.archive.sources import as_text, from_text
+from bicrcl.data.grouping import Grouping
 from bicrcl.decisions.drift import Sums
 from bicrcl.decisions.screening import Screening
 
@@ -19,6 +22,18 @@ class Settings:
     group_by: str | None
     positive: list[str] | None
     threshold: float | None
+
+    @property
+    def grouping(self) -> Grouping | None:
+        return None if self.group_by is None else Grouping(self.group_by)
+
+    @property
+    def pattern(self) -> Grouping | None:
+        """A grouping that needs only the rows' paths, so a job can go on with another."""
+        return None if (found := self.grouping) is None or found.keyword else found
+
+    def with_pattern_of(self, other: "Settings") -> "Settings":
+        return replace(self, group_by=other.group_by) if self.pattern and other.pattern else self
 
     @property
     def screening(self) -> Screening | None:
@@ -50,6 +65,7 @@ class Rows:
     files: int = 0
     not_images: int = 0
     warnings: list[str] = field(default_factory=list)
+    group_by: str | None = None  # what a part was written with
 
     @classmethod
     def join(cls, several: Sequence["Rows"]) -> "Rows":
@@ -61,6 +77,18 @@ class Rows:
             sum(rows.not_images for rows in several),
             [warning for rows in several for warning in rows.warnings],
         )
+
+    def paths(self, base: str) -> list[str]:
+        """Of the rows' files. Relative ones start from `base`."""
+        return [os.path.join(base, from_text(p)) for p in self.table["path"].to_pylist()]  # noqa: PTH118
+
+    def grouped(self, pattern: Grouping | None, base: str) -> "Rows":
+        """A file in which the pattern finds nothing is in no group, and must not stop the job."""
+        if pattern is None:
+            return self
+        names = [name and as_text(name) for name in pattern.find(self.paths(base))]
+        column, values = self.table.column_names.index("group"), pa.array(names, pa.string())
+        return replace(self, table=self.table.set_column(column, "group", values))
 
     def failures(self) -> list[dict[str, Any]]:
         if not self.sums.failed:

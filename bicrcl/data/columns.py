@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from bicrcl.data.grouping import Grouping
 from bicrcl.data.labels import MISSING, PART_NAMES, parts_named
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import Stack
@@ -45,12 +46,8 @@ class Table:
         return {cells[column] for _, cells in self.rows}
 
 
-def is_dicom_keyword(name: str | None) -> bool:
-    if not (name and name.isalnum() and name[0].isupper()):
-        return False
-    from pydicom.datadict import keyword_dict
-
-    return name in keyword_dict
+def is_dicom_keyword(name: str) -> bool:
+    return Grouping(name).keyword is not None
 
 
 def plain(title: str) -> str:
@@ -94,9 +91,10 @@ def image_column(table: Table, reading: Reading) -> int:
 
 
 def group_column(table: Table, reading: Reading) -> int | None:
-    """None also where the images' own DICOM attribute is meant."""
-    asked = reading.group_column
-    if asked and is_dicom_keyword(asked) and plain(asked) not in map(plain, table.header):
+    """A column wins over a DICOM keyword or a pattern that is spelt like its title."""
+    if (asked := reading.group_by) is None:
+        return None
+    if not Grouping(asked).is_word and plain(asked) not in map(plain, table.header):
         return None
     return find_column(table.header, asked, (), "--group-by")
 

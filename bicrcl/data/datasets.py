@@ -3,17 +3,18 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bicrcl.data.columns import is_dicom_keyword
 from bicrcl.data.folders import Finder, below_common_folder
 from bicrcl.data.frames import every_frame, only_pictures
-from bicrcl.data.imageset import ImageSet
+from bicrcl.data.grouping import Grouping
+from bicrcl.data.imageset import ImageSet, own_group
 from bicrcl.data.labels import PART_NAMES, check_meaning, without_repeats, without_unlabelled
 from bicrcl.data.layout import read_folder
 from bicrcl.data.masks import without_masks
@@ -22,8 +23,8 @@ from bicrcl.data.objects import NAME, frame_table, read_objects
 from bicrcl.data.options import Data, Reading, ReadingOptions
 from bicrcl.data.slides import holds_slides, read_slides
 from bicrcl.data.tables import as_parts, entries_of, read_table
-from bicrcl.errors import BicrclError, listing
-from bicrcl.images import dicom_tag, looks_like_an_image
+from bicrcl.errors import BicrclError
+from bicrcl.images import looks_like_an_image
 from bicrcl.utils.names import check_names, composed
 from bicrcl.utils.validation import PathLike
 
@@ -92,21 +93,19 @@ def read_dataset(
     `group_by` is a table's column, a DICOM keyword, or a pattern to find in each image's path.
     """
     options = ReadingOptions(images=images, **reading)
-    how, unnamed = Reading(**dict(options), group_column=group_by, for_scoring=for_scoring), False
+    grouping = None if group_by is None else Grouping(group_by)
+    how, unnamed = Reading(**dict(options), group_by=group_by, for_scoring=for_scoring), False
     # os.path's tests give False, where Path's raise, for a name that no file can have.
     if images and not os.path.isdir(images):  # noqa: PTH112
         raise BicrclError(f"{images}: no such folder of images")
     if isinstance(data, str | os.PathLike):
-        # A plain word finds the same text in every path, so it can only mean a label file's column.
-        if os.path.isdir(path := Path(data)) and not re.fullmatch(r"[\w -]+", group_by or ""):  # noqa: PTH112
-            how = how.model_copy(update={"group_column": None})
-        if os.path.exists(path) and holds_slides(path):  # noqa: PTH110
-            parts = {n: _by_patient(p, group_by) for n, p in read_slides(path, how).items()}
+        if os.path.exists(path := Path(data)) and holds_slides(path):  # noqa: PTH110
+            parts = read_slides(path, how)
         else:
             parts = _read_path(path, how)
     elif hasattr(data, "columns"):
         path, parts = NAME, _read_frame(data, how)
-    elif how.names_columns or (group_by and not is_dicom_keyword(group_by)):
+    elif how.names_columns or (grouping and grouping.is_word):
         raise BicrclError("only a table or a DataFrame has columns to name")
     else:
         found, unnamed = read_objects(data, argument)
@@ -126,9 +125,10 @@ def read_dataset(
     if not how.literal_labels:
         check_meaning(labels, path)
     check_names(labels, path, known=labels if how.literal_labels else ())
-    parts = {
-        name: _grouped(without_repeats(p, how, path), group_by, path) for name, p in parts.items()
-    }
+    parts = {name: without_repeats(part, how, path) for name, part in parts.items()}
+    ungrouped = {name: part for name, part in parts.items() if part.groups is None}
+    if ungrouped:
+        parts |= _grouped(ungrouped, grouping) if grouping else _by_slide(ungrouped)
     if how.frame == "all":
         parts = {name: every_frame(part) for name, part in parts.items()}
     return Dataset(path, parts, how, unnamed)
@@ -143,7 +143,7 @@ def _read_path(path: Path, reading: Reading) -> dict[str, ImageSet]:
         raise BicrclError(f"{path}: is one image; expected class folders, a table or an .npz file")
     if path.suffix.lower() != ".npz":
         return as_parts(read_table(path, reading))
-    if reading.names_columns or reading.group_column:
+    if reading.names_columns or reading.group_by:
         raise BicrclError(f"{path}: is not a table, so it has no columns to name")
     return {name: ImageSet(*part) for name, part in read_npz(path).items()}
 
@@ -164,53 +164,21 @@ def _sides(images: ImageSet) -> list[str]:
     return [next(filter(None, map(PART_NAMES.get, names)), "train") for names in folders]
 
 
-def _grouped(images: ImageSet, group_by: str | None, path: Path) -> ImageSet:
-    if group_by is None or images.groups is not None:
-        return images
-    if is_dicom_keyword(group_by):
-        return replace(images, groups=groups_in_tags(map(str, images.samples), group_by))
-    within = (os.path.relpath(str(sample), path) for sample in images.samples)
-    return replace(images, groups=groups_in_paths(within, group_by))
+def _grouped(parts: dict[str, ImageSet], grouping: Grouping) -> dict[str, ImageSet]:
+    files = [grouping.file_of(sample) for part in parts.values() for sample in part.samples]
+    mixed = len({label for part in parts.values() for label in part.labels}) > 1
+    names = iter(grouping.of_all(files, mixed=mixed))
+    return {name: replace(p, groups=[*islice(names, len(p))]) for name, p in parts.items()}
 
 
-def _by_patient(tiles: ImageSet, group_by: str | None) -> ImageSet:
-    """Tiles come grouped by slide. A pattern or a DICOM keyword joins a patient's slides."""
-    if group_by is None or group_by.lower() == "slide":
-        return tiles
-    slides = {
-        name: str(tile.slide) for name, tile in zip(tiles.groups or [], tiles.samples, strict=True)
+def _by_slide(parts: dict[str, ImageSet]) -> dict[str, ImageSet]:
+    """A table may name tiles. Those of one slide are much alike, so they stay together."""
+    return {
+        name: replace(part, groups=[str(s.slide or own_group(s)) for s in part.samples])
+        for name, part in parts.items()
+        if any(sample.slide for sample in part.samples)
     }
-    if is_dicom_keyword(group_by):
-        found = groups_in_tags(slides.values(), group_by)
-    else:
-        found = groups_in_paths(slides, group_by)
-    patients = dict(zip(slides, found, strict=True))
-    return replace(tiles, groups=[patients[name] for name in tiles.groups or []])
 
 
-def groups_in_tags(paths: Iterable[str], keyword: str) -> list[str]:
-    """Each file's value of a DICOM attribute. No message may quote one."""
-    found = [(path, dicom_tag(path, keyword)) for path in paths]
-    if lacking := [path for path, value in found if value is None]:
-        raise BicrclError(
-            f"--group-by {keyword}: {len(lacking)} images have no such DICOM attribute; remove "
-            f"them, or group by a table's column or a pattern in the path:{listing(lacking, 5)}"
-        )
-    return [str(value) for _, value in found]
-
-
-def groups_in_paths(paths: Iterable[str], pattern: str) -> list[str]:
-    """What the pattern's last bracket finds in each, or else the whole pattern."""
-    try:
-        search = re.compile(pattern).search
-    except re.error as error:
-        raise BicrclError(f"--group-by {pattern!r}: not a regular expression: {error}") from error
-    groups = []
-    for sample in paths:
-        if not (found := search(Path(sample).as_posix())):
-            raise BicrclError(
-                f"{sample}: does not match --group-by {pattern!r}; for folders, give a regular "
-                "expression that finds the patient in an image's path"
-            )
-        groups.append(found[found.lastindex or 0])
-    return groups
+def groups_in_paths(paths: Sequence[str], pattern: str) -> list[str | None]:
+    return Grouping(pattern).find(paths)

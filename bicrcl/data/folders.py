@@ -69,7 +69,7 @@ def below_common_folder(files: Iterable[object]) -> tuple[str, list[str]]:
 
 def files_under(folder: Path) -> Iterator[str]:
     """A folder that links lead to twice, or back up to, is read once."""
-    seen = set(folder.resolve().parents) | set(folder.absolute().parents)
+    seen = set(folder.resolve().parents) | set(Path(os.path.abspath(folder)).parents)  # noqa: PTH100
     waiting = [folder]
     while waiting:
         if (real := (current := waiting.pop()).resolve()) not in seen:

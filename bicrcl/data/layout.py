@@ -6,7 +6,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from bicrcl.data.columns import is_dicom_keyword, part_of
+from bicrcl.data.columns import part_of
 from bicrcl.data.folders import (
     below_common_folder,
     entries,
@@ -15,6 +15,7 @@ from bicrcl.data.folders import (
     holds_images,
     is_folder,
 )
+from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.labels import CONTAINERS, PART_NAMES, meaning_no_label, parts_named
 from bicrcl.data.options import Reading
@@ -168,9 +169,7 @@ def _listed(folder: Path, root: Path, reading: Reading) -> list[Entry]:
     """Its rows in its own label file or the root's. None where class folders give the labels."""
     if (table := _label_file(folder) or _label_file(root)) is None:
         return []
-    named = reading.names_columns or not (
-        reading.group_column is None or is_dicom_keyword(reading.group_column)
-    )
+    named = reading.names_columns or Grouping(reading.group_by or "").is_word
     classes = [f for f in _folders(folder) if holds_images(f) and not is_container(f.name)]
     if classes and not named and not _is_export(table):
         log.info("%s: the folders are the classes; to use %s, give it as DATA", folder, table)

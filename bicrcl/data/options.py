@@ -44,7 +44,7 @@ class ReadingOptions(Options):
 class Reading(ReadingOptions):
     """One reading of DATA. It notes what it chose and what it left out, for the user to check."""
 
-    group_column: str | None = None
+    group_by: str | None = None
     for_scoring: bool = False  # then an outline gives all its tiles, however large it is
     choices: list[str] = Field(default_factory=list)
     left_out: Counter[str] = Field(default_factory=Counter)

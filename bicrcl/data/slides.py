@@ -5,6 +5,7 @@ import os
 import statistics
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -93,11 +94,16 @@ def read_slides(path: Path, reading: Reading) -> dict[str, ImageSet]:
         parts.setdefault(side, []).extend([patch] if patch.places else [])
     if [*parts] == ["train"]:
         parts = {"all": parts["train"]}
-    return {
+    found = {
         name: _image_set(_limited(own, reading, reading.for_scoring or name == "test"), root)
         for name, own in parts.items()
         if own
     }
+    if (
+        reading.group_by is not None and reading.group_by.lower() != "slide"
+    ):  # that will join slides
+        return {name: replace(tiles, groups=None) for name, tiles in found.items()}
+    return found
 
 
 def whole_slides(path: Path, reading: Reading) -> list[Sample]:

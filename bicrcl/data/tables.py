@@ -85,7 +85,7 @@ def entries_of(table: Table, reading: Reading, finder: Finder, where: object) ->
                 "--images names the folder that holds the images" if lost else "mend or remove them"
             )
             raise BicrclError(f"{len(problems)} rows cannot be used; {way}{listing(problems, 5)}")
-    return _with_own_groups(found, where, reading.group_column)
+    return _with_own_groups(found, where, reading.group_by)
 
 
 def _tile(entry: Entry, finder: Finder) -> Entry | None:
@@ -104,8 +104,6 @@ def as_parts(rows: list[Entry]) -> dict[str, ImageSet]:
         own = [row for row in rows if row.part == name]
         groups = [row.group for row in own if row.group is not None] or None
         samples = [as_sample(row.image) for row in own]
-        if groups is None and any(sample.slide for sample in samples):
-            groups = [str(sample.slide or own_group(sample)) for sample in samples]
         parts[name] = ImageSet(samples, [row.label for row in own], groups=groups)
     return parts
 

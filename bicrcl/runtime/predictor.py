@@ -13,8 +13,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from PIL import Image
 
-from bicrcl.data.columns import is_dicom_keyword
-from bicrcl.data.datasets import groups_in_paths, groups_in_tags
+from bicrcl.data.grouping import Grouping
 from bicrcl.data.loading import Decoded, decode_ahead, image_of, pixel_batches
 from bicrcl.data.objects import is_tensor
 from bicrcl.data.options import Data, Frames
@@ -116,7 +115,7 @@ class Predictor(ABC):
         """
         asked = PredictionOptions(**options)
         rule = self.decision_rule(asked, aggregate, grouped=True)
-        pictures, names = _grouped(_as_many(images), groups, Pictures(asked.frame, True))
+        pictures, names = _grouped(_as_many(images), groups, asked.frame, self.classes)
         batch = rule.blank.joined(_reporting_errors(self._batches_as_asked(pictures, asked, rule)))
         return list(group_predictions(batch, names, rule.pooling, rule.positive))
 
@@ -321,9 +320,10 @@ def _reporting_errors(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 def _grouped(
-    images: Iterable[Any], groups: str | Sequence[str | int], pictures: Pictures
+    images: Iterable[Any], groups: Groups, frame: Frames | None, classes: list[str]
 ) -> tuple[list[Any], list[str]]:
     """Every picture, and the name of its group."""
+    pictures = Pictures(frame, True)
     files = [file for image in images for file in expand_folder(image)]
     if not isinstance(groups, str) and len(groups) != len(files):
         raise BicrclError(f"there are {len(files)} images, but {len(groups)} groups")
@@ -331,11 +331,9 @@ def _grouped(
     pictures.report()
     if not isinstance(groups, str):
         names = [str(groups[row]) for row in found]
-    elif None in (paths := [path_of(files[row]) for row in found]):
-        raise BicrclError("a pattern finds groups only in paths; give each image's group instead")
     else:
-        find = groups_in_tags if is_dicom_keyword(groups) else groups_in_paths
-        names = find(map(str, paths), groups)
+        grouping = Grouping(groups)
+        names = grouping.of_all([grouping.file_of(files[row]) for row in found], classes)
     each = [name for name, some in zip(names, found.values(), strict=True) for _ in some]
     return [*chain.from_iterable(found.values())], each
 

@@ -6,22 +6,22 @@ Nothing of this is written to disk: the features of single images reveal as much
 import random
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from bicrcl.data.columns import is_dicom_keyword
-from bicrcl.data.datasets import groups_in_paths
 from bicrcl.data.folders import files_under
+from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import decode_ahead
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import scan_images
 from bicrcl.decisions.ranking import Pool, Seen, sought
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError, dicom_tag, looks_like_an_image
+from bicrcl.images import ImageError, looks_like_an_image
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.versions import Version, stamp
 from bicrcl.utils.formatting import for_terminal
@@ -33,6 +33,7 @@ from bicrcl_export.review.store import Case, Store
 BATCH = 16
 POLL = 1.0  # seconds between two looks at the folders, at the least
 LISTING_SHARE = 0.05  # of the time, at the most
+TRIED = 10_000  # files of each folder, on which a pattern is tried before the page starts
 
 
 class File(NamedTuple):
@@ -52,6 +53,9 @@ class Inbox:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings, self.store = settings, store
         self.view = self._open(Version.find(settings.bundle))
+        self.grouping = None if settings.group_by is None else Grouping(settings.group_by)
+        if self.grouping and not self.grouping.keyword:
+            self._try_pattern(self.grouping)
         self.unread = 0  # files that the live version has yet to score
         self.problem: str | None = None
         self.settled = threading.Event()  # every file that has a decision has been looked at
@@ -145,6 +149,12 @@ class Inbox:
         model = Bundle(version, self.settings.device)
         return View(model, Pool(model.classes, model.profile))
 
+    def _try_pattern(self, pattern: Grouping) -> None:
+        files = (file for at in self.settings.sources for file in islice(_files_of(at), TRIED))
+        pattern.check(images := [*filter(looks_like_an_image, files)])
+        pattern.find(images)
+        pattern.check_spread(images, self.view.model.classes)
+
     def _watch(self) -> None:
         while not self._stop.is_set():
             try:
@@ -184,8 +194,9 @@ class Inbox:
         stamps, problems = dict[str, object](), list[str]()
         for source in self.settings.sources:
             try:
-                paths = files_under(source) if source.is_dir() else [str(source)]
-                stamps |= {path: found for path in paths if (found := stamp(Path(path)))}
+                stamps |= {
+                    path: found for path in _files_of(source) if (found := stamp(Path(path)))
+                }
                 problems += [f"{source}: no such file or folder"] * (not source.exists())
             except BicrclError as error:
                 problems.append(str(error))
@@ -208,12 +219,16 @@ class Inbox:
         model, pool = view
         # The stamp comes first, so that a file that is still being written is read again.
         files = {path: File(stamp(Path(path))) for path in paths}
-        samples = []
+        samples, patients = [], dict[str, str | None]()
         for path in filter(looks_like_an_image, paths):
-            if path == for_terminal(path).strip():
+            try:
+                if path != for_terminal(path).strip():  # no table of labels could name it
+                    raise BicrclError("its name is not plain text; rename it")
+                if self.grouping:  # under a wrong patient, it could not be withdrawn with theirs
+                    (patients[path],) = self.grouping.find([path])
                 samples.append(Sample(path, self.settings.frame))
-            else:  # no table of labels could name it
-                files[path] = files[path]._replace(error="its name is not plain text; rename it")
+            except BicrclError as error:
+                files[path] = files[path]._replace(error=str(error))
         pixels = {}
         decoded = decode_ahead(samples, model.image_size, BATCH, model.resize)
         for sample, found in zip(samples, decoded, strict=True):
@@ -222,7 +237,7 @@ class Inbox:
             else:
                 pixels[sample] = found
         (scanned,) = scan_images([ImageSet([*pixels], [""] * len(pixels))], skip_unreadable=True)
-        cases = {sample: Case.of(sample, self._patient(sample)) for sample in scanned.samples}
+        cases = {s: Case.of(s, patients.get(str(s), s.patient or None)) for s in scanned.samples}
         scores = model.scores(np.stack([pixels[sample] for sample in cases])) if cases else None
         with self._lock:
             self.store.keep_out(cases.values())
@@ -234,12 +249,6 @@ class Inbox:
             if scores is not None:
                 pool.add([case.id for case in cases.values()], scores)
 
-    def _patient(self, sample: Sample) -> str | None:
-        if (rule := self.settings.group_by) is None:
-            return sample.patient or None
-        if is_dicom_keyword(rule):
-            return dicom_tag(str(sample), rule)
-        try:
-            return groups_in_paths([str(sample)], rule)[0] or None
-        except BicrclError:
-            return None
+
+def _files_of(source: Path) -> Iterable[str]:
+    return files_under(source) if source.is_dir() else [str(source)]
