@@ -92,6 +92,8 @@ def read_dataset(
 
     `group_by` is a table's column, a DICOM keyword, or a pattern to find in each image's path.
     """
+    if isinstance(data, ImageSet):  # it has been read and checked already
+        return Dataset(NAME, {"all": data}, Reading(literal_labels=True))
     options = ReadingOptions(images=images, **reading)
     grouping = None if group_by is None else Grouping(group_by)
     how, unnamed = Reading(**dict(options), group_by=group_by, for_scoring=for_scoring), False

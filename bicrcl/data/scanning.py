@@ -25,7 +25,7 @@ LEAST_CONTRAST = 8  # levels of 255
 
 def scan_images(parts: Sequence[ImageSet], skip_unreadable: bool) -> list[ImageSet]:
     """Name all the unreadable images of all the parts at once, and warn of doubtful ones."""
-    scanned, problems, doubtful = _read_all(parts)
+    readable, problems, doubtful = _read_all(parts)
     if problems and not skip_unreadable:
         raise BicrclError(
             f"{len(problems)} images cannot be read; mend or remove them, or pass "
@@ -35,7 +35,16 @@ def scan_images(parts: Sequence[ImageSet], skip_unreadable: bool) -> list[ImageS
         log.warning("skipping %d unreadable images:%s", len(problems), listing(problems, 1000))
     if doubtful:
         log.warning("%d images may not be read as you meant:%s", len(doubtful), listing(doubtful))
-    return scanned
+    return readable
+
+
+def scanned(samples: Sequence[Sample]) -> list[Sample]:
+    """Each with its key. One that cannot be read stays as it is, for the caller to report."""
+
+    def with_key(sample: Sample) -> Sample:
+        return sample if sample.key or isinstance(found := _scan(sample), ImageError) else found[0]
+
+    return [*map_ahead(with_key, samples, 64)]
 
 
 def check_readable(samples: Sequence[Sample]) -> None:
@@ -47,15 +56,15 @@ def check_readable(samples: Sequence[Sample]) -> None:
 def read_whole(images: ImageSet) -> ImageSet:
     if all(images.keys):  # as receipts have
         return images
-    (scanned,), problems, _ = _read_all([images])
+    (readable,), problems, _ = _read_all([images])
     if problems:
         raise BicrclError(f"mend or remove the images that cannot be read:{listing(problems)}")
-    return scanned
+    return readable
 
 
 def _read_all(parts: Sequence[ImageSet]) -> tuple[list[ImageSet], list[str], list[str]]:
     """The readable images; a line for each unreadable one; and one for each doubtful one."""
-    problems, doubtful, scanned = [], [], []
+    problems, doubtful, readable = [], [], []
     with progress_bar("checking images", sum(map(len, parts))) as bar:
         for images in parts:
             samples = {}
@@ -66,8 +75,8 @@ def _read_all(parts: Sequence[ImageSet]) -> tuple[list[ImageSet], list[str], lis
                     samples[row], doubts = found
                     doubtful += [f"{samples[row]}: {'; '.join(doubts)}"] * bool(doubts)
                 bar.update()
-            scanned.append(replace(images.take(samples), samples=[*samples.values()]))
-    return scanned, problems, doubtful
+            readable.append(replace(images.take(samples), samples=[*samples.values()]))
+    return readable, problems, doubtful
 
 
 def _scan(sample: Sample) -> tuple[Sample, list[str]] | ImageError:
@@ -143,10 +152,8 @@ def warn_of_copies(train: ImageSet, test: ImageSet) -> None:
     for rows in copies.values():
         if len({both.labels[row] for row in rows}) > 1:
             kind = "under different labels"
-        elif rows[0] < len(train) <= rows[-1]:
-            kind = "in both the training and the test images, which flatters the scores"
         elif rows[0] < len(train):
-            continue  # they count once
+            continue  # they are learnt once, and are left out of the scores
         else:
             kind = "within the test images"
         names = [f"{both.samples[row]} ({both.labels[row]})" for row in rows[:3]]

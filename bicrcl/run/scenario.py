@@ -71,6 +71,7 @@ class ScenarioBuilder:
         other = dataset if test is None else read_dataset(test, **reading)
         self.name, self.test_name, self.options, self.seed = dataset.path, other.path, options, seed
         self.in_folders = absolute(data) is not None and dataset.path.is_dir()
+        self.comes_grouped = isinstance(data, ImageSet) and data.groups is not None
         self.dataset, self.train = dataset, dataset.part("train")
         log.info("%s", dataset.describe())
         if test is not None:
@@ -107,7 +108,7 @@ class ScenarioBuilder:
             raise BicrclError(f"{self.name}: no image of {', '.join(lost)} can be read")
         train, test = without_clashes(train, self.name), without_clashes(test, self.test_name)
         warn_of_copies(train, test)
-        if self.options.group_by is None:
+        if self.options.group_by is None and not self.comes_grouped:
             train, test = by_patient([train, test])
         offered, test = self._settle_test(train, test)
         train = _with_a_part_to_calibrate(unlearnt(offered))
@@ -130,7 +131,7 @@ class ScenarioBuilder:
     def _check_labels(self, known: list[str]) -> None:
         labels, where = self.train.classes, f"{self.name}, with the classes already learnt"
         self.dataset.check_numbering(known)
-        if self.options.literal_labels:
+        if self.dataset.reading.literal_labels:
             check_names(labels, where, [*known, *labels])
             return
         if known:

@@ -91,6 +91,21 @@ class Predictor(ABC):
     def profile(self) -> Profile | None:
         return None
 
+    @property
+    def holdings(self) -> Any:
+        """Which images it has learnt. A server does not say."""
+        return None
+
+    @property
+    def falls(self) -> Mapping[str, Any]:
+        """What the gate has found it to have lost, in the versions that led to it."""
+        return {}
+
+    @property
+    def wanted_sensitivity(self) -> float | None:
+        """The one that its threshold was set for."""
+        return None
+
     @checked
     def predict(self, images: Any, batch_size: Any = None, **options: Any) -> list[Prediction]:
         """One answer for each image, in order. An unreadable one gets an `error`."""

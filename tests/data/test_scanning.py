@@ -11,10 +11,12 @@ from PIL import Image
 
 import bicrcl
 from bicrcl import BicrclError
+from bicrcl.data.datasets import read_dataset
 from bicrcl.data.holdout import hold_out
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import decode_ahead, pixel_batches
-from bicrcl.data.scanning import scan_images
+from bicrcl.data.sample import Sample
+from bicrcl.data.scanning import scan_images, scanned
 from dicoms import PATIENT, dicom
 from support import CLASSES, command, contents, json_lines, picture, probabilities, write_classes
 
@@ -114,11 +116,27 @@ def test_identical_files_are_reported_by_kind(train, tmp_path, caplog):
         ("train/ant/twice.png", "train/bee/clash.png", "test/ant/leak.png")
     ):
         shutil.copy(first / f"train00{number}.png", tmp_path / copy)
+    shutil.copy(tmp_path / "test/bee/test000.png", tmp_path / "test/bee/again.png")
     assert train(tmp_path, epochs=0).tasks[0].images == {"ant": 11, "bee": 12}
-    expected = {"different labels": "clash", "the test images": "leak"}
-    assert len(caplog.messages) == 2
+    expected = {"different labels": "clash", "within the test images": "again"}
+    assert "twice" not in caplog.text and caplog.text.count("identical images") == 1
     for kind, name in expected.items():
         assert any(kind in message and name in message for message in caplog.messages)
+
+
+def test_scanned_gives_keys_and_leaves_the_rest_as_they_are(files, caplog):
+    samples = [Sample("gone.png"), Sample(files[0]), Sample(files[1], key=b"own")]
+    gone, read, kept = scanned(samples)
+    assert (gone.key, len(read.key), kept.key, caplog.text) == (b"", 16, b"own", "")
+
+
+def test_an_image_set_is_learnt_as_it_stands(train, files, tmp_path):
+    groups = [f"g{row // 2}" for row in range(8)]
+    images = ImageSet.of_files(files[:8], ["unsure"] * 4 + ["a|b"] * 4, groups)
+    assert read_dataset(images, group_by="word", frame="all").part("train") is images
+    model = train(images, epochs=0, receipts=(receipts := tmp_path / "r.csv"))
+    assert model.tasks[0].images == {"unsure": 4, "a|b": 4}
+    assert sorted(row.split(",")[1] for row in receipts.read_text().splitlines()[1:]) == groups
 
 
 def test_other_sizes_and_a_rare_class_get_warnings(run, data, tmp_path, caplog):
