@@ -1,21 +1,26 @@
 """A real Triton server, on loopback, and its clients."""
 
 import contextlib
+import itertools
 import os
+import socket
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
+from tritonclient.utils import InferenceServerException
 
 from bicrcl.errors import BicrclError
 from bicrcl.runtime.client import Client
 from bicrcl_export.serve.install import ensure_triton, installed_triton
-from support import executable, free_ports
+from bicrcl_export.serve.server import allow_many_connections
+from support import executable, free_ports, some_pixels
 
 TRITON = Path(home) if (home := os.environ.get("BICRCL_TEST_TRITON")) else None
 TRITON_FLAGS = [f"--triton={TRITON}"] if TRITON else []
@@ -40,12 +45,13 @@ def serve(bundle, *extra, **options):
 
 
 @contextlib.contextmanager
-def plain_triton(repository):
+def plain_triton(*repositories):
     """`tritonserver` as its user starts it, but for the addresses. Yields the ports, and why each
     model that it refused was refused."""
     triton = installed_triton(TRITON) if TRITON else ensure_triton()
     ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
-    arguments = [triton.home / "bin" / "tritonserver", f"--model-repository={repository}"]
+    arguments = [triton.home / "bin" / "tritonserver"]
+    arguments += [f"--model-repository={repository}" for repository in repositories]
     arguments += [f"--backend-directory={triton.home / 'backends'}", "--exit-on-error=false"]
     arguments += ["--log-info=false", "--exit-timeout-secs=1"]
     if not TRITON:  # a Python backend would need a second process for each model to do that
@@ -61,6 +67,31 @@ def plain_triton(repository):
             process.terminate()
 
 
+@contextlib.contextmanager
+def relay_before(behind, files=4096, **constants):
+    """A relay with a limit of 3 MB before these ports. Yields its process and its own ports."""
+    allow_many_connections()
+    script = f"""
+import resource, sys, uvloop
+resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files}))
+from bicrcl_export.serve import relay, uploads
+for module in (relay, uploads):
+    vars(module).update({ {"WAIT_SECONDS": 60} | constants })
+uvloop.run(relay.run(3_000_000, *map(int, sys.argv[1:])))
+"""
+    with contextlib.ExitStack() as stack:
+        own = [
+            stack.enter_context(socket.create_server(("127.0.0.1", 0), backlog=1024))
+            for _ in CLIENTS
+        ]
+        descriptors = [port.fileno() for port in own]
+        arguments = map(str, [*descriptors, behind["http"], behind["grpc"]])
+        process = subprocess.Popen([sys.executable, "-c", script, *arguments], pass_fds=descriptors)
+        stack.enter_context(process)
+        stack.callback(process.kill)
+        yield process, dict(zip(CLIENTS, (port.getsockname()[1] for port in own), strict=True))
+
+
 def eventually(check, seconds=120):
     """What `check` returns, once that is true and no error. The limit only ends a hang."""
     deadline = time.monotonic() + seconds
@@ -72,13 +103,50 @@ def eventually(check, seconds=120):
     raise TimeoutError
 
 
-def infer(ports, protocol, images):
+def infer(ports, protocol, images, model="bicrcl", outputs=None, **options):
+    """`images` are files, or an array of pixels."""
     module = CLIENTS[protocol]
-    tensor = module.InferInput("image", [len(images), 1], "BYTES")
-    data = [image if isinstance(image, bytes) else Path(image).read_bytes() for image in images]
-    tensor.set_data_from_numpy(np.array(data, object)[:, None])
+    if isinstance(images, np.ndarray):
+        tensor, model = module.InferInput("pixels", images.shape, "UINT8"), f"{model}_pixels"
+    else:
+        tensor = module.InferInput("image", [len(images), 1], "BYTES")
+        data = [image if isinstance(image, bytes) else Path(image).read_bytes() for image in images]
+        images = np.array(data, object)[:, None]
+    tensor.set_data_from_numpy(images)
+    outputs = outputs and [*map(module.InferRequestedOutput, outputs)]
     with module.InferenceServerClient(f"127.0.0.1:{ports[protocol]}") as client:
-        return client.infer("bicrcl", [tensor])
+        return client.infer(model, [tensor], outputs=outputs, **options)
+
+
+def stated(response):
+    """The standard `model_version` of a response, and the names of its outputs."""
+    found = response.get_response()
+    found = found if isinstance(found, dict) else response.get_response(as_json=True)
+    return found["model_version"], [output["name"] for output in found["outputs"]]
+
+
+def assert_takes_standard_calls(ports, files, version=1, model="bicrcl"):
+    """Any of the outputs can be asked for, and the version is stated and can be pinned."""
+    client = Client(f"http://127.0.0.1:{ports['http']}")
+    entries = [client.call(f"models/{name}") for name in (model, f"{model}_pixels")]
+    assert [entry["versions"] for entry in entries] == [[str(version)]] * 2
+    names = [output["name"] for output in entries[0]["outputs"]]
+    subsets = [[name] for name in names] + [names[::2], names[1::3]]
+    pixels = some_pixels(2, entries[1]["inputs"][0]["shape"][1])
+    for protocol, images in itertools.product(CLIENTS, (files[:2], pixels)):
+        ask = partial(infer, ports, protocol, images, model)
+        whole = ask(model_version=str(version))
+        for subset in subsets:
+            number, given = stated(part := ask(subset))
+            assert (number, sorted(given)) == (str(version), sorted(subset))
+            for name in subset:
+                found, expected = part.as_numpy(name), whole.as_numpy(name)
+                if expected.dtype.kind == "f":  # other clients may have shared the batch
+                    np.testing.assert_allclose(found, expected, 1e-3, 1e-3)
+                else:
+                    assert found.tolist() == expected.tolist()
+        with pytest.raises(InferenceServerException, match="version"):
+            ask(model_version="2" if version == 1 else "1")
 
 
 def assert_same_answers(response, expected, version=1):
@@ -88,8 +156,9 @@ def assert_same_answers(response, expected, version=1):
     assert column("label") == [[r["label"].encode()] for r in expected]
     assert column("classes") == [[name.encode() for name in r["probabilities"]] for r in expected]
     assert column("version") == [[version]] * len(expected)
+    assert stated(response)[0] == str(version)
     for name in ("radical_ran", "learners_differ", "unfamiliar"):
-        assert column(name) == [[r[name]] for r in expected]
+        assert column(name) == [[bool(r[name])] for r in expected]
     rows = [list(r["probabilities"].values()) for r in expected]
     np.testing.assert_allclose(column("probabilities"), rows, atol=1e-4)
     for name in ("confidence", "disagreement", "unfamiliarity"):

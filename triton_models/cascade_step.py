@@ -10,34 +10,35 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from rules import cascade  # bicrcl/runtime/cascade.py, copied beside this file
+from rules import cascade  # bicrcl/decisions/rules.py, copied beside this file
 
 
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         self.settings = json.loads(Path(__file__).with_name("settings.json").read_text())
+        declared = [output["name"] for output in json.loads(args["model_config"])["output"]]
+        self.scores = [name for name in ("logits", "unfamiliarity") if name in declared]
 
     def execute(self, requests: list[Any]) -> list[Any]:
         parts = [pb_utils.get_input_tensor_by_name(r, "pixels").as_numpy() for r in requests]
         pixels = np.concatenate(parts)
-        logits, unfamiliarity = self._heads(pixels, 0)
-        logits, ran = cascade(
-            logits, lambda rows: self._heads(pixels[rows], 1)[0], self.settings["margin"]
-        )
-        outputs = {"logits": logits, "radical_ran": ran[:, None], "unfamiliarity": unfamiliarity}
+        outputs = self._heads(pixels, 0)
+        first, margin = outputs["logits"], self.settings["margin"]
+        logits, ran = cascade(first, lambda rows: self._heads(pixels[rows], 1)["logits"], margin)
+        outputs |= {"logits": logits, "radical_ran": ran[:, None]}
         cuts = np.cumsum([len(part) for part in parts])[:-1]
         return [
             pb_utils.InferenceResponse(list(map(pb_utils.Tensor, outputs, rows)))
             for rows in zip(*(np.split(output, cuts) for output in outputs.values()), strict=True)
         ]
 
-    def _heads(self, pixels: np.ndarray, learner: int) -> list[np.ndarray]:
+    def _heads(self, pixels: np.ndarray, learner: int) -> dict[str, np.ndarray]:
         which = pb_utils.Tensor("learner", np.full((len(pixels), 1), learner, np.int32))
         (features,) = self._call(
             "encoder", [pb_utils.Tensor("pixels", pixels), which], ["features"]
         )
-        scores = self._call("heads", [features, which], ["logits", "unfamiliarity"])
-        return [tensor.as_numpy().copy() for tensor in scores]
+        scores = self._call("heads", [features, which], self.scores)
+        return {tensor.name(): tensor.as_numpy().copy() for tensor in scores}
 
     def _call(self, step: str, inputs: list[Any], outputs: list[str]) -> list[Any]:
         response = pb_utils.InferenceRequest(

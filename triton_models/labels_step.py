@@ -9,7 +9,7 @@ import rules  # bicrcl/decisions/rules.py, copied beside this file
 import triton_python_backend_utils as pb_utils
 from counters import Counters  # copied beside this file
 
-VARYING = ("confidence", "probabilities", "error")
+VARYING = ("confidence", "probabilities", "disagreement", "unfamiliarity", "error")
 
 
 def _strings(texts: Any) -> np.ndarray:
@@ -35,7 +35,7 @@ class TritonPythonModel:
         """Label the dynamic batch as one, then give each request its own rows."""
         parts = [self._inputs(request) for request in requests]
         batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        outputs = self._outputs(batch["probabilities"], batch["logits"], batch["unfamiliarity"])
+        outputs = self._outputs(batch)
         if self.screening:
             outputs |= self._referrals(outputs, batch["cause"])
         finite = np.isfinite(batch["probabilities"]).all(1).tolist()
@@ -52,9 +52,8 @@ class TritonPythonModel:
         return responses
 
     def _inputs(self, request: Any) -> dict[str, np.ndarray]:
-        inputs = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        inputs = {t.name().removeprefix("raw_"): t.as_numpy() for t in request.inputs()}
         if self.screening:
-            inputs["probabilities"] = inputs.pop("fused")
             # A client that sends pixels has read its images itself.
             inputs.setdefault("cause", np.full((len(inputs["logits"]), 1), b"", object))
         return inputs
@@ -67,17 +66,19 @@ class TritonPythonModel:
             self.made[key] = pb_utils.Tensor(name, values)
         return self.made[key]
 
-    def _outputs(
-        self, probabilities: np.ndarray, logits: np.ndarray, unfamiliarity: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        count, decisions = len(logits), rules.decide(probabilities, unfamiliarity[:, 0])
+    def _outputs(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        logits, count = batch["logits"], len(batch["logits"])
+        unfamiliarity = batch.get("unfamiliarity", np.zeros((count, 1), np.float32))
+        decisions = rules.decide(batch["probabilities"], unfamiliarity[:, 0])
         return {
-            "probabilities": probabilities,
+            "probabilities": batch["probabilities"],
+            "disagreement": batch["disagreement"],
+            "unfamiliarity": unfamiliarity,
             "label": self.classes[decisions.label][:, None],
             "confidence": decisions.confidence[:, None],
             "classes": self.classes[None].repeat(count, 0),
             "version": np.full((count, 1), self.version, np.int32),
-            "radical_ran": np.full((count, 1), logits.shape[1] > 1),  # a cascade gives its own
+            "radical_ran": batch.get("radical_ran", np.full((count, 1), logits.shape[1] > 1)),
             "unfamiliar": decisions.unfamiliar[:, None],
             "learners_differ": rules.learners_differ(logits)[:, None],
             "refer": np.zeros((count, 1), bool),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from google.protobuf import text_format
+from google.protobuf.field_mask_pb2 import FieldMask
 
 from bicrcl.config import MAX_BATCH_SIZE
 from bicrcl.errors import BicrclError
@@ -17,21 +18,16 @@ from bicrcl.utils.formatting import fill
 from bicrcl.utils.hardware import cores
 from bicrcl.utils.storage import replace_file
 from bicrcl.utils.text import read_text
+from bicrcl_export.bundle.steps import renew_steps, triton_models
 
 # Requests that may wait at a step before the next is refused.
 QUEUE = {"cpu": 64, "cuda": 1024}
 DECODERS = {"cpu": 1, "cuda": 8}
 MOST_ENCODERS = 8
 MAX_FILE_BYTES = 2**20
+# What ties a config to its step's files and to the other steps. The rest is the user's to tune.
+WIRING = ("input", "output", "ensemble_scheduling", "version_policy")
 COMMENT = re.compile(r'^(?:[^"#\n]|"[^"\n]*")*(#.*)', re.MULTILINE)
-
-
-def triton_models() -> Path:
-    """The checkout's folder comes first: an editable install's own copy goes stale."""
-    package = Path(__file__).resolve().parents[1]
-    checkout = package.parents[1] / "triton_models"
-    in_checkout = package.parent.name == "export" and checkout.is_dir()
-    return checkout if in_checkout else package.parent / "bicrcl_triton_models"
 
 
 def entries(name: str) -> dict[str, str]:
@@ -44,13 +40,47 @@ def entry_config(version: Version, entry: str) -> Path:
     return version.shelf / f"{entry}.pbtxt"
 
 
+def published_entries(version: Version) -> dict[str, Path]:
+    """The configs of those ensembles in the repository that name its steps."""
+    step, found = re.compile(rf"\b{version.step('labels')}\b".encode()), {}
+    for entry, model in entries(version.name).items():
+        path = version.repository / model / "config.pbtxt"
+        if path.is_file() and step.search(path.read_bytes()):
+            found[entry] = path
+    return found
+
+
+def write_entry(folder: Path, number: int, config: bytes, scratch: Path) -> None:
+    """Make an ensemble serve version `number`, in one step.
+
+    Triton takes a model's version from the name of a folder. The config says which of them counts,
+    so the number and the steps change together, and earlier folders can stay.
+    """
+    draft = folder if folder.exists() else scratch / f"{folder.name}.draft"
+    (numbered := draft / str(number)).mkdir(parents=True, exist_ok=True)
+    (numbered / "keep.txt").write_text("Triton needs this folder; archivers drop empty ones.\n")
+    replace_file(draft / "config.pbtxt", config, scratch)
+    draft.rename(folder)
+
+
 def write_configs(version: Version, manifest: Manifest) -> None:
-    for step in manifest.steps:
-        text = render(step, version, manifest)
-        replace_file(version.folder(step) / "config.pbtxt", text.encode(), version.shelf)
-    for entry in entries(version.name):
-        text = render(entry, version, manifest)
-        replace_file(entry_config(version, entry), text.encode(), version.shelf)
+    """Anew. They describe this release's Python steps, so the version gets those too."""
+    renew_steps(version, manifest)
+    for model, path in _config_files(version, manifest):
+        _save(version, path, render(model, version, manifest).encode())
+
+
+def _config_files(version: Version, manifest: Manifest) -> list[tuple[str, Path]]:
+    steps = [(step, version.folder(step) / "config.pbtxt") for step in manifest.steps]
+    shelved = [(entry, entry_config(version, entry)) for entry in entries(version.name)]
+    return [*steps, *shelved, *published_entries(version).items()]
+
+
+def _save(version: Version, path: Path, config: bytes) -> None:
+    if path in published_entries(version).values():
+        write_entry(path.parent, version.number, config, version.shelf)
+    else:
+        replace_file(path, config, version.shelf)
 
 
 def encoder_shares(cores: int) -> tuple[int, int]:
@@ -70,6 +100,7 @@ def render(model: str, version: Version, manifest: Manifest) -> str:
     values = {
         "name": entries(version.name).get(model) or version.step(model),
         "step": version.step,
+        "number": version.number,
         "max_batch_size": MAX_BATCH_SIZE,
         "size": manifest.image_size,
         "tile_microns": manifest.tile_microns,
@@ -80,7 +111,6 @@ def render(model: str, version: Version, manifest: Manifest) -> str:
         "takes_learner": manifest.takes_learner,
         "flags": manifest.has_unfamiliarity,
         "refers": manifest.screening is not None,
-        "reasons": manifest.screening is not None and manifest.refers_unjudged,
         "has_qdq": (manifest.target, manifest.precision) == ("tensorrt", "int8"),
         "encoder_instances": instances,
         "encoder_threads": threads,
@@ -115,20 +145,25 @@ def as_bytes(config: Any) -> bytes:
     return text_format.MessageToString(config, use_short_repeated_primitives=True).encode()
 
 
-def mend(config: Any, step: str, version: Version, manifest: Manifest) -> None:
-    """Correct the faults that earlier releases wrote into a step's config, and nothing else."""
-    mend_config(config, parse(render(step, version, manifest)), manifest.format)
+def mend(config: Any, model: str, version: Version, manifest: Manifest) -> None:
+    """Give a step's or an entry's config this release's wiring, and keep what was tuned."""
+    fresh = parse(render(model, version, manifest))
+    FieldMask(paths=WIRING).MergeMessage(
+        fresh, config, replace_message_field=True, replace_repeated_field=True
+    )
+    mend_config(config, fresh, manifest.format)
 
 
 def mend_version(version: Version) -> list[Path]:
-    """In place. Returns the files that changed; their comments move to the top."""
-    manifest, changed = version.manifest, []
-    for step in manifest.steps:
-        config = read_config(path := version.folder(step) / "config.pbtxt")
+    """In place. Returns what changed; a config's comments move to the top."""
+    manifest = version.manifest
+    configs = [(m, path, read_config(path)) for m, path in _config_files(version, manifest)]
+    changed = renew_steps(version, manifest)
+    for model, path, config in configs:
         before = as_bytes(config)
-        mend(config, step, version, manifest)
+        mend(config, model, version, manifest)
         if (after := as_bytes(config)) != before:
             comments = COMMENT.findall(read_text(path, MAX_FILE_BYTES))
-            replace_file(path, "".join(f"{c}\n" for c in comments).encode() + after, version.shelf)
+            _save(version, path, "".join(f"{c}\n" for c in comments).encode() + after)
             changed.append(path)
     return changed

@@ -1,7 +1,6 @@
 """One writer at a time for a bundle, who first clears up after any that was killed."""
 
 import contextlib
-import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,7 +11,7 @@ from bicrcl.errors import BicrclError
 from bicrcl.runtime.versions import Version, read_index, version_numbers
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import replace_file
-from bicrcl_export.bundle.configs import entries
+from bicrcl_export.bundle.configs import entries, published_entries
 from bicrcl_export.bundle.publishing import publish, shelve_all_but
 from bicrcl_export.bundle.repository import CARD, render_card
 
@@ -68,7 +67,5 @@ def _is_published(live: Version) -> bool:
     """Whether both ensembles name its steps, with those of at most one old version beside them."""
     newest = read_index(live.bundle).newest
     loaded = [v.number for v in live.siblings() if any(live.repository.glob(v.step("*")))]
-    configs = (live.repository / model / "config.pbtxt" for model in entries(live.name).values())
-    step = re.compile(rf"\b{live.step('labels')}\b".encode())
-    agree = all(path.is_file() and step.search(path.read_bytes()) for path in configs)
+    agree = published_entries(live).keys() == entries(live.name).keys()
     return agree and len(loaded) <= 2 and all(number <= newest for number in loaded)

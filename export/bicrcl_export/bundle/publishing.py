@@ -5,6 +5,7 @@ still be answering from. The rest wait on their shelves, where Triton does not s
 """
 
 import contextlib
+import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from bicrcl.runtime.versions import Version, read_index
 from bicrcl.utils.checksums import BUNDLE_MANIFEST, write_manifest
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import replace_file
-from bicrcl_export.bundle.configs import entries, entry_config, mend_version
+from bicrcl_export.bundle.configs import entries, entry_config, mend_version, write_entry
 from bicrcl_export.bundle.repository import CARD, render_card
 
 
@@ -47,18 +48,8 @@ def publish(version: Version) -> None:
     for step in version.manifest.steps:
         version.folder(step).rename(repository / version.step(step))
     for entry, model in entries(version.name).items():
-        write_entry(repository / model, entry_config(version, entry).read_bytes(), version.shelf)
-
-
-def write_entry(folder: Path, config: bytes, scratch: Path) -> None:
-    """Replace an ensemble's config in one step, or make the whole ensemble in one step."""
-    if folder.exists():
-        replace_file(folder / "config.pbtxt", config, scratch)
-        return
-    (draft := scratch / f"{folder.name}.draft" / "1").mkdir(parents=True, exist_ok=True)
-    (draft / "keep.txt").write_text("Triton needs this folder; archivers drop empty ones.\n")
-    (draft.parent / "config.pbtxt").write_bytes(config)
-    draft.parent.rename(folder)
+        config = entry_config(version, entry).read_bytes()
+        write_entry(repository / model, version.number, config, version.shelf)
 
 
 def _warn_of_another_size(before: Version, after: Version) -> None:
@@ -83,3 +74,6 @@ def shelve_all_but(live: Version, others: list[int]) -> None:
             for folder in version.repository.glob(version.step("*")):
                 version.shelf.mkdir(exist_ok=True)
                 folder.rename(version.shelf / folder.name)
+            for model in entries(live.name).values():
+                if (live.repository / model / str(live.number)).exists():  # else it is not mended
+                    shutil.rmtree(live.repository / model / str(version.number), ignore_errors=True)

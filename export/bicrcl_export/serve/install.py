@@ -23,7 +23,7 @@ from bicrcl.images import simd
 from bicrcl.utils.hardware import cache_folder
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import replace_file
-from bicrcl_export.bundle.configs import triton_models
+from bicrcl_export.bundle.steps import triton_models
 
 SERVER_WHEEL = "nvidia-pytriton==0.7.0"
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -34,16 +34,16 @@ from bicrcl_export.bundle.configs import (
     parse,
     read_config,
     render,
+    write_entry,
 )
-from bicrcl_export.bundle.publishing import write_entry
-from bicrcl_export.bundle.repository import write_checksums, write_outer_steps
+from bicrcl_export.bundle.steps import renew_steps
 from bicrcl_export.serve.proof import Answer, Proof
 
 LOAD_SECONDS = 300
 POLL_SECONDS = 1
 NOTICE_SECONDS = 4 * POLL_SECONDS
 DRAIN_SECONDS = 60  # a version that has answered nothing for this long has no request left
-PROVEN = ("features", "logits", "unfamiliarity", "probabilities")  # what the proof must see
+PROVEN = ("features", "logits")  # what the proof must see, beside the public outputs
 
 
 @dataclass
@@ -143,8 +143,7 @@ class RepositoryManager:
             shutil.copyfile(version.manifest_path, draft.manifest_path)
             draft.verify()
             configs |= {e: self._config(version, manifest, e) for e in entries(version.name)}
-            if manifest.has_unfamiliarity and not manifest.refers_unjudged:
-                _renew_outer_steps(draft, configs)
+            renew_steps(draft, manifest)
             for step in manifest.steps:
                 (draft.folder(step) / "config.pbtxt").write_bytes(as_bytes(configs[step]))
                 draft.folder(step).rename(self.repository / version.step(step))
@@ -169,6 +168,7 @@ class RepositoryManager:
         if recast := manifest.device == "cuda" and not self.gpus:
             here = replace(here, device="cpu", engines=None)
         config, fresh = read_config(path), parse(render(model, version, here))
+        mend(config, model, version, manifest)
         if recast or config == parse(render(model, version, manifest)):
             config = fresh
             if self.gpu_pool and here.device == "cuda" and model in ("fusion", "labels"):
@@ -176,8 +176,6 @@ class RepositoryManager:
                 # stream, which waits for the encoder; one on the GPU has a stream of its own.
                 (group,) = config.instance_group
                 group.kind = group.KIND_GPU
-        elif not is_entry:
-            mend(config, model, version, here)
         if model == "decode" and self.decoders:
             for group in config.instance_group or [config.instance_group.add()]:
                 group.count = self.decoders
@@ -189,12 +187,12 @@ class RepositoryManager:
         steps = {config.name: config for config in configs.values()}
         for entry in entries(version.name):
             trial = copy.deepcopy(configs[entry])
-            trial.name, shown = _trial(version, entry), {output.name for output in trial.output}
+            trial.name = _trial(version, entry)
             for step in trial.ensemble_scheduling.step:
                 for output in steps[step.model_name].output if step.model_name in steps else ():
-                    if (name := step.output_map.get(output.name)) in set(PROVEN) - shown:
+                    if (name := step.output_map.get(output.name)) in PROVEN:
                         trial.output.add(name=name, data_type=output.data_type, dims=output.dims)
-            write_entry(self.repository / trial.name, as_bytes(trial), self.root)
+            write_entry(self.repository / trial.name, version.number, as_bytes(trial), self.root)
 
     def _prove(self, version: Version, proof: Future[Proof]) -> None:
         configs = self._configs[version.number].values()
@@ -266,20 +264,17 @@ class RepositoryManager:
 
     def _is_public(self, version: Version) -> bool:
         """Asked with no image, which the metrics would count."""
-        for entry, model in entries(version.name).items():
-            try:
-                served = self.client.call(f"models/{model}/config")["ensemble_scheduling"]["step"]
-            except Refused:
-                return False
-            wanted = self._configs[version.number][entry].ensemble_scheduling.step
-            if [step["model_name"] for step in served] != [step.model_name for step in wanted]:
-                return False
+        try:
+            for model in entries(version.name).values():
+                self.client.call(f"models/{model}/versions/{version.number}")
+        except Refused:
+            return False
         return True
 
     def _point_at(self, version: Version) -> None:
         for entry, model in entries(version.name).items():
             config = self._configs[version.number][entry]
-            write_entry(self.repository / model, as_bytes(config), self.root)
+            write_entry(self.repository / model, version.number, as_bytes(config), self.root)
         if self.live is not None:
             self._retiring[self.live.number] = _Retiring(self.live)
         self._retiring.pop(version.number, None)
@@ -292,21 +287,6 @@ class RepositoryManager:
         for folder in sorted(self.repository.glob(version.step("*")), reverse=True):
             with contextlib.suppress(OSError):
                 shutil.rmtree(folder.rename(self.root / folder.name))
-
-
-def _renew_outer_steps(copied: Version, configs: dict[str, Any]) -> None:
-    """Give it this release's decoder and rules, so that it decides as `bicrcl-predict` does."""
-    manifest = replace(copied.manifest, refers_unjudged=True)
-    shutil.rmtree(copied.files("decode"))
-    write_outer_steps(copied, manifest)
-    write_checksums(copied, manifest)
-    for model in ("decode", "labels", *entries(copied.name)):
-        config, fresh = configs[model], parse(render(model, copied, manifest))
-        for field in ("input", "output"):
-            config.ClearField(field)
-            getattr(config, field).extend(getattr(fresh, field))
-        if fresh.HasField("ensemble_scheduling"):
-            config.ensemble_scheduling.CopyFrom(fresh.ensemble_scheduling)
 
 
 def _trial(version: Version, entry: str) -> str:

@@ -4,6 +4,7 @@ Runtime backend; without, for our stand-in, which must therefore be as strict.""
 import runpy
 import shutil
 import sys
+from dataclasses import replace
 from unittest.mock import Mock
 
 import numpy as np
@@ -11,14 +12,25 @@ import pytest
 
 import bicrcl
 from bicrcl.migrations import THREADS
+from bicrcl.runtime.manifest import Index
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.configs import read_config
-from serving import assert_same_answers, infer, needs_triton, plain_triton, serve
+from bicrcl_export.bundle.publishing import write_index
+from bicrcl_export.bundle.repository import write_version
+from serving import (
+    assert_same_answers,
+    assert_takes_standard_calls,
+    infer,
+    needs_triton,
+    plain_triton,
+    serve,
+)
 from support import ROOT, assert_configs_fit, command, contents, probabilities
 
 FIXTURES = ROOT / "tests" / "fixtures"
+FORMATS = sorted(path.name for path in FIXTURES.glob("format*"))
 FAULTS = {
     "narrow_output": ("dims: [-1, 6]", "dims: [2, 6]", "'logits'"),
     "wide_output": ("dims: [-1, 6]", "dims: [-1, -1]", "'logits'"),
@@ -38,9 +50,38 @@ FAULTS = {
 }
 
 
-@needs_triton
-def test_a_bundle_loads_as_it_is_and_wrong_configs_do_not(bundle, files, tmp_path):
-    repository = shutil.copytree(bundle / "triton", tmp_path / "triton")
+def as_version_2(fixture, name, folder):
+    """A released bundle as if it had been updated once, and by a name of its own."""
+    for path in (FIXTURES / fixture / "bundle").rglob("*.*"):
+        old = path.relative_to(FIXTURES / fixture / "bundle").as_posix()
+        new = old.replace("bicrcl", name).replace("_v1", "_v2").replace("versions/1", "versions/2")
+        (folder / new).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / new)
+        if path.suffix == ".pbtxt":
+            (folder / new).write_text(
+                path.read_text().replace("bicrcl", name).replace("_v1", "_v2")
+            )
+    write_index(folder, Index(name, live=2, history=[], newest=2))
+    return Version.find(folder)
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """Each released format, and a cascade of the first, after `mend`."""
+    found = {n: as_version_2(n, n, tmp_path_factory.mktemp(n)) for n in FORMATS}
+    found["cascade"] = old = as_version_2("format1", "cascade", tmp_path_factory.mktemp("cascade"))
+    shutil.rmtree(old.folder("learner"))
+    write_version(old, replace(old.manifest, learners="cascade", margin=0.8))
+    old.folder("cascade").rename(old.repository / old.step("cascade"))
+    for version in found.values():
+        releases.mend(version.bundle)
+    return found
+
+
+@pytest.fixture(scope="module")
+def plain(bundle, released, tmp_path_factory):
+    """One server for those, a new bundle, and each of the `FAULTS`."""
+    repository = shutil.copytree(bundle / "triton", tmp_path_factory.mktemp("plain") / "triton")
     for name, (old, new, _) in FAULTS.items():
         path = shutil.copytree(repository / "bicrcl_heads_v1", repository / name) / "config.pbtxt"
         before, _, warmups = (
@@ -49,10 +90,24 @@ def test_a_bundle_loads_as_it_is_and_wrong_configs_do_not(bundle, files, tmp_pat
         text = before + warmups[warmups.index("output {") :]
         assert old in text
         path.write_text(text.replace(old, new))
-    with plain_triton(repository) as (ports, refused):
-        assert refused.keys() == FAULTS.keys()
-        assert all(cause in refused[name] for name, (*_, cause) in FAULTS.items())
-        assert_same_answers(infer(ports, "grpc", files), bicrcl.load(bundle).predict(files))
+    with plain_triton(repository, *(old.repository for old in released.values())) as started:
+        yield started
+
+
+@needs_triton
+def test_a_bundle_loads_as_it_is_and_wrong_configs_do_not(plain, bundle, files):
+    ports, refused = plain
+    assert refused.keys() == FAULTS.keys()
+    assert all(cause in refused[name] for name, (*_, cause) in FAULTS.items())
+    assert_same_answers(infer(ports, "grpc", files), bicrcl.load(bundle).predict(files))
+
+
+@needs_triton
+@pytest.mark.parametrize("name", [*FORMATS, "cascade"])
+def test_a_mended_old_bundle_is_served_as_a_new_one_is(plain, released, files, name):
+    expected = bicrcl.load(released[name].bundle).predict(files)
+    assert_same_answers(infer(plain[0], "http", files, name), expected, 2)
+    assert_takes_standard_calls(plain[0], files, 2, name)
 
 
 def test_the_stand_in_takes_its_threads_from_the_config(monkeypatch):
@@ -70,13 +125,14 @@ def test_the_stand_in_takes_its_threads_from_the_config(monkeypatch):
     assert backend["session_options"]({"optimization": {}}).intra_op_num_threads == 0
 
 
-@needs_triton
-def test_a_mended_old_bundle_loads_in_a_plain_triton(files, tmp_path):
-    bundle = shutil.copytree(FIXTURES / "format2" / "bundle", tmp_path / "bundle")
-    releases.mend(bundle)
-    with plain_triton(bundle / "triton") as (ports, refused):
-        assert not refused
-        assert_same_answers(infer(ports, "http", files), bicrcl.load(bundle).predict(files))
+@pytest.mark.parametrize("name", FORMATS)
+def test_mending_keeps_the_checksums_that_a_verdict_names(name, tmp_path):
+    version = Version.find(shutil.copytree(FIXTURES / name / "bundle", tmp_path / "bundle"))
+    digest = version.manifest.digest
+    assert version.folder("labels") / "2" in releases.mend(version.bundle)
+    assert bicrcl.load(version.bundle).checksum == digest
+    assert_configs_fit(version)
+    assert releases.mend(version.bundle) == []
 
 
 @pytest.mark.parametrize("name", ["format1", "format2"])
@@ -104,6 +160,7 @@ def test_format_1_is_served_untouched_and_updated_to_fp16(run, files, tmp_path):
         served = bicrcl.load(f"http://127.0.0.1:{ports['http']}").predict(files)
         expected = probabilities(bicrcl.load(bundle).predict(files))
         np.testing.assert_allclose(probabilities(served), expected, atol=1e-4)
+        assert_takes_standard_calls(ports, files)
         assert contents(bundle) == before
         export(run, bundle, update=True, precision="fp16", learners="conservative", device="cuda")
         assert any("Serving version 2" in line for line in process.stdout)

@@ -7,16 +7,13 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
-import tritonclient.grpc
 import yaml
 
 import bicrcl
 import bicrcl_export
 from bicrcl.decisions.screening import Screening
-from bicrcl.runtime.client import Client
 from bicrcl.runtime.versions import Version
-from bicrcl_export.bundle.configs import write_configs
-from serving import eventually, infer, needs_triton, serve
+from serving import assert_takes_standard_calls, eventually, infer, needs_triton, serve
 from support import ROOT, some_pixels
 
 pytestmark = needs_triton
@@ -40,32 +37,24 @@ def assert_refers_what_it_cannot_judge(ports, local, files):
     found = bicrcl.load(f"http://127.0.0.1:{ports['http']}").predict(images)
     for key in ("label", "error", "refer", "refer_reason", "version"):
         assert [r.get(key) for r in found] == [r.get(key) for r in expected]
-    tensor = tritonclient.grpc.InferInput("pixels", noise.shape, "UINT8")
-    tensor.set_data_from_numpy(noise)
-    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}") as client:
-        reasons = client.infer("bicrcl_pixels", [tensor]).as_numpy("refer_reason")
+    reasons = infer(ports, "grpc", noise).as_numpy("refer_reason")
     assert [r.decode() or None for r in reasons.flat] == [
         r["refer_reason"] for r in local.predict(noise)
     ]
 
 
-def test_a_released_version_with_a_threshold_is_served_by_todays_rules(files, tmp_path):
+def test_each_version_refers_and_counts_what_it_answered(run, data, files, tmp_path):
+    """The first version is a released one, whose own steps would clear an unfamiliar image."""
     bundle = shutil.copytree(ROOT / "tests" / "fixtures" / "format3" / "bundle", tmp_path / "old")
     version = Version.find(bundle)
     version.save_manifest(replace(version.manifest, screening=Screening(["ant"], 0.5)))
-    write_configs(version, version.manifest)
-    with serve(bundle) as (_, ports):
-        assert_refers_what_it_cannot_judge(ports, bicrcl.load(bundle), files)
-
-
-def test_each_version_refers_and_counts_what_it_answered(run, bundle, data, files, tmp_path):
-    bundle = shutil.copytree(bundle, tmp_path / "bundle")
-    with serve(bundle) as (_, ports):
+    with serve(bundle) as (process, ports):
         url = f"http://127.0.0.1:{ports['http']}"
-        assert infer(ports, "grpc", files[:1]).as_numpy("refer") is None
-        bicrcl_export.export(run, bundle, update=True, positive=["ant", "cat"], threshold=0.3)
-        eventually(lambda: "v2" in str(Client(url).call("models/bicrcl/config")))
-        eventually(lambda: bicrcl.load(url).number == 2)
+        assert_refers_what_it_cannot_judge(ports, bicrcl.load(bundle), files)
+        assert_takes_standard_calls(ports, files)
+        options = {"precision": "fp32", "positive": ["ant", "cat"], "threshold": 0.3}
+        bicrcl_export.export(run, bundle, update=True, force=True, **options)
+        assert any("Serving version 2" in line for line in process.stdout)
         served, local = bicrcl.load(url), bicrcl.load(bundle)
         expected = local.predict(files)
         before = counters(ports, 2)
@@ -75,6 +64,7 @@ def test_each_version_refers_and_counts_what_it_answered(run, bundle, data, file
         eventually(lambda: counters(ports, 2)[count] >= before[count] + len(files))
         added = {key: value - before[key] for key, value in counters(ports, 2).items()}
         assert_refers_what_it_cannot_judge(ports, local, files)
+        assert_takes_standard_calls(ports, files, 2)
         remote = served.evaluate(data, positive="ant,cat")["screening"]
     assert remote["specificity"] == local.evaluate(data)["screening"]["specificity"]
     assert before[count] < 12  # the proof's images are not counted
