@@ -23,7 +23,7 @@ class Refused(BicrclError):
 
     def __init__(self, url: str, status: int, cause: str) -> None:
         super().__init__(f"{url}: the server answered {status}: {cause}")
-        self.cause = cause
+        self.cause, self.too_large = cause, status == 413
         self.overloaded = status in (429, 503) or "maximum queue size" in cause
 
 

@@ -28,6 +28,7 @@ from bicrcl.utils.validation import validated
 GREY_PIXEL = b"P3 1 1 255 128 128 128\n"  # a whole PPM image
 # A request goes to one decoder and one encoder, so many small ones spread best over a server.
 MOST_REQUESTS, MOST_IMAGES = 16, 256  # in flight
+MOST_BYTES = 16 * 2**20  # of a request that holds several files
 PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each new try at an overloaded server
 
 
@@ -72,24 +73,44 @@ class TritonPredictor(Predictor):
         elif "refer" in found:
             raise BicrclError(
                 f"{self.client.url}: its version would clear images that it cannot judge; start "
-                "it again with this release's bicrcl-serve, or export the run again with --update"
+                "it again with this release's bicrcl-serve, or after `bicrcl-release BUNDLE mend`"
             )
         return found["classes"][0].tolist(), int(found["version"][0, 0]), screening
 
     def _batches(self, images: Iterable[Any], size: int | None) -> Iterator[Batch]:
         size = min(size or self.batch_size, MAX_BATCH_SIZE)
         requests = min(MOST_REQUESTS, MOST_IMAGES // size)
-        return map_ahead(self._batch, chunks(images, size), requests, requests)
+        for batches in map_ahead(self._answer, chunks(images, size), requests, requests):
+            yield from batches
 
-    def _batch(self, images: list[ImageLike | Sample]) -> Batch:
-        """Without a threshold a bad image fails its request, and the others are sent again."""
-        files, errors = {}, {}
-        for row, image in enumerate(images):
+    def _answer(self, images: list[ImageLike | Sample]) -> list[Batch]:
+        return self._in_parts(images, [*map(self._file, images)])
+
+    def _file(self, image: ImageLike | Sample) -> bytes | str:
+        """Or why it cannot be read."""
+        is_tile = isinstance(image, Sample) and image.slide
+        try:
+            return _as_file(*image_of(image, self.image_size if is_tile else TILE_SIDE))
+        except ImageError as error:
+            return str(error)
+
+    def _in_parts(self, images: list[Any], files: list[bytes | str]) -> list[Batch]:
+        """Halved until the server, or a proxy before it, takes each request."""
+        if len(files) == 1 or sum(map(len, files)) <= MOST_BYTES:
             try:
-                is_tile = isinstance(image, Sample) and image.slide
-                files[row] = _as_file(*image_of(image, self.image_size if is_tile else TILE_SIDE))
-            except ImageError as error:
-                errors[row] = str(error)
+                return [self._batch(images, files)]
+            except Refused as error:
+                if not error.too_large:
+                    raise
+                if len(files) == 1:
+                    return [self._batch(images, [error.cause])]
+        halves = slice(len(files) // 2), slice(len(files) // 2, None)
+        return [batch for half in halves for batch in self._in_parts(images[half], files[half])]
+
+    def _batch(self, images: list[Any], read: list[bytes | str]) -> Batch:
+        """Without a threshold a bad image fails its request, and the others are sent again."""
+        files = {row: file for row, file in enumerate(read) if isinstance(file, bytes)}
+        errors = {row: cause for row, cause in enumerate(read) if isinstance(cause, str)}
         while rows := [row for row in files if row not in errors]:
             try:
                 found = self._infer([files[row] for row in rows])

@@ -1,4 +1,4 @@
-"""bicrcl-bench latency, train, gpu-check and serve"""
+"""bicrcl-bench latency, train, gpu-check, serve and serve-memory"""
 
 import contextlib
 import json
@@ -221,3 +221,22 @@ def serve(
             print(f"At concurrency {run['concurrency']}, {count} times: {cause}")
     rate = report["decoded_per_second_per_core"]
     print(f"Triton {report['triton']}. One core here decodes {rate:.0f} of these images a second.")
+
+
+@app.command(epilog="Example: bicrcl-bench serve-memory bundle")
+@common.reporting
+def serve_memory(
+    bundle: Annotated[str, Argument(metavar="BUNDLE", help="To serve on loopback for the test.")],
+    triton: TritonOption = None,
+    as_json: common.JsonOption = False,
+) -> None:
+    """How far a server's memory grows under a request of 1 GB, and under uploads that stall."""
+    from bicrcl.images import read_file
+    from bicrcl_bench.speed.memory import measure_memory
+    from bicrcl_bench.speed.samples import sample_files
+    from bicrcl_export.serve.server import Address, serving
+
+    with serving(bundle, Address.free(), triton) as server:
+        found = measure_memory(server, read_file(sample_files(None, 1)[0]))
+    rows = [[title.replace("_", " ") for title in found[0]], *([*row.values()] for row in found)]
+    print(json.dumps(found) if as_json else table(rows))

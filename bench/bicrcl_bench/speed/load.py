@@ -91,11 +91,14 @@ def _run(
     }
 
 
-def _cpu_seconds(server: Sequence[int]) -> float:
-    """Of Triton, its Python steps and the relay together."""
+def processes_of(server: Sequence[int]) -> list[psutil.Process]:
+    """Triton, its Python steps and the relay."""
     parents = [*map(psutil.Process, server)]
-    children = [child for parent in parents for child in parent.children(recursive=True)]
-    return sum(sum(process.cpu_times()[:2]) for process in parents + children)
+    return parents + [child for parent in parents for child in parent.children(recursive=True)]
+
+
+def _cpu_seconds(server: Sequence[int]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes_of(server))
 
 
 def _step_totals(client: Client) -> dict[str, np.ndarray]:

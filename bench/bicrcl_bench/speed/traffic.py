@@ -87,21 +87,28 @@ def send_traffic(
 
     Over HTTP each has a connection of its own. With `grpc_port`, they all share one channel.
     """
-    prepare = _grpc_request if grpc_port else _request
-    supply = itertools.islice(itertools.cycle([prepare(client, b) for b in batches]), requests)
+    ready = [prepared(client, batch, bool(grpc_port)) for batch in batches]
+    supply = itertools.islice(itertools.cycle(ready), requests)
     traffic, start, cpu = Traffic(), time.perf_counter(), time.process_time()
 
     async def run() -> None:
         async with contextlib.AsyncExitStack() as stack:
-            if grpc_port:
-                senders = [await stack.enter_async_context(_over_grpc(client, grpc_port))] * clients
-            else:
-                senders = [stack.enter_context(_over_http(client)) for _ in range(clients)]
+            connections = [sender(client, grpc_port) for _ in range(1 if grpc_port else clients)]
+            opened = [await stack.enter_async_context(each) for each in connections]
+            senders = itertools.islice(itertools.cycle(opened), clients)
             await asyncio.gather(*(_call(s, supply, start + seconds, traffic) for s in senders))
 
     asyncio.run(run())
     traffic.seconds, traffic.cpu_seconds = time.perf_counter() - start, time.process_time() - cpu
     return traffic
+
+
+def prepared(client: Client, files: list[bytes], for_grpc: bool) -> bytes:
+    return _grpc_request(client, files) if for_grpc else _request(client, files)
+
+
+def sender(client: Client, grpc_port: int | None) -> contextlib.AbstractAsyncContextManager[Send]:
+    return _over_grpc(client, grpc_port) if grpc_port else _over_http(client)
 
 
 async def _call(send: Send, supply: Iterator[Any], until: float, traffic: Traffic) -> None:
@@ -134,8 +141,8 @@ def _request(client: Client, files: list[bytes]) -> bytes:
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
-@contextlib.contextmanager
-def _over_http(client: Client) -> Iterator[Send]:
+@contextlib.asynccontextmanager
+async def _over_http(client: Client) -> AsyncIterator[Send]:
     url, connection = urlsplit(client.url), None
     secure = url.scheme == "https"
     address: Any = url.hostname, url.port or (443 if secure else 80)

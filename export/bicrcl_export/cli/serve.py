@@ -10,6 +10,7 @@ from typer import Argument, Option
 from bicrcl.cli import common
 from bicrcl.errors import CheckFailed
 from bicrcl_export.options import MAX_DECODERS
+from bicrcl_export.serve.uploads import MAX_REQUEST_MB
 
 app = common.new_app()
 DecodersOption = Annotated[
@@ -32,6 +33,9 @@ def main(
     grpc_port: Annotated[int, Option(min=1, max=65535)] = 8001,
     metrics_port: Annotated[int, Option(min=1, max=65535)] = 8002,
     decoders: DecodersOption = None,
+    max_request_mb: Annotated[
+        int, Option(min=1, max=2000, help="A larger request is refused.")
+    ] = MAX_REQUEST_MB,
     triton: TritonOption = None,
     version: common.VersionOption = False,
 ) -> None:
@@ -44,7 +48,7 @@ def main(
             signal.signal(stop, signal.default_int_handler)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        serving(bundle, address, triton, decoders) as server,
+        serving(bundle, address, triton, decoders, max_request_mb) as server,
     ):
         print(
             f"Ready: model {server.live.name}, version {server.live.number}\n"

@@ -10,9 +10,9 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.runtime.client import Client
@@ -24,6 +24,7 @@ from bicrcl.utils.validation import PathLike
 from bicrcl_export.bundle.locking import recover_if_possible
 from bicrcl_export.serve.install import Triton, ensure_triton, installed_triton
 from bicrcl_export.serve.repository_manager import LOAD_SECONDS, POLL_SECONDS, RepositoryManager
+from bicrcl_export.serve.uploads import MAX_REQUEST_MB, MB
 from bicrcl_export.serve.watchdog import Watchdog
 
 STOP_SECONDS = 10
@@ -31,7 +32,8 @@ WATCH_SECONDS = 0.25
 PR_SET_PDEATHSIG = 1
 PREFIX = "bicrcl-serve-"
 SHARED_MEMORY = Path("/dev/shm")
-RELAY = Path(__file__).with_name("relay.py")
+RELAY = "bicrcl_export.serve.relay"
+RELAYED = ("http", "grpc")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Address:
 
 
 class Server:
-    """Triton on a manager's repository, and the relay that holds its HTTP port.
+    """Triton, on `private` ports of loopback, and the relay that holds the public ones.
 
     It can be started again, on the same ports.
     """
@@ -63,8 +65,16 @@ class Server:
     process: subprocess.Popen[bytes]
     relay: subprocess.Popen[bytes]
 
-    def __init__(self, triton: Triton, manager: RepositoryManager, address: Address) -> None:
-        self.triton, self.manager, self.address = triton, manager, address
+    def __init__(
+        self,
+        triton: Triton,
+        manager: RepositoryManager,
+        address: Address,
+        private: Address,
+        limit: int,
+    ) -> None:
+        self.triton, self.manager, self.limit = triton, manager, limit
+        self.address, self.private = address, private
         self._running = contextlib.ExitStack()
 
     @property
@@ -77,19 +87,21 @@ class Server:
         return f"http://{self.address.of('http')}/v2/models/{self.live.name}"
 
     def start(self, version: Version) -> None:
-        """Until the version has passed the proof, the HTTP port is shut and gRPC has no entry."""
+        """Until the version has passed the proof, the HTTP and gRPC ports are shut."""
         manager = self.manager
         manager.withdraw(version)
         environment = self.triton.environment | {"BICRCL_SERVE_ROOT": str(manager.root)}
-        self.process = _spawn(_command(self.triton, manager, self.address), env=environment)
+        command = _command(self.triton, manager, self.address, self.private)
+        self.process = _spawn(command, env=environment)
         self._running.callback(_free_shared_memory, manager.root)
         self._running.callback(_stop, self.process)
         proof = manager.prepare_proof(version)
         _wait_until_up(self.process, manager.client, version)
         manager.admit(version, proof)
-        with _listen(self.address, "http") as port:
-            arguments = [str(RELAY), str(port.fileno()), str(urlsplit(manager.client.url).port)]
-            self.relay = _spawn([sys.executable, "-P", *arguments], pass_fds=[port.fileno()])
+        with _listen(self.address, "http") as http, _listen(self.address, "grpc") as grpc:
+            public = [http.fileno(), grpc.fileno()]
+            arguments = map(str, [self.limit, *public, *map(self.private.ports.get, RELAYED)])
+            self.relay = _spawn([sys.executable, "-P", "-m", RELAY, *arguments], pass_fds=public)
         self._running.callback(_stop, self.relay)
         self._watchdog = Watchdog(self.process, self.relay, manager)
         self._watchdog.start()
@@ -123,7 +135,11 @@ class Server:
 
 @contextlib.contextmanager
 def serving(
-    path: PathLike, address: Address, home: Path | Triton | None = None, decoders: int | None = None
+    path: PathLike,
+    address: Address,
+    home: Path | Triton | None = None,
+    decoders: int | None = None,
+    max_request_mb: int = MAX_REQUEST_MB,
 ) -> Iterator[Server]:
     """Yield a server that has passed the proof. `home` names an installed Triton.
 
@@ -136,25 +152,25 @@ def serving(
     remove_abandoned(f"{PREFIX}*", first=_free_shared_memory)
     recover_if_possible(bundle)
     triton = installed_triton(home) if isinstance(home, Path) else home or ensure_triton()
+    start = partial(_started, triton, address, decoders, max_request_mb * MB)
     with contextlib.ExitStack() as stack:
         try:
-            server = stack.enter_context(_started(triton, wanted, address, decoders))
+            server = stack.enter_context(start(wanted))
         except BicrclError as error:
             if not earlier:
                 raise
             log.warning("going back to version %d. %s", earlier[0], error)
-            fallback = Version(bundle, wanted.name, earlier[0])
-            server = stack.enter_context(_started(triton, fallback, address, decoders))
+            server = stack.enter_context(start(wanted.sibling(earlier[0])))
         yield server
 
 
 @contextlib.contextmanager
 def _started(
-    triton: Triton, version: Version, address: Address, decoders: int | None
+    triton: Triton, address: Address, decoders: int | None, limit: int, version: Version
 ) -> Iterator[Server]:
     with scratch_folder(PREFIX) as root:
         private = Address.free()
-        while private.ports["http"] in address.ports.values():
+        while set(private.ports.values()) & set(address.ports.values()):
             private = Address.free()
         client = Client(f"http://{private.of('http')}/v2/models/{version.name}")
         manager = RepositoryManager(root, client, triton.gpus, decoders)
@@ -163,7 +179,7 @@ def _started(
             log.info(
                 "Starting Triton on the CPU; its messages about a missing CUDA driver do no harm"
             )
-        with contextlib.closing(Server(triton, manager, address)) as server:
+        with contextlib.closing(Server(triton, manager, address, private, limit)) as server:
             server.start(version)
             yield server
 
@@ -207,7 +223,9 @@ def _free_shared_memory(root: Path) -> None:
         region.unlink(missing_ok=True)
 
 
-def _command(triton: Triton, manager: RepositoryManager, address: Address) -> list[str]:
+def _command(
+    triton: Triton, manager: RepositoryManager, address: Address, private: Address
+) -> list[str]:
     command = [
         str(triton.home / "bin" / "tritonserver"),
         f"--model-repository={manager.repository}",
@@ -227,10 +245,9 @@ def _command(triton: Triton, manager: RepositoryManager, address: Address) -> li
         # With no pool, what passes between steps lies in pinned memory. From the GPU's, a CPU step
         # would copy it on the null stream, which waits for the encoder and holds up its next batch.
         command += [f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in range(triton.gpus)]
-    command += ["--http-address=127.0.0.1", f"--http-port={urlsplit(manager.client.url).port}"]
-    for service in ("grpc", "metrics"):
-        port = address.ports[service]
-        command += [f"--{service}-address={address.host}", f"--{service}-port={port}"]
+    for service in address.ports:
+        at = private if service in RELAYED else address
+        command += [f"--{service}-address={at.host}", f"--{service}-port={at.ports[service]}"]
     return command
 
 

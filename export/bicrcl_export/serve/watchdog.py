@@ -38,7 +38,7 @@ class Watchdog(threading.Thread):
             gone = {folder.name for folder, _ in self._seen - running}
             dead = [step for step in gone if live and step.endswith(f"_v{live.number}")]
             if self.relay.poll() is not None:
-                dead.append("the HTTP relay")
+                dead.append("the relay")
             if dead:
                 log.warning("a process of %s has died, so Triton starts again", min(dead))
                 self.tripped = True

@@ -4,14 +4,13 @@ import contextlib
 import http.client
 import http.server
 import socket
-import subprocess
-import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bicrcl_export.serve.server import RELAY, allow_many_connections
-from serving import eventually
+from serving import eventually, relay_before
 
 relay = pytest.importorskip("bicrcl_export.serve.relay", reason="needs uvloop")
 
@@ -24,7 +23,9 @@ class Echo(http.server.BaseHTTPRequestHandler):
         if self.path == "/held":
             self.server.held.append(body)
             self.server.go.wait()
-        if self.path == "/dies":
+        if self.path == "/closes":
+            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nall")
+        if self.path in ("/dies", "/closes"):
             self.close_connection = True
             return
         reply = f"{self.command} {self.path} {self.headers['X-Note']} ".encode() + body
@@ -38,30 +39,19 @@ class Triton(http.server.ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
-def relaying(files=4096, wait=60):
+def relaying(**options):
     """Yields the made-up Triton, the relay's process, and what opens a connection to it."""
-    allow_many_connections()
-    script = f"""
-import resource, socket, sys, uvloop
-resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files}))
-sys.path.append({str(RELAY.parent)!r})
-import relay
-relay.WAIT_SECONDS = {wait}
-uvloop.run(relay.Relay(int(sys.argv[2])).run(socket.socket(fileno=int(sys.argv[1]))))
-"""
     with contextlib.ExitStack() as stack:
         triton = stack.enter_context(Triton(("127.0.0.1", 0), Echo))
         triton.held, triton.go = [], threading.Event()
         threading.Thread(target=triton.serve_forever, args=[0.01]).start()
         stack.callback(triton.shutdown)
         stack.callback(triton.go.set)
-        with socket.create_server(("127.0.0.1", 0), backlog=1024) as port:
-            arguments = [sys.executable, "-c", script, str(port.fileno()), str(triton.server_port)]
-            process = stack.enter_context(subprocess.Popen(arguments, pass_fds=[port.fileno()]))
-            address = port.getsockname()
-        stack.callback(process.kill)
+        behind = dict.fromkeys(("http", "grpc"), triton.server_port)
+        process, ports = stack.enter_context(relay_before(behind, **options))
 
         def connect(data=b""):
+            address = "127.0.0.1", ports["http"]
             connection = stack.enter_context(socket.create_connection(address, timeout=60))
             connection.sendall(data)
             return connection
@@ -83,7 +73,7 @@ def to_the_end(connection):
 
 
 def test_every_form_of_request_gets_through():
-    large = bytes(range(256)) * 2**14
+    large = bytes(range(256)) * 2**13
     with relaying() as (_, _, connect):
         kept = connect()
         for request, expected in {
@@ -105,6 +95,9 @@ def test_every_form_of_request_gets_through():
         assert (both := to_the_end(ahead)).index(b"first") < both.index(b"second")
         assert to_the_end(connect(post("/a", b"x", "Connection: close\r\n"))).endswith(b"None x")
         assert reply_on(connect(b"\x16\x03\x01 not HTTP"))[0] == 400
+        assert to_the_end(connect(b"GET /old HTTP/1.0\r\n\r\n")).endswith(b"GET /old None ")
+        assert reply_on(connect(post("/closes"))) == (200, b"all")
+        assert reply_on(connect(b"GET / HTTP/1.1\r\nX-Note: " + b"endless" * 2**18))[0] == 400
         assert reply_on(connect(post("/dies")))[0] == 503
 
 
@@ -123,7 +116,7 @@ def test_triton_gets_no_more_than_it_can_reply_to_and_each_client_its_own_reply(
 
 
 def test_a_request_that_gets_no_turn_is_refused_and_a_stop_drops_no_other():
-    with relaying(wait=0) as (triton, process, connect):
+    with relaying(WAIT_SECONDS=0) as (triton, process, connect):
         callers = [connect(post("/held")) for _ in range(relay.MOST_POSTS)]
         eventually(lambda: len(triton.held) == len(callers))
         assert reply_on(connect(post("/a"))) == (503, b'{"error": "Exceeds maximum queue size"}')
@@ -144,3 +137,49 @@ def test_idle_connections_give_way_at_the_limit_on_open_files():
         assert to_the_end(idle[0]) == b""
         triton.go.set()
         assert reply_on(busy)[0] == 200
+
+
+def test_a_request_is_refused_at_its_header_but_after_the_replies_that_are_owed():
+    head = b"POST /a HTTP/1.1\r\nContent-Length: 1000000000\r\nExpect: 100-continue\r\n\r\n"
+    with relaying() as (_, _, connect):
+        assert to_the_end(connect(head)).startswith(b"HTTP/1.1 413 ")
+        both = to_the_end(connect(post("/a", b"first") + head))
+        assert both.index(b"first") < both.index(b"limit of 3 MB")
+
+
+def test_a_stalled_upload_is_closed_and_a_slow_one_is_not():
+    with relaying(IDLE_SECONDS=2) as (_, _, connect):
+        request = post("/slow", b"x" * 30)
+        stalled, headless, slow = (
+            connect(request[:-1]),
+            connect(request[:9]),
+            connect(request[:-30]),
+        )
+        for _ in range(30):
+            time.sleep(0.1)
+            slow.sendall(b"x")
+        assert reply_on(slow)[0] == 200
+        assert all(to_the_end(each).startswith(b"HTTP/1.1 408 ") for each in (stalled, headless))
+
+
+def test_a_large_request_waits_for_room_which_those_in_triton_hold_too():
+    with relaying(LEAST_ROOM=0) as (triton, _, connect), ThreadPoolExecutor(6) as pool:
+        large = post("/held", bytes(2_500_000))
+        replies = [pool.submit(lambda: reply_on(connect(large))[0]) for _ in range(6)]
+        eventually(lambda: len(triton.held) >= 2)
+        assert reply_on(connect(post("/small", bytes(1_000_000))))[0] == 200
+        assert len(triton.held) == 2
+        triton.go.set()
+        assert [reply.result() for reply in replies] == [200] * 6
+
+
+def test_the_longest_stalled_gives_way_to_a_request_that_needs_its_room():
+    large = post("/a", bytes(2_500_000))
+    with relaying(LEAST_ROOM=0, YIELD_SECONDS=0.3) as (_, _, connect):
+        first = connect(large[:999])
+        assert reply_on(connect(post("/a")))[0] == 200
+        second = connect(large[:999])
+        assert reply_on(connect(post("/a")))[0] == 200
+        assert reply_on(connect(large))[0] == 200
+        second.sendall(large[999:])
+        assert (reply_on(first)[0], reply_on(second)[0]) == (408, 200)

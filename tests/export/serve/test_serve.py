@@ -4,6 +4,7 @@ import base64
 import contextlib
 import json
 import os
+import queue
 import re
 import shutil
 import signal
@@ -13,6 +14,7 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -22,15 +24,19 @@ from tritonclient.utils import InferenceServerException
 
 import bicrcl
 from bicrcl.runtime.client import Client, Refused
+from bicrcl_bench.speed import memory
+from bicrcl_bench.speed.traffic import send_traffic
 from bicrcl_export import export
 from bicrcl_export.serve.server import SHARED_MEMORY
 from serving import (
     CLIENTS,
     TRITON_FLAGS,
     assert_same_answers,
+    assert_takes_standard_calls,
     eventually,
     infer,
     needs_triton,
+    relay_before,
     serve,
 )
 from support import ROOT, command, contents, json_lines, probabilities, some_pixels
@@ -42,7 +48,7 @@ pytestmark = needs_triton
 def ports(bundle, tmp_path_factory):
     bundle = shutil.copytree(bundle, tmp_path_factory.mktemp("served") / "bundle")
     before = contents(bundle)
-    with serve(bundle, "--decoders", 2) as (_, ports):
+    with serve(bundle, "--decoders", 2, "--max-request-mb", 3) as (_, ports):
         yield ports
     assert contents(bundle) == before
 
@@ -52,6 +58,10 @@ def ports(bundle, tmp_path_factory):
 def test_triton_gives_the_bundles_answers(ports, bundle, files, protocol, count):
     expected = bicrcl.load(bundle, device="cpu").predict(files[:count])
     assert_same_answers(infer(ports, protocol, files[:count]), expected)
+
+
+def test_any_output_can_be_asked_for_and_the_version_pinned(ports, files):
+    assert_takes_standard_calls(ports, files)
 
 
 def test_requests_are_batched_and_a_bad_image_fails_alone(ports, bundle, files):
@@ -77,12 +87,9 @@ def url(ports):
 
 
 def test_clients_may_decode_for_themselves(ports, bundle):
-    tensor = tritonclient.grpc.InferInput("pixels", (pixels := some_pixels(5)).shape, "UINT8")
-    tensor.set_data_from_numpy(pixels)
+    pixels = some_pixels(5)
+    assert_same_answers(infer(ports, "grpc", pixels), bicrcl.load(bundle).predict(pixels))
     with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}") as client:
-        assert_same_answers(
-            client.infer("bicrcl_pixels", [tensor]), bicrcl.load(bundle).predict(pixels)
-        )
         assert client.get_model_config("bicrcl_decode_v1").config.instance_group[0].count == 2
 
 
@@ -120,6 +127,125 @@ def test_json_takes_base64(ports, files, encode):
     assert found["probabilities"] == client.infer([content])["probabilities"][0].tolist()
     with pytest.raises(Refused, match="image 0: truncated PNG"):
         ask(encode(content[:300]))
+
+
+def padded(file, size):
+    """A decoder ignores what follows an image."""
+    return Path(file).read_bytes().ljust(size, b"\0")
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options"),
+    [
+        ("http", {}),
+        ("http", {"request_compression_algorithm": "gzip"}),
+        ("http", {"request_compression_algorithm": "deflate"}),
+        ("grpc", {}),
+        ("grpc", {"compression_algorithm": "gzip"}),
+        ("grpc", {"compression_algorithm": "deflate"}),
+    ],
+)
+def test_a_request_over_the_limit_is_refused(ports, files, protocol, options):
+    with pytest.raises(InferenceServerException, match=r"limit of 3 MB.*--max-request-mb"):
+        infer(ports, protocol, [padded(files[0], 3_000_001)], **options)
+    found = infer(ports, protocol, [padded(files[0], 2_999_000)], **options)
+    assert found.as_numpy("label").tolist() == [[b"ant"]]
+
+
+def test_a_refusal_leaves_the_other_calls_of_a_channel_alone(ports, files):
+    def tensors(size):
+        tensor = tritonclient.grpc.InferInput("image", [1, 1], "BYTES")
+        return [tensor.set_data_from_numpy(np.array([[padded(files[0], size)]], object))]
+
+    def ask(size):
+        try:
+            return client.infer("bicrcl", tensors(size)).as_numpy("label").item()
+        except InferenceServerException as error:
+            return error.status()
+
+    with tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{ports['grpc']}") as client:
+        with ThreadPoolExecutor(8) as pool:
+            found = list(pool.map(ask, [0, 2_000_000, 9_000_000] * 20))
+        assert found == [b"ant", b"ant", "StatusCode.RESOURCE_EXHAUSTED"] * 20
+        replies = queue.Queue()
+        client.start_stream(lambda result, error: replies.put(error or result.as_numpy("label")))
+        for size, expected in [(0, "ant"), (2_000_000, "ant"), (9_000_000, "limit of 3 MB")]:
+            client.async_stream_infer("bicrcl", tensors(size))
+            assert expected in str(replies.get(timeout=60))
+
+
+@pytest.mark.parametrize("protocol", CLIENTS)
+def test_large_requests_take_turns_when_room_is_short(ports, files, protocol):
+    flags = {"clients": 12, "seconds": 60, "requests": 36}
+    with relay_before(ports, LEAST_ROOM=0) as (_, near):
+        port = near["grpc"] if protocol == "grpc" else None
+        found = send_traffic(
+            Client(url(near)), [[padded(files[0], 2_500_000)]], **flags, grpc_port=port
+        )
+    assert found.outcomes == {"answered": 36}
+
+
+def test_the_bench_stalls_uploads_which_are_closed_while_others_are_answered(
+    ports, files, monkeypatch
+):
+    monkeypatch.setattr(memory, "TRIALS", {"stalls": (4, 2, 1)})
+    with relay_before(ports, LEAST_ROOM=0, IDLE_SECONDS=1.5, YIELD_SECONDS=0.5) as (relay, near):
+        server = Mock(process=relay, relay=relay, url=url(near), address=Mock(ports=near))
+        found = memory.measure_memory(server, Path(files[0]).read_bytes())
+    assert [(row["protocol"], row["refused"], row["others_failed"]) for row in found] == [
+        ("http", 4, 0),
+        ("grpc", 4, 0),
+    ]
+    assert all(row["others_answered"] for row in found)
+
+
+def test_our_client_splits_its_batches_to_fit(ports, files):
+    images = [padded(file, 1_400_000) for file in files[:13]]
+    images[5], images[9] = padded(files[5], 4_000_000), b"junk"
+    model = bicrcl.load(url(ports))
+    found, expected = model.predict(images, 13), model.predict(files[:13])
+    assert "--max-request-mb" in found[5]["error"] and "not an image" in found[9]["error"]
+    rows = [row for row in range(13) if row not in (5, 9)]
+    found, expected = (probabilities([some[row] for row in rows]) for some in (found, expected))
+    np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("route", "flags", "status", "said"),
+    [
+        ("health/ready", "--http1.0", 200, ""),
+        ("health/ready", "--http1.0 -H Connection:keep-alive", 200, ""),
+        ("models/bicrcl", "--http1.0", 200, '"versions":["1"]'),
+        ("models/bicrcl/infer", "-F image=@small", 415, "JSON with the file in base64"),
+        ("models/bicrcl/infer", "--data-binary @small", 415, "JSON with the file in base64"),
+        (
+            "models/bicrcl/infer",
+            "--data-binary @small -H Inference-Header-Content-Length:0",
+            200,
+            "ant",
+        ),
+        ("models/bicrcl/infer", "--data-binary @large -H Expect:100-continue", 413, "3 MB"),
+        ("models/bicrcl/infer", "--data-binary @large -H Transfer-Encoding:chunked", 413, "3 MB"),
+    ],
+)
+def test_curl_gets_an_answer_or_is_told_what_to_send(
+    ports, files, tmp_path, route, flags, status, said
+):
+    for name, size in (("small", 0), ("large", 4_000_000)):
+        (tmp_path / name).write_bytes(padded(files[0], size))
+    curl = [
+        "curl",
+        "-sS",
+        "--noproxy",
+        "*",
+        "--max-time",
+        "60",
+        "-w",
+        "%{http_code}",
+        *flags.split(),
+    ]
+    found = subprocess.check_output([*curl, f"{url(ports)}/v2/{route}"], cwd=tmp_path)
+    assert int(found[-3:]) == status and said.encode() in found
 
 
 def test_the_client_keeps_several_requests_in_flight(ports, bundle, files, monkeypatch):
@@ -274,7 +400,9 @@ def processes_naming(folder):
     return found
 
 
-def test_the_server_stops_with_the_command_and_the_next_start_clears_up(bundle, tmp_path):
+def test_the_server_outlives_a_step_but_not_the_command_and_the_next_clears_up(
+    bundle, files, tmp_path
+):
     options = {"env": os.environ | {"TMPDIR": str(tmp_path)}}
     (stranger := tmp_path / "bicrcl-serve-notes").mkdir()
     with serve(bundle, **options) as (process, _):
@@ -285,23 +413,19 @@ def test_the_server_stops_with_the_command_and_the_next_start_clears_up(bundle, 
         assert process.wait(60) == -signal.SIGKILL
     eventually(lambda: not processes_naming(tmp_path))
     (region := SHARED_MEMORY / f"{left.name}-0").touch()  # as if Triton had been killed too
-    with serve(bundle, **options) as (process, _):
+    with serve(bundle, "--decoders", 2, stderr=subprocess.PIPE, **options) as (process, ports):
         assert not left.exists() and not region.exists()
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 0
-    assert not processes_naming(tmp_path)
-    assert list(tmp_path.glob("bicrcl*")) == [stranger]
-
-
-def test_the_server_recovers_when_a_steps_process_dies(bundle, files):
-    expected = bicrcl.load(bundle, device="cpu").predict(files)
-    with serve(bundle, "--decoders", 2, stderr=subprocess.PIPE) as (process, ports):
         stubs = psutil.Process(process.pid).children(recursive=True)
         next(stub for stub in stubs if "bicrcl_decode_v1_0_1" in stub.cmdline()).kill()
         assert "bicrcl_decode_v1" in next(line for line in process.stderr if "has died" in line)
         assert any("Triton answers again" in line for line in process.stderr)
+        expected = bicrcl.load(bundle, device="cpu").predict(files)
         for _ in range(4):
             assert_same_answers(infer(ports, "grpc", files), expected)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 0
+    assert not processes_naming(tmp_path)
+    assert list(tmp_path.glob("bicrcl*")) == [stranger]
 
 
 def test_real_blood_cells_from_training_to_triton(real_data, tmp_path):

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 import pytest
 from PIL import Image
+from tritonclient.utils import InferenceServerException
 
 import bicrcl
 from bicrcl.errors import CheckFailed
@@ -25,7 +26,15 @@ from bicrcl_export.bundle.configs import read_config, write_configs
 from bicrcl_export.serve.install import Triton
 from bicrcl_export.serve.repository_manager import RepositoryManager
 from bicrcl_export.serve.server import Address, _command, serving
-from serving import TRITON, assert_same_answers, infer, needs_triton, serve
+from serving import (
+    CLIENTS,
+    TRITON,
+    assert_same_answers,
+    assert_takes_standard_calls,
+    infer,
+    needs_triton,
+    serve,
+)
 from support import mixed_pixels
 
 pytestmark = needs_triton
@@ -41,23 +50,31 @@ def clients(ports, bundle):
     """Every answer must be the offline one of the version that it names. Yields their counts."""
     images = [png(pixels) for pixels in mixed_pixels(20)]
     offline = {n: bicrcl.load(f"{bundle}@{n}", device="cpu").predict(images) for n in (1, 2)}
-    counts, stop = collections.Counter(), threading.Event()
+    counts = collections.Counter({(n, pin): 0 for n in (1, 2) for pin in ("", str(n))})
+    stop = threading.Event()
 
-    def call(protocol):
+    def call(protocol, pin):
         for i in itertools.takewhile(lambda _: not stop.is_set(), itertools.count()):
             rows = slice(i % 18, i % 18 + 1 + i % 3)
-            response = infer(ports, protocol, images[rows])
+            try:
+                response = infer(ports, protocol, images[rows], model_version=pin)
+            except InferenceServerException as error:
+                assert pin and "version" in str(error)
+                time.sleep(0.02)
+                continue
             version = int(response.as_numpy("version")[0, 0])
             assert_same_answers(response, offline[version][rows], version)
-            counts[version] += 1
+            assert pin in ("", str(version))
+            counts[version, pin] += 1
             time.sleep(0.02)
 
-    with ThreadPoolExecutor(4) as pool:
-        running = [pool.submit(call, protocol) for protocol in ("http", "grpc") * 2]
+    with ThreadPoolExecutor(8) as pool:
+        kinds = itertools.product(CLIENTS, ("", "", "1", "2"))
+        running = [pool.submit(call, protocol, pin) for protocol, pin in kinds]
 
         def wait_for(version):
-            goal = counts[version] + 40
-            while counts[version] < goal and not any(client.done() for client in running):
+            goal = counts + collections.Counter({(version, ""): 30, (version, str(version)): 10})
+            while not counts >= goal and not any(client.done() for client in running):
                 time.sleep(0.05)
 
         try:
@@ -72,6 +89,7 @@ def line_with(stream, text):
     return next(line for line in stream if text in line)
 
 
+WRONG_MODE = 'parameters { key: "execution_mode" value { string_value: "7" } }'
 STALE = """
 from pathlib import Path
 
@@ -130,9 +148,9 @@ def test_a_broken_update_a_good_one_and_a_rollback_fail_no_request(staged):
 
         # Triton tries this one again and again, which must not pass for progress.
         write_configs(second, second.manifest)
-        config.write_text(config.read_text().replace("[-1,", "[1,"))
+        config.write_text(config.read_text() + WRONG_MODE)
         releases.promote(second.bundle, second.number)
-        assert "'logits'" in line_with(process.stderr, "still serving version 1")
+        assert "execution_mode" in line_with(process.stderr, "still serving version 1")
         wait_for(1)
 
         write_configs(second, second.manifest)
@@ -145,11 +163,13 @@ def test_a_broken_update_a_good_one_and_a_rollback_fail_no_request(staged):
         releases.promote(second.bundle, second.number)
         line_with(process.stdout, "Serving version 2")
         wait_for(2)
+        assert_takes_standard_calls(ports, [png(pixels) for pixels in mixed_pixels(2)], 2)
 
         releases.rollback(staged, force=True)
         releases.prune(staged, 0)
         line_with(process.stdout, "Serving version 1")
         wait_for(1)
+        assert_takes_standard_calls(ports, [png(pixels) for pixels in mixed_pixels(2)], 1)
 
 
 def test_a_restart_falls_back_and_old_versions_are_unloaded(staged, caplog, monkeypatch):
@@ -213,7 +233,7 @@ def test_a_gpus_memory_pool_is_turned_off_for_engines_alone(staged, tmp_path, en
     write_configs(version, description)
     version.save_manifest(description)
     (manager := RepositoryManager(tmp_path, Client("http://127.0.0.1:1"), 2, None)).place(version)
-    flags = set(_command(Triton(tmp_path, {}, gpus=2), manager, Address.free()))
+    flags = set(_command(Triton(tmp_path, {}, gpus=2), manager, Address.free(), Address.free()))
     assert ({f"--cuda-memory-pool-byte-size={gpu}:0" for gpu in (0, 1)} < flags) == engines
     fusion = (manager.repository / "bicrcl_fusion_v1" / "config.pbtxt").read_text()
     assert ("KIND_CPU" in fusion) == engines
