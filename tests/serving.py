@@ -68,8 +68,8 @@ def plain_triton(*repositories):
 
 
 @contextlib.contextmanager
-def relay_before(behind, files=4096, **constants):
-    """A relay with a limit of 3 MB before these ports. Yields its process and its own ports."""
+def relay_before(behind, files=4096, limit=3_000_000, **constants):
+    """A relay before these ports. Yields its process and its own ports."""
     allow_many_connections()
     script = f"""
 import resource, sys, uvloop
@@ -77,7 +77,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files}))
 from bicrcl_export.serve import relay, uploads
 for module in (relay, uploads):
     vars(module).update({ {"WAIT_SECONDS": 60} | constants })
-uvloop.run(relay.run(3_000_000, *map(int, sys.argv[1:])))
+uvloop.run(relay.run({limit}, *map(int, sys.argv[1:])))
 """
     with contextlib.ExitStack() as stack:
         own = [

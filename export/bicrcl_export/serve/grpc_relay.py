@@ -9,6 +9,7 @@ stream at Triton and answers the client.
 import asyncio
 import struct
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -18,7 +19,7 @@ from typing import Any, NamedTuple
 from bicrcl_export.serve.uploads import Refusal, Room, Upload
 
 DATA, HEADERS, RST_STREAM, SETTINGS, GOAWAY, WINDOW_UPDATE, CONTINUATION = 0, 1, 3, 4, 7, 8, 9
-END_STREAM, END_HEADERS, PADDED = 1, 4, 8  # flags
+ACK, END_STREAM, END_HEADERS, PADDED = 1, 1, 4, 8  # flags
 NO_ERROR, CANCEL = struct.pack(">I", 0), struct.pack(">I", 8)
 INITIAL_WINDOW_SIZE, MAX_FRAME_SIZE = 4, 5  # settings
 FIRST_WINDOW, FRAME_BYTES = 2**16 - 1, 2**14  # their values until they are set
@@ -94,6 +95,7 @@ class Channel(asyncio.Protocol):
         self._behind: set[int] = set()  # streams that may have something to pass on
         self._credit, self._allowed = FIRST_WINDOW, FIRST_WINDOW  # as a call's
         self._initial_window = FIRST_WINDOW  # Triton's
+        self._offered: deque[dict[int, int]] = deque()  # its settings, which hold once acknowledged
         self._requests, self._preface, self._last_stream = Frames(), PREFACE_BYTES, 0
         self._triton: Any = None  # once it has sent its settings, which must reach the client first
         self._outgoing = bytearray()
@@ -158,10 +160,12 @@ class Channel(asyncio.Protocol):
             elif stream == 0:
                 self._allowed += int.from_bytes(payload)
             return b""
-        if kind == SETTINGS and payload:
-            settings = dict(struct.iter_unpack(">HI", payload))
-            self._initial_window = settings.get(INITIAL_WINDOW_SIZE, self._initial_window)
-            settings |= {INITIAL_WINDOW_SIZE: WINDOW, MAX_FRAME_SIZE: FRAME_BYTES}
+        if kind == SETTINGS and not flags & ACK:
+            self._offered.append(dict(struct.iter_unpack(">HI", payload)))
+            settings = self._offered[-1] | {
+                INITIAL_WINDOW_SIZE: WINDOW,
+                MAX_FRAME_SIZE: FRAME_BYTES,
+            }
             payload = b"".join(struct.pack(">HI", *pair) for pair in settings.items())
         elif kind == RST_STREAM or (kind == HEADERS and flags & END_STREAM):
             self._end(stream)
@@ -178,6 +182,9 @@ class Channel(asyncio.Protocol):
             self.calls[stream], self._last_stream = Call(), stream
         elif kind == RST_STREAM:
             self._end(stream)
+        elif kind == SETTINGS and flags & ACK and self._offered:
+            settings = self._offered.popleft()
+            self._initial_window = settings.get(INITIAL_WINDOW_SIZE, self._initial_window)
         if kind != DATA:
             self._outgoing += bytes(frame)
             return

@@ -5,6 +5,7 @@ import runpy
 import shutil
 import sys
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import numpy as np
@@ -12,8 +13,10 @@ import pytest
 
 import bicrcl
 from bicrcl.migrations import THREADS
+from bicrcl.runtime.client import Client
 from bicrcl.runtime.manifest import Index
 from bicrcl.runtime.versions import Version
+from bicrcl_bench.speed.traffic import send_traffic
 from bicrcl_export import export
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.configs import read_config
@@ -25,6 +28,7 @@ from serving import (
     infer,
     needs_triton,
     plain_triton,
+    relay_before,
     serve,
 )
 from support import ROOT, assert_configs_fit, command, contents, probabilities
@@ -108,6 +112,14 @@ def test_a_mended_old_bundle_is_served_as_a_new_one_is(plain, released, files, n
     expected = bicrcl.load(released[name].bundle).predict(files)
     assert_same_answers(infer(plain[0], "http", files, name), expected, 2)
     assert_takes_standard_calls(plain[0], files, 2, name)
+
+
+@needs_triton
+def test_the_relay_keeps_within_the_windows_that_triton_widens_under_load(plain, files):
+    large = [[Path(files[0]).read_bytes().ljust(32_000_000)]]
+    with relay_before(plain[0], limit=100_000_000) as (_, near):
+        found = send_traffic(Client("http://127.0.0.1"), large, 16, 60, 16, near["grpc"])
+    assert found.outcomes == {"answered": 16}
 
 
 def test_the_stand_in_takes_its_threads_from_the_config(monkeypatch):
