@@ -9,13 +9,12 @@ import os
 import re
 import reprlib
 import sys
-from bisect import insort
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bicrcl.data.folders import SYSTEM, is_folder
+from bicrcl.data.folders import files_under, visible
 from bicrcl.errors import BicrclError
 
 STDIN = "-"
@@ -144,38 +143,16 @@ def from_text(text: str) -> str:
 
 
 def files_in(paths: Iterable[str], unreadable: Callable[[OSError], None]) -> Iterator[File]:
-    """A folder stands for the files under it, but for hidden ones and the system's."""
+    """A folder stands for the files under it. One that cannot be read does not stop the job."""
+
+    def listed(folder: str) -> Iterator[os.DirEntry[str]]:
+        try:
+            yield from visible(folder)
+        except OSError as error:
+            unreadable(error)
+
     for path in paths:
         if os.path.isdir(path):
-            yield from _walk(str(Path(path)), unreadable)
+            yield from (File(file, found=True) for file in files_under(Path(path), listed))
         else:
             yield File(path)
-
-
-def _walk(top: str, unreadable: Callable[[OSError], None]) -> Iterator[File]:
-    """No folder is read twice. `roots` are where the walk began, and where links have led it."""
-    roots: set[str] = set()
-    links, above = [top], Path(top).resolve().parents
-    while links:
-        real = Path(link := links.pop()).resolve()
-        if real not in above and roots.isdisjoint(map(str, [real, *real.parents])):
-            roots.add(str(real))
-            yield from _files_under(link, str(real), roots, links, unreadable)
-
-
-def _files_under(
-    folder: str, real: str, roots: set[str], links: list[str], unreadable: Callable[[OSError], None]
-) -> Iterator[File]:
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if entry.name.startswith(".") or entry.name.lower() in SYSTEM:
-                    continue
-                if not is_folder(entry):
-                    yield File(entry.path, found=True)
-                elif entry.is_symlink():
-                    insort(links, entry.path)  # so that every walk takes them in the same order
-                elif (inner := os.path.join(real, entry.name)) not in roots:
-                    yield from _files_under(entry.path, inner, roots, links, unreadable)
-    except OSError as error:
-        unreadable(error)

@@ -1,12 +1,17 @@
 """Find image files: under a folder, or by the name that a table gives them."""
 
+# pathlib would rewrite the paths, raises for odd names, and is several times as slow.
+# ruff: noqa: PTH100, PTH112, PTH113, PTH118
+
 import filecmp
 import os
 import re
+from bisect import insort
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
+from typing import Any
 from urllib.parse import unquote
 
 from bicrcl.errors import BicrclError, listing
@@ -14,28 +19,26 @@ from bicrcl.images import looks_like_an_image
 from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log
 
-SYSTEM = {
-    "__macosx",
-    "__pycache__",
-    "thumbs.db",
-    "ehthumbs.db",
-    "desktop.ini",
-    "dicomdir",
-    "icon\r",
-}
-SYSTEM |= {"@eadir", "$recycle.bin", "system volume information", "lost+found"}
+SYSTEM = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir"}
+SYSTEM |= {"icon\r", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 MAX_DEPTH = 32  # of a path that is looked for by its ending
 # Label Studio's address for a file. It puts eight random digits before an upload's name.
 LABEL_STUDIO = re.compile(r"/data/(?:upload/\d+/|local-files/\?d=)((?:[0-9a-f]{8}-)?(.+))")
+Listing = Callable[[str], Iterable[os.DirEntry[str]]]
+
+
+def visible(folder: str | Path) -> Iterator[os.DirEntry[str]]:
+    """Without the hidden and system ones, in no order. It raises `OSError`."""
+    with os.scandir(folder) as found:
+        yield from (e for e in found if not e.name.startswith(".") and e.name.lower() not in SYSTEM)
 
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
-    """Sorted by name, without the hidden and system ones."""
+    """The visible ones, sorted by name."""
     try:
-        found = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        return sorted(visible(folder), key=lambda entry: entry.name)
     except OSError as error:
         raise BicrclError(f"{folder}: {error.strerror}") from error
-    return [e for e in found if not e.name.startswith(".") and e.name.lower() not in SYSTEM]
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:
@@ -56,6 +59,15 @@ def find_images(folder: Path) -> list[str]:
     return sorted(found)
 
 
+def expand_folder(image: Any) -> Sequence[Any]:
+    """A folder's images. Anything else stands for itself."""
+    if not (isinstance(image, str | os.PathLike) and os.path.isdir(image)):
+        return [image]
+    if not (found := find_images(Path(image))):
+        raise BicrclError(f"{image}: holds no images")
+    return found
+
+
 def holds_images(folder: Path) -> bool:
     return any(map(looks_like_an_image, files_under(folder)))
 
@@ -67,18 +79,32 @@ def below_common_folder(files: Iterable[object]) -> tuple[str, list[str]]:
     return paths[0][:start], [path[start:] for path in paths]
 
 
-def files_under(folder: Path) -> Iterator[str]:
-    """A folder that links lead to twice, or back up to, is read once."""
-    seen = set(folder.resolve().parents) | set(Path(os.path.abspath(folder)).parents)  # noqa: PTH100
-    waiting = [folder]
-    while waiting:
-        if (real := (current := waiting.pop()).resolve()) not in seen:
-            seen.add(real)
-            for entry in entries(current):
-                if is_folder(entry):
-                    waiting.append(Path(entry))
-                else:
-                    yield entry.path
+def _files_first(folder: str) -> list[os.DirEntry[str]]:
+    return sorted(entries(folder), key=is_folder)
+
+
+def files_under(top: Path, listed: Listing = _files_first) -> Iterator[str]:
+    """Each folder is read once, however many links lead to it, and no link leads back up.
+
+    It remembers only where it began and where links have led it, so memory stays flat.
+    """
+    roots: set[str] = set()
+    links, above = [str(top)], {*top.resolve().parents, *Path(os.path.abspath(top)).parents}
+
+    def walk(folder: str, real: str) -> Iterator[str]:
+        for entry in listed(folder):
+            if not is_folder(entry):
+                yield entry.path
+            elif entry.is_symlink():
+                insort(links, entry.path)  # so that every walk takes them in the same order
+            elif (inner := os.path.join(real, entry.name)) not in roots:
+                yield from walk(entry.path, inner)
+
+    while links:
+        real = Path(link := links.pop()).resolve()
+        if real not in above and roots.isdisjoint(map(str, [real, *real.parents])):
+            roots.add(str(real))
+            yield from walk(link, str(real))
 
 
 class Finder:
@@ -89,7 +115,7 @@ class Finder:
         self._endings: dict[int, dict[str, list[str]]] = {}
         self._settled: dict[tuple[str, ...], list[str]] = {}
         # A path may start with the name of this folder, or of one above it.
-        top = Path(os.path.abspath(root))  # noqa: PTH100 (it drops "..", and keeps links)
+        top = Path(os.path.abspath(root))  # it drops "..", and keeps links
         self._above = {folder.name: folder.parent for folder in [top, *top.parents][-2::-1]}
 
     def find(self, name: str) -> list[str]:
@@ -101,10 +127,10 @@ class Finder:
 
     def _find(self, name: str) -> list[str]:
         written = name.replace("\\", "/")
-        if os.path.isfile(file := self.root / written):  # noqa: PTH113 (False for any odd name)
+        if os.path.isfile(file := self.root / written):
             return [str(file)]
         above = self._above.get(written.removeprefix("./").partition("/")[0])
-        if above and os.path.isfile(file := above / written):  # noqa: PTH113
+        if above and os.path.isfile(file := above / written):
             return [str(file)]
         path = PureWindowsPath(_key(name))
         parts = path.parts[bool(path.anchor) :]
