@@ -51,8 +51,8 @@ NO_PYTORCH += ["slides", "maps", "archive"]
 NO_PYTORCH = [*(f"bicrcl.{p}" for p in NO_PYTORCH), "bicrcl_export.bundle", "bicrcl_export.serve"]
 
 
-def imports():
-    """Each module with those of ours that it imports, at the top or later, but not for types."""
+def imports(for_types=False):
+    """Each module with those of ours that it imports, at the top or inside a function."""
     files = {
         ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): file
         for package, root in PACKAGES.items()
@@ -61,7 +61,8 @@ def imports():
     files.pop("bicrcl_export")  # it only hands on public names, when they are asked for
     for module, file in files.items():
         tree, found = ast.parse(file.read_text()), set()
-        tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+        if not for_types:
+            tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
         for node in ast.walk(tree):
             if isinstance(node, ast.Import):
                 found |= {alias.name for alias in node.names}
@@ -77,6 +78,12 @@ def test_imports_run_one_way():
     graph, rank = dict(imports()), list(PACKAGES).index
     for module, used in graph.items():
         assert all(rank(u.split(".")[0]) <= rank(module.split(".")[0]) for u in used), module
+
+
+def test_no_modules_import_each_other_even_late_or_only_for_types():
+    graph = dict(imports(for_types=True))
+    assert "bicrcl.maps.mapping" in graph["bicrcl.runtime.predictor"]  # inside a function
+    assert "bicrcl.api" in graph["bicrcl"]  # for types
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
 
 

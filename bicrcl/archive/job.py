@@ -21,8 +21,9 @@ from bicrcl.decisions.groups import group_predictions
 from bicrcl.errors import BicrclError
 from bicrcl.history.records import image_counts
 from bicrcl.runtime.bundle import Bundle
+from bicrcl.runtime.options import AnswerOptions
 from bicrcl.runtime.pictures import report_passed_over
-from bicrcl.runtime.predictor import AnswerOptions, LocalPredictor
+from bicrcl.runtime.predictor import LocalPredictor
 from bicrcl.runtime.versions import Version, split_version
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.formatting import for_terminal
@@ -70,8 +71,8 @@ class Archive:
         if asked.group_by is None and asked.aggregate is not None:
             raise BicrclError("--aggregate needs --group-by")
         self.model, self.folder, self._asked = model, folder, asked
-        self._rule = rule = model.decision_rule(asked, asked.aggregate, asked.group_by is not None)
-        screening = rule.blank.screening
+        self._rule = asked.rule(model.answer([], []), asked.aggregate, asked.group_by is not None)
+        screening = self._rule.blank.screening
         referral = (screening.positive, screening.threshold) if screening else (None, None)
         self._settings = Settings(model.checksum, asked.frame, asked.group_by, *referral)
         self.unread_folders = self._not_images = self._warnings = 0

@@ -119,7 +119,7 @@ def main(
         answers = [archive.summary] if summary else archive.groups()
     else:
         from bicrcl.archive.sources import paths_in
-        from bicrcl.runtime.pictures import expand_folder
+        from bicrcl.data.folders import expand_folder
 
         # The folders that are named are checked before the first answer. A list is a stream.
         named = [file for path in paths or () for file in expand_folder(path)]

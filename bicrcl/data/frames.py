@@ -2,6 +2,8 @@
 
 import os
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 from bicrcl.data.imageset import ImageSet, own_group
 from bicrcl.data.options import Reading
@@ -14,19 +16,31 @@ from bicrcl.utils.progress import log
 NOT_DICOM = SUFFIXES - {".dcm", ".dicom"}
 
 
+def pictures_in(sample: Sample, every_frame: bool = False) -> list[Sample]:
+    """None for an object with no picture. A file of one frame stands for itself."""
+    divisible = every_frame and sample.is_file and sample.frame is None
+    if not (divisible or _may_be_dicom(sample)):
+        return [sample]
+    try:
+        count = frame_count(str(sample))
+    except NoPicture:
+        return []
+    except ImageError:  # it is named when its pixels are read
+        return [sample]
+    return [*map(sample.at_frame, range(count))] if divisible and count != 1 else [sample]
+
+
 def only_pictures(
     parts: dict[str, ImageSet], reading: Reading, where: object
 ) -> dict[str, ImageSet]:
     found = {}
     for name, images in parts.items():
-        rows = [row for row, sample in enumerate(images.samples) if may_be_dicom(sample)]
-        counts = map_ahead(frames_in, (images.samples[row] for row in rows), 64)
-        none = {row for row, count in zip(rows, counts, strict=True) if not count}
+        rows = [row for row, sample in enumerate(images.samples) if _may_be_dicom(sample)]
+        pictures = map_ahead(pictures_in, (images.samples[row] for row in rows), 64)
+        none = {row for row, some in zip(rows, pictures, strict=True) if not some}
         reading.passed_over["DICOM objects with no picture"] += len(none)
         if len(none) < len(images) or not images:
-            found[name] = (
-                images.take(r for r in range(len(images)) if r not in none) if none else images
-            )
+            found[name] = images.take(row for row in range(len(images)) if row not in none)
     if not found:
         raise BicrclError(f"{where}: holds only DICOM objects with no picture, such as reports")
     return found
@@ -34,17 +48,12 @@ def only_pictures(
 
 def every_frame(images: ImageSet) -> ImageSet:
     """A file's frames are much alike, so they stay in one group."""
-    counts = list(map_ahead(frames_in, images.samples, 64))
-    if max(counts, default=1) == 1:
+    frames = [*map_ahead(partial(pictures_in, every_frame=True), images.samples, 64)]
+    if all(len(own) == 1 for own in frames):
         return images
     grouped = replace(images, groups=images.groups or [*map(own_group, images.samples)])
-    samples = [
-        sample.at_frame(frame if count > 1 else None)
-        for sample, count in zip(images.samples, counts, strict=True)
-        for frame in range(count)
-    ]
-    rows = (row for row, count in enumerate(counts) for _ in range(count))
-    return replace(grouped.take(rows), samples=samples)
+    rows = (row for row, own in enumerate(frames) for _ in own)
+    return replace(grouped.take(rows), samples=[*chain.from_iterable(frames)])
 
 
 def without_blank_frames(images: ImageSet) -> ImageSet:
@@ -54,14 +63,5 @@ def without_blank_frames(images: ImageSet) -> ImageSet:
     return images.take(row for row, sample in enumerate(images.samples) if not sample.blank)
 
 
-def may_be_dicom(sample: Sample) -> bool:
+def _may_be_dicom(sample: Sample) -> bool:
     return sample.is_file and os.path.splitext(str(sample))[1].lower() not in NOT_DICOM  # noqa: PTH122
-
-
-def frames_in(sample: Sample) -> int:
-    try:
-        return frame_count(str(sample)) if sample.is_file else 1
-    except NoPicture:
-        return 0
-    except ImageError:  # it is named when its pixels are read
-        return 1

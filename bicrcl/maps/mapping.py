@@ -5,12 +5,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from bicrcl.data.slides import slides_in, tile_at
 from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
+from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.maps.outputs import PLACE, Outputs
 from bicrcl.maps.picture import draw_map
@@ -27,9 +28,6 @@ from bicrcl.utils.progress import log, progress_bar
 from bicrcl.utils.storage import writable_folder
 from bicrcl.utils.validation import BatchSize, Names, Number, Options
 
-if TYPE_CHECKING:
-    from bicrcl.runtime.predictor import Predictor
-
 BAND = 16  # rows of tiles that are read column by column, so that few stored tiles decode twice
 Answer = dict[str, Any]
 
@@ -42,10 +40,24 @@ class MapOptions(Options):
     threshold: Number | None = None
 
 
+class TileModel(Protocol):
+    """What a map needs of a run, a bundle or a server."""
+
+    classes: list[str]
+    tile_microns: float | None
+    screening: Screening | None
+    checksum: str | None
+    number: int | None
+
+    def stream(self, images: Any, **options: Any) -> Iterator[Any]: ...
+
+    def predict_proba(self, images: Any) -> np.ndarray: ...
+
+
 class Mapper:
     """One model with one call's options. A wrong call is refused when it is made."""
 
-    def __init__(self, model: "Predictor", options: MapOptions) -> None:
+    def __init__(self, model: TileModel, options: MapOptions) -> None:
         check_extra()
         self.model, self.options = model, options
         self.microns = needed_side(tile_side(model.tile_microns, options.tile_microns))
@@ -126,7 +138,7 @@ class Mapper:
 
 
 def tile_answers(
-    model: "Predictor", path: Path, out: Path | None, options: dict[str, Any]
+    model: TileModel, path: Path, out: Path | None, options: dict[str, Any]
 ) -> list[Answer]:
     """What a model's `map` returns."""
     mapper = Mapper(model, MapOptions(**options))

@@ -1,18 +1,26 @@
-"""From what a caller names to the pictures in it: a folder's files, and a file's frames."""
+"""From what a caller names to the pictures in it: a list's items, their files, and their frames."""
 
+import contextlib
+import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Annotated, Any
 
-from bicrcl.data.folders import find_images
-from bicrcl.data.frames import frames_in, may_be_dicom
+import numpy as np
+from PIL import Image
+
+from bicrcl.data.folders import expand_folder
+from bicrcl.data.frames import pictures_in
+from bicrcl.data.grouping import Grouping
+from bicrcl.data.objects import is_tensor
 from bicrcl.data.options import Frames
 from bicrcl.data.sample import Sample, as_sample
 from bicrcl.errors import BicrclError
 from bicrcl.utils.progress import log
+from bicrcl.utils.validation import expected
 
-T = TypeVar("T")
+Groups = Annotated[str | Sequence[str | int], expected("a pattern, or a name for each image")]
 
 
 class Pictures:
@@ -22,31 +30,36 @@ class Pictures:
     does not hold with `pass_over`, or for all frames.
     """
 
-    def __init__(self, frame: Frames | None, pass_over: bool = False) -> None:
-        self.frame, self.pass_over = frame, pass_over or frame == "all"
-        self.found = self.passed_over = 0
+    def __init__(self, images: Any, frame: Frames | None, pass_over: bool = False) -> None:
+        self._images, self._frame = _as_many(images), frame
+        self._pass_over = pass_over or frame == "all"
+        self.passed_over = 0
 
-    def of_all(self, images: Iterable[Any]) -> Iterator[Any]:
-        for image in images:
+    def __iter__(self) -> Iterator[Any]:
+        return chain.from_iterable(self._by_file())
+
+    def grouped(self, groups: Groups, classes: list[str]) -> tuple[list[Any], list[str]]:
+        """Every picture, and the name of its group."""
+        files = [*self._by_file()]
+        pictures = [*chain.from_iterable(files)]
+        if isinstance(groups, str):
+            grouping = Grouping(groups)
+            return pictures, grouping.of_all([*map(grouping.file_of, pictures)], classes)
+        if len(groups) != len(files):
+            raise BicrclError(f"there are {len(files)} images, but {len(groups)} groups")
+        return pictures, [str(name) for name, own in zip(groups, files, strict=True) for _ in own]
+
+    def _by_file(self) -> Iterator[list[Any]]:
+        found, every = 0, self._frame == "all"
+        for image in self._images:
             for file in expand_folder(image):
-                yield from self.of(file, in_folder=file is not image)
-        self.report()
-
-    def of(self, image: Any, in_folder: bool = False) -> list[Any]:
-        sample = as_sample(image, None if self.frame == "all" else self.frame)
-        pictures = [sample]
-        if isinstance(sample, Sample) and sample.is_file and (self.pass_over or in_folder):
-            if self.frame == "all" and sample.frame is None:
-                if (count := frames_in(sample)) != 1:
-                    pictures = [*map(sample.at_frame, range(count))]
-            elif may_be_dicom(sample) and not frames_in(sample):
-                pictures = []
-        self.found += len(pictures)
-        self.passed_over += not pictures
-        return pictures
-
-    def report(self) -> None:
-        if self.passed_over and not self.found:
+                sample = as_sample(file, None if self._frame == "all" else self._frame)
+                may_pass = isinstance(sample, Sample) and (self._pass_over or file is not image)
+                pictures = pictures_in(sample, every) if may_pass else [sample]
+                found += len(pictures)
+                self.passed_over += not pictures
+                yield pictures
+        if self.passed_over and not found:
             raise BicrclError("there are only DICOM objects with no picture, such as reports")
         report_passed_over(self.passed_over)
 
@@ -56,10 +69,18 @@ def report_passed_over(count: int) -> None:
         log.info("Passed over %d DICOM object%s with no picture", count, "s" * (count > 1))
 
 
-def expand_folder(image: T) -> Sequence[T | str]:
-    """A folder's images, at any depth and sorted by path. Anything else stands for itself."""
-    if not (isinstance(image, str | os.PathLike) and os.path.isdir(image)):  # noqa: PTH112
-        return [image]
-    if not (found := find_images(Path(image))):
-        raise BicrclError(f"{image}: holds no images")
-    return found
+def _as_many(images: Any) -> Iterable[Any]:
+    if isinstance(images, np.ndarray) and images.dtype.kind in "OU":  # paths, or several sizes
+        return images.ravel().tolist()
+    if isinstance(images, np.ndarray) or is_tensor(images):
+        return images if images.ndim == 4 else [images]
+    if isinstance(images, str | os.PathLike | bytes | Image.Image):
+        return [images]
+    # These can be iterated, but would give keys, lines, numbers, a table's columns or planes.
+    if not isinstance(images, Mapping | io.IOBase | bytearray) and getattr(images, "ndim", 1) == 1:
+        with contextlib.suppress(TypeError):
+            return iter(images)
+    raise BicrclError(
+        "images must be a path, bytes, a PIL image, an array or a list of those, "
+        f"not {type(images).__name__}"
+    )

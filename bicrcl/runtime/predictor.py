@@ -1,73 +1,37 @@
-"""What runs, bundles and servers have in common: from images to answers."""
+"""What runs, bundles and servers have in common: the verbs that lead from images to answers.
 
-import contextlib
-import io
-import os
+A call's images are found in `pictures.py`, its rule in `options.py`, and what it writes in
+`side_files.py`. Each kind of model has only to give `_batches`, or else `scores`.
+"""
+
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, tee
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from bicrcl.data.grouping import Grouping
-from bicrcl.data.loading import Decoded, decode_ahead, image_of, pixel_batches
-from bicrcl.data.objects import is_tensor
+from bicrcl.data.loading import Decoded, decode_ahead, pixel_batches
 from bicrcl.data.options import Data, Frames
 from bicrcl.data.sample import Sample, path_of
 from bicrcl.decisions.answers import Batch, Prediction
 from bicrcl.decisions.drift import Profile, Sums, summary
 from bicrcl.decisions.groups import group_predictions
-from bicrcl.decisions.heat_maps import heat_map, save_overlay
+from bicrcl.decisions.heat_maps import heat_map
 from bicrcl.decisions.scores import Scores
-from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, positive_classes
+from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError
 from bicrcl.history.records import TaskRecord, image_counts
-from bicrcl.images import ImageError, ImageLike, picture_of
-from bicrcl.runtime.pictures import Pictures, expand_folder
+from bicrcl.images import ImageError
+from bicrcl.runtime.options import PredictionOptions, Rule
+from bicrcl.runtime.pictures import Groups, Pictures
+from bicrcl.runtime.side_files import explaining, gathering
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log, progress_bar
-from bicrcl.utils.storage import copy_once, writable_folder
-from bicrcl.utils.validation import (
-    BatchSize,
-    Flag,
-    Names,
-    Number,
-    Options,
-    PathLike,
-    Text,
-    checked,
-    expected,
-)
-
-Groups = Annotated[str | Sequence[str | int], expected("a pattern, or a name for each image")]
-
-
-class AnswerOptions(Options):
-    """The flags of `bicrcl-predict` that every way of asking takes."""
-
-    batch_size: BatchSize | None = None
-    frame: Frames | None = None  # which to take from a path that holds several
-    positive: Names | None = None
-    threshold: Number | None = None  # in place of the model's own
-
-
-class PredictionOptions(AnswerOptions):
-    gather: PathLike | None = None  # a folder for copies of the unfamiliar images
-    explain: PathLike | None = None  # a folder for heat maps
-    pass_over: Flag = False  # objects with no picture get no answer even if they are named
-
-
-class Rule(NamedTuple):
-    """How one call decides."""
-
-    positive: list[str]
-    pooling: Aggregate
-    blank: Batch  # it has no rows, but says what answers, and with which threshold
+from bicrcl.utils.validation import BatchSize, PathLike, Text, checked
 
 
 class Predictor(ABC):
@@ -115,9 +79,9 @@ class Predictor(ABC):
     def stream(self, images: Any, batch_size: Any = None, **options: Any) -> Iterator[Prediction]:
         """As `predict`, but holds only a few batches in memory."""
         asked = PredictionOptions(batch_size=batch_size, **options)
-        pictures = Pictures(asked.frame, bool(asked.pass_over)).of_all(_as_many(images))
+        pictures = Pictures(images, asked.frame, bool(asked.pass_over))
         # A wrong call is refused now, and not when the first batch is asked for.
-        batches = self._batches_as_asked(pictures, asked, self.decision_rule(asked))
+        batches = self._batches_as_asked(pictures, asked, asked.rule(self._no_answers()))
         return chain.from_iterable(batch.predictions() for batch in batches)
 
     @checked
@@ -129,8 +93,8 @@ class Predictor(ABC):
         `groups` has each image's group, or is a DICOM keyword, or a pattern to find in its path.
         """
         asked = PredictionOptions(**options)
-        rule = self.decision_rule(asked, aggregate, grouped=True)
-        pictures, names = _grouped(_as_many(images), groups, asked.frame, self.classes)
+        rule = asked.rule(self._no_answers(), aggregate, grouped=True)
+        pictures, names = Pictures(images, asked.frame, True).grouped(groups, self.classes)
         batch = rule.blank.joined(_reporting_errors(self._batches_as_asked(pictures, asked, rule)))
         return list(group_predictions(batch, names, rule.pooling, rule.positive))
 
@@ -138,17 +102,16 @@ class Predictor(ABC):
     def summarise(self, images: Any, **options: Any) -> dict[str, Any]:
         """How these images compare with the training images, as `--summary` prints."""
         asked, sums, profile = PredictionOptions(**options), Sums(), self.profile
-        rule, pictures = self.decision_rule(asked), Pictures(asked.frame, True)
-        batches = self._batches_as_asked(pictures.of_all(_as_many(images)), asked, rule)
+        rule, pictures = asked.rule(self._no_answers()), Pictures(images, asked.frame, True)
         batch = rule.blank
-        for batch in _reporting_errors(batches):
+        for batch in _reporting_errors(self._batches_as_asked(pictures, asked, rule)):
             sums += Sums.of(batch, profile)
         return summary(sums, batch, image_counts(self.tasks), profile, pictures.passed_over)
 
     @checked
     def explain(self, images: Any, *, frame: Frames | None = None) -> np.ndarray:
         """Heat maps [N, size, size]: above 0 where an image speaks for its label."""
-        return np.array([*map(self._heat_map, Pictures(frame).of_all(_as_many(images)))])
+        return np.array([*map(self._heat_map, Pictures(images, frame))])
 
     @checked
     def predict_proba(
@@ -206,58 +169,25 @@ class Predictor(ABC):
         scores = Scores.empty(len(self.classes))
         return Batch([], {}, scores, self.classes, self.number, self.screening)
 
-    def decision_rule(
-        self, asked: AnswerOptions, aggregate: str | None = None, grouped: bool = False
-    ) -> Rule:
-        """The positive classes and the threshold. Groups may be ranked by those with none."""
-        own = self.screening
-        positive = own.positive if own else []
-        if asked.positive is not None:
-            positive = positive_classes(asked.positive, self.classes)
-        screening = chosen_screening(own, positive, asked.threshold, aggregate)
-        if positive and screening is None and (own or not grouped):
-            raise BicrclError("--positive needs --threshold P; bicrcl-eval --sensitivity finds one")
-        pooling = Aggregate.parse(aggregate or (screening and screening.aggregate) or None)
-        blank = replace(self._no_answers(), screening=screening, by_frame=asked.frame == "all")
-        return Rule(positive, pooling, blank)
-
     def _batches_as_asked(
         self, pictures: Iterable[Any], asked: PredictionOptions, rule: Rule
     ) -> Iterator[Batch]:
-        gather, explain = (
-            None if folder is None else writable_folder(Path(folder))
-            for folder in (asked.gather, asked.explain)
-        )
-        count = gathered = 0
-        for batch in self._batches(pictures, asked.batch_size):
-            count += len(batch.images)
-            if asked.threshold is not None:
-                batch = replace(batch, screening=rule.blank.screening)
-            if rule.blank.by_frame:
-                batch = replace(batch, by_frame=True)
-            if gather:
-                gathered += _gather(batch, gather)
-            yield self._explained(batch, explain) if explain else batch
-        if gather:
-            log.info(
-                "%d of %d images are unfamiliar, and copies are in %s", gathered, count, gather
-            )
-
-    def _explained(self, batch: Batch, folder: Path) -> Batch:
-        files = {}
-        for row in np.flatnonzero(batch.readable).tolist():
-            heat = self._heat_map(image := batch.images[row])
-            stem = Path(path_of(image) or "image").stem
-            if (frame := batch.frame(row)) is not None:
-                stem += f"-frame{frame}"
-            files[row] = str(save_overlay(picture_of(*image_of(image)), heat, folder, stem))
-        return replace(batch, explanations=files)
+        changes: dict[str, Any] = {"by_frame": rule.blank.by_frame}
+        if asked.threshold is not None:  # or else a server's new version brings its own
+            changes["screening"] = rule.blank.screening
+        batches = self._batches(pictures, asked.batch_size)
+        batches = (replace(batch, **changes) for batch in batches)
+        if asked.gather is not None:
+            batches = gathering(batches, Path(asked.gather))
+        if asked.explain is not None:
+            batches = explaining(batches, Path(asked.explain), self._heat_map)
+        return batches
 
     def _all_scores(
         self, images: Any, batch_size: int | None, frame: Frames | None
     ) -> Iterator[Scores]:
         done = 0
-        for batch in self._batches(Pictures(frame).of_all(_as_many(images)), batch_size):
+        for batch in self._batches(Pictures(images, frame), batch_size):
             for row, cause in batch.errors.items():
                 raise BicrclError(f"{path_of(batch.images[row]) or f'image {done + row}'}: {cause}")
             if batch.classes != self.classes:
@@ -313,60 +243,9 @@ class LocalPredictor(Predictor):
         return heat_map(self.scores, pixels[0], self.batch_size)
 
 
-def _gather(batch: Batch, folder: Path) -> int:
-    """Copy the unfamiliar images, for a person to label. Returns their number."""
-    if len(batch.scores) and not batch.scores.unfamiliarity.any():
-        raise BicrclError("the model has no threshold for unfamiliar images; it needs a new task")
-    rows = np.flatnonzero(batch.readable)[batch.scores.unfamiliar]
-    images = [batch.images[row] for row in rows]
-    if not all(isinstance(image, Sample) and image.is_file for image in images):
-        raise BicrclError("gather copies files, so give the images as paths")
-    for path in dict.fromkeys(map(str, images)):  # a file's frames share it
-        copy_once(Path(path), folder)
-    return len(rows)
-
-
 def _reporting_errors(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Where no image gets an answer of its own, only the log can name an unreadable one."""
     for batch in batches:
         for row, cause in batch.errors.items():
             log.warning("%s: %s", for_terminal(batch.name(row) or "an image"), cause)
         yield batch
-
-
-def _grouped(
-    images: Iterable[Any], groups: Groups, frame: Frames | None, classes: list[str]
-) -> tuple[list[Any], list[str]]:
-    """Every picture, and the name of its group."""
-    pictures = Pictures(frame, True)
-    files = [file for image in images for file in expand_folder(image)]
-    if not isinstance(groups, str) and len(groups) != len(files):
-        raise BicrclError(f"there are {len(files)} images, but {len(groups)} groups")
-    found = {row: some for row, file in enumerate(files) if (some := pictures.of(file))}
-    pictures.report()
-    if not isinstance(groups, str):
-        names = [str(groups[row]) for row in found]
-    else:
-        grouping = Grouping(groups)
-        names = grouping.of_all([grouping.file_of(files[row]) for row in found], classes)
-    each = [name for name, some in zip(names, found.values(), strict=True) for _ in some]
-    return [*chain.from_iterable(found.values())], each
-
-
-def _as_many(images: Any) -> Iterable[ImageLike | Sample]:
-    if is_tensor(images):
-        return images if images.ndim == 4 else [images]
-    if isinstance(images, np.ndarray):
-        if images.dtype.kind in "OU":  # of paths, or of images of several sizes
-            return images.ravel().tolist()
-        return images if images.ndim == 4 else [images]
-    if isinstance(images, str | os.PathLike | bytes | Image.Image):
-        return [images]
-    # These can be iterated, but would give keys, lines, numbers, a table's columns or planes.
-    if not isinstance(images, Mapping | io.IOBase | bytearray) and getattr(images, "ndim", 1) == 1:
-        with contextlib.suppress(TypeError):
-            return iter(images)
-    raise BicrclError(
-        "images must be a path, bytes, a PIL image, an array or a list of those, "
-        f"not {type(images).__name__}"
-    )
