@@ -11,18 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from bicrcl.data.checks.masks import without_masks
+from bicrcl.data.checks.repeats import without_repeats
 from bicrcl.data.folders import Finder, below_common_folder
 from bicrcl.data.frames import every_frame, only_pictures
 from bicrcl.data.grouping import Grouping
-from bicrcl.data.imageset import ImageSet, own_group
-from bicrcl.data.labels import PART_NAMES, check_meaning, without_repeats, without_unlabelled
-from bicrcl.data.layout import read_folder
-from bicrcl.data.masks import without_masks
-from bicrcl.data.npz import read_npz
-from bicrcl.data.objects import NAME, frame_table, read_objects
+from bicrcl.data.imageset import ImageSet, as_parts, own_group
+from bicrcl.data.labels import check_meaning, part_among, without_unlabelled
 from bicrcl.data.options import Data, Reading, ReadingOptions
-from bicrcl.data.slides import holds_slides, read_slides
-from bicrcl.data.tables import as_parts, entries_of, read_table
+from bicrcl.data.sources.layout import read_folder
+from bicrcl.data.sources.npz import read_npz
+from bicrcl.data.sources.objects import NAME, frame_table, read_objects
+from bicrcl.data.sources.slides import holds_slides, read_slides
+from bicrcl.data.sources.tables import entries_of, read_table
 from bicrcl.errors import BicrclError
 from bicrcl.images import looks_like_an_image
 from bicrcl.utils.names import check_names, composed
@@ -101,10 +102,7 @@ def read_dataset(
     if images and not os.path.isdir(images):  # noqa: PTH112
         raise BicrclError(f"{images}: no such folder of images")
     if isinstance(data, str | os.PathLike):
-        if os.path.exists(path := Path(data)) and holds_slides(path):  # noqa: PTH110
-            parts = read_slides(path, how)
-        else:
-            parts = _read_path(path, how)
+        parts = _read_path(path := Path(data), how)
     elif hasattr(data, "columns"):
         path, parts = NAME, _read_frame(data, how)
     elif how.names_columns or (grouping and grouping.is_word):
@@ -139,15 +137,17 @@ def read_dataset(
 def _read_path(path: Path, reading: Reading) -> dict[str, ImageSet]:
     if not os.path.exists(path):  # noqa: PTH110
         raise BicrclError(f"{path}: no such file or folder")
+    if holds_slides(path):
+        return as_parts(read_slides(path, reading))
     if path.is_dir():
-        return read_folder(path, reading)
+        return as_parts(read_folder(path, reading))
     if path.is_file() and looks_like_an_image(str(path)):
         raise BicrclError(f"{path}: is one image; expected class folders, a table or an .npz file")
     if path.suffix.lower() != ".npz":
         return as_parts(read_table(path, reading))
     if reading.names_columns or reading.group_by:
         raise BicrclError(f"{path}: is not a table, so it has no columns to name")
-    return {name: ImageSet(*part) for name, part in read_npz(path).items()}
+    return read_npz(path)
 
 
 def _read_frame(frame: Any, reading: Reading) -> dict[str, ImageSet]:
@@ -162,8 +162,7 @@ def _read_frame(frame: Any, reading: Reading) -> dict[str, ImageSet]:
 def _sides(images: ImageSet) -> list[str]:
     """For each image, the part that the nearest of its folders is named as, or else "train"."""
     paths = below_common_folder(images.samples)[1]
-    folders = (path.lower().split("/")[-2::-1] for path in paths)
-    return [next(filter(None, map(PART_NAMES.get, names)), "train") for names in folders]
+    return [part_among(path.split("/")[-2::-1]) or "train" for path in paths]
 
 
 def _grouped(parts: dict[str, ImageSet], grouping: Grouping) -> dict[str, ImageSet]:

@@ -4,10 +4,11 @@ import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from bicrcl.data.sample import Sample
+from bicrcl.data.sample import Sample, as_sample
 from bicrcl.errors import BicrclError
 from bicrcl.utils.names import check_names
 from bicrcl.utils.progress import log
@@ -102,6 +103,25 @@ class ImageSet:
         """Each label's index in `classes`."""
         index = {name: i for i, name in enumerate(classes)}
         return np.array([index[label] for label in self.labels], np.int64)
+
+
+class Entry(NamedTuple):
+    """One image, as a source of DATA lists it."""
+
+    image: str | Sample
+    label: str
+    part: str = "all"
+    group: str | None = None
+
+
+def as_parts(rows: Sequence[Entry]) -> dict[str, ImageSet]:
+    parts = {}
+    for name in dict.fromkeys(row.part for row in rows):
+        own = [row for row in rows if row.part == name]
+        groups = [row.group for row in own if row.group is not None] or None
+        samples = [as_sample(row.image) for row in own]
+        parts[name] = ImageSet(samples, [row.label for row in own], groups=groups)
+    return parts
 
 
 def own_group(sample: object) -> str:

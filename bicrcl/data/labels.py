@@ -1,10 +1,7 @@
-"""Labels that are sound as text, but do not give each image one class."""
+"""Names that are no classes: those of parts, of containers, of no label, and lists of findings."""
 
 import re
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Collection, Iterable
 
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.options import Reading
@@ -17,7 +14,6 @@ CONTAINERS = {"images", "imgs", "img", "data", "dataset", "set", "split", "part"
 # What programs write in a cell that has no value.
 MISSING = {"", "na", "n/a", "nan", "<na>", "null", "?", "#n/a", "#name?", "#ref!", "#value!"}
 NO_LABEL = "(no label)"  # stands where a format has its own way to say so
-ODD_CLASHES = 0.02  # the share of images under two labels that may be slips
 _FILLER = {*CONTAINERS, *PART_NAMES, "cases", "files", "yet"}
 _UNLABELLED = re.compile(
     r".*((un|not|non)(label+ed|annotated)|unsorted|unsure).*|"
@@ -33,6 +29,17 @@ _JOINT = re.compile(r"[;,/+&]|\s(?:and|with)\s")
 
 def parts_named(name: str) -> set[str]:
     return {PART_NAMES[word] for word in words(name) if word in PART_NAMES}
+
+
+def part_among(folders: Iterable[str]) -> str | None:
+    """The part that the first such folder is named as."""
+    return next(filter(None, (PART_NAMES.get(name.lower()) for name in folders)), None)
+
+
+def is_container(name: str) -> bool:
+    """Such as "images" or "Training Set 2"."""
+    said = [word for word in words(name) if not word.isdecimal()]
+    return bool(said) and all(word in CONTAINERS or word in PART_NAMES for word in said)
 
 
 def check_meaning(labels: Collection[str], where: object, known: Collection[str] = ()) -> None:
@@ -90,61 +97,3 @@ def without_unlabelled(
     lacking = [sample for part in parts.values() for sample in part.of(none).samples]
     reading.leave_out(where, lacking, f"with no label ({shown})", advice)
     return {name: rest for name, part in parts.items() if (rest := part.of(labels - none))}
-
-
-def without_repeats(images: ImageSet, reading: Reading, where: object) -> ImageSet:
-    """A table may have a row for each reader or finding. Each image is to count once."""
-    names: list[Any] = [s.file if s.is_file else s for s in images.samples]
-    if len(set(names)) == len(names):
-        return images
-    if reading.literal_labels:
-        joined = {
-            name: "|".join(sorted({*"|".join(found).split("|")}))
-            for name, found in _labels_of(images, names).items()
-        }
-        images = replace(images, labels=[joined[name] for name in names])
-    advice = "give each image one label, or pass --literal-labels to make a class of each set"
-    clashing, first = _clashing(images, names, reading, where, advice), dict[Hashable, int]()
-    again = [
-        images.samples[row]
-        for row, name in enumerate(names)
-        if name not in clashing and first.setdefault(name, row) != row
-    ]
-    reading.leave_out(where, again, "listed a second time")
-    return images.take(first.values())
-
-
-def without_clashes(images: ImageSet, where: object) -> ImageSet:
-    """For scanned images: the same pixels may lie under two labels, in files of any name."""
-    keys = images.keys
-    clashing = _clashing(images, keys, Reading(), where, "keep each image under one label only")
-    return images.take(row for row, key in enumerate(keys) if key not in clashing)
-
-
-def _labels_of(images: ImageSet, names: Sequence[Hashable]) -> dict[Hashable, set[str]]:
-    found = defaultdict(set)
-    for name, label in zip(names, images.labels, strict=True):
-        found[name].add(label)
-    return found
-
-
-def _clashing(
-    images: ImageSet, names: Sequence[Hashable], reading: Reading, where: object, advice: str
-) -> Collection[Hashable]:
-    """The `names` that have several labels. Many are refused, and the odd one is reported."""
-    labels = _labels_of(images, names)
-    places: dict[Hashable, dict[str, object]] = defaultdict(dict)
-    for name, sample, label in zip(names, images.samples, images.labels, strict=True):
-        if len(labels[name]) > 1:
-            places[name].setdefault(label, sample)
-    lines = [
-        " = ".join(f"{s} ({label})" for label, s in found.items()) for found in places.values()
-    ]
-    remaining = {label for found in labels.values() if len(found) == 1 for label in found}
-    if len(lines) > max(ODD_CLASHES * len(labels), 1) or remaining != set(images.labels):
-        raise BicrclError(
-            f"{where}: is multi-label: {len(lines):,} of its {len(labels):,} images are under "
-            f"different labels, but each must have one class; {advice}:{listing(lines, 5)}"
-        )
-    reading.leave_out(where, lines, "under different labels")
-    return places.keys()

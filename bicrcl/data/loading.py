@@ -7,8 +7,8 @@ from typing import Literal, cast
 
 import numpy as np
 
-from bicrcl.data.objects import from_tensor, is_tensor
 from bicrcl.data.sample import MIRROR, TRANSPOSE, UPSIDE_DOWN, Sample, path_of
+from bicrcl.data.sources.objects import from_tensor, is_tensor
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike, decode, picture_of, simd
 from bicrcl.slides.slide import Slide

@@ -11,7 +11,7 @@ from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, own_group
 from bicrcl.data.options import Data, Reading, ReadingOptions
 from bicrcl.data.sample import Sample
-from bicrcl.data.slides import holds_slides, whole_slides
+from bicrcl.data.sources.slides import holds_slides, whole_slides
 from bicrcl.errors import BicrclError, listing
 from bicrcl.utils.formatting import for_csv
 from bicrcl.utils.progress import log

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from bicrcl.data.slides import slides_in, tile_at
+from bicrcl.data.sources.slides import slides_in, tile_at
 from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, CheckFailed
@@ -44,10 +44,12 @@ class TileModel(Protocol):
     """What a map needs of a run, a bundle or a server."""
 
     classes: list[str]
-    tile_microns: float | None
     screening: Screening | None
     checksum: str | None
     number: int | None
+
+    @property
+    def tile_microns(self) -> float | None: ...
 
     def stream(self, images: Any, **options: Any) -> Iterator[Any]: ...
 

@@ -13,9 +13,9 @@ from PIL import Image
 from bicrcl.data.folders import expand_folder
 from bicrcl.data.frames import pictures_in
 from bicrcl.data.grouping import Grouping
-from bicrcl.data.objects import is_tensor
 from bicrcl.data.options import Frames
 from bicrcl.data.sample import Sample, as_sample
+from bicrcl.data.sources.objects import is_tensor
 from bicrcl.errors import BicrclError
 from bicrcl.utils.progress import log
 from bicrcl.utils.validation import expected

@@ -13,8 +13,6 @@ import bicrcl
 from bicrcl import BicrclError
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, known_images
-from bicrcl.data.labels import without_clashes
-from bicrcl.data.sample import Sample
 from bicrcl.history.labels import plan_changes, rewrite_history
 from bicrcl.history.records import TaskRecord
 from bicrcl.learning.ledger import not_yet_learnt
@@ -152,19 +150,6 @@ def test_training_says_how_it_read_the_data(tmp_path, caplog):
 def test_a_lone_class_gets_a_warning(tmp_path, caplog):
     build(table(tmp_path, ["ant"]))
     assert "is the only class" in caplog.text
-
-
-@pytest.mark.parametrize(("copied", "refused"), [(1, False), (2, False), (5, True)])
-def test_the_same_pixels_under_two_labels(caplog, copied, refused):
-    keys = [*range(100), *range(copied)]
-    samples = [Sample(f"{row}.png", key=bytes([key])) for row, key in enumerate(keys)]
-    images = ImageSet(samples, ["a"] * 50 + ["b"] * (50 + copied))
-    if refused:
-        with pytest.raises(BicrclError, match=r"(?s)multi-label: 5 of its 100.* = 100\.png \(b\)"):
-            without_clashes(images, "DATA")
-    else:
-        assert without_clashes(images, "DATA").samples == samples[copied:100]
-        assert "0.png (a) = 100.png (b)" in caplog.text
 
 
 @pytest.mark.parametrize("other", ["basal_cell", "Basal-Cell", "basal cell."])

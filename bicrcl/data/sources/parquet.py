@@ -1,55 +1,24 @@
 """Parquet files, read in a stream. Images are paths, or bytes as Hugging Face stores them."""
 
 import json
-import os
 import sys
-import tempfile
-import threading
-import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from bicrcl.data.columns import HELD, LABEL_NAMES, RARER_LABEL_NAMES, Table, plain
 from bicrcl.data.folders import Finder
 from bicrcl.data.labels import NO_LABEL
-from bicrcl.data.npz import MAX_IMAGES, MAX_UNPACKED_BYTES
 from bicrcl.data.options import Reading
-from bicrcl.data.sheets import MAX_UNPACKED_BYTES as MAX_TEXT_BYTES
-from bicrcl.data.sheets import as_text, check_cells
+from bicrcl.data.sources.sheets import MAX_UNPACKED_BYTES as MAX_TEXT_BYTES
+from bicrcl.data.sources.sheets import as_text, check_cells
+from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike, picture_of
 from bicrcl.images.files import MAX_BYTES
 
 BATCH_BYTES = 2**26
-
-
-class Scratch:
-    """One temporary file for the images of all the shards, of which there may be thousands."""
-
-    def __init__(self) -> None:
-        self.lock, self.length = threading.Lock(), 0
-
-    @cached_property
-    def file(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
-        weakref.finalize(self, file.close)
-        return file
-
-    def add(self, data: bytes) -> tuple[int, int]:
-        """Its length and place, as `os.pread` takes them."""
-        try:
-            self.file.write(data)
-            self.file.flush()
-        except OSError as error:
-            folder = tempfile.gettempdir()
-            raise BicrclError(
-                f"{folder}: {error.strerror}; set TMPDIR to unpack elsewhere"
-            ) from None
-        self.length += len(data)
-        return len(data), self.length - len(data)
 
 
 class ImageColumn:
@@ -71,7 +40,7 @@ class ImageColumn:
             if self._places is None:
                 self._places = list(self._unpacked())
         if not isinstance(place := self._places[index], str):
-            return os.pread(self._scratch.file.fileno(), *place)
+            return self._scratch.read(*place)
         if len(found := self._finder.find(place)) != 1:
             raise ImageError("the row holds no image, and no path to one")
         return found[0]

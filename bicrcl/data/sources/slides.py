@@ -5,7 +5,6 @@ import os
 import statistics
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -13,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from bicrcl.data.folders import entries, files_under, holds_images, is_folder
-from bicrcl.data.imageset import ImageSet
-from bicrcl.data.labels import PART_NAMES
-from bicrcl.data.layout import TABLES
+from bicrcl.data.imageset import Entry
+from bicrcl.data.labels import PART_NAMES, part_among
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import Region, Sample
+from bicrcl.data.sources.layout import TABLES
 from bicrcl.errors import BicrclError, listing
 from bicrcl.slides import files
 from bicrcl.slides.grid import Grid, Place
@@ -69,7 +68,7 @@ def slides_in(path: Path) -> dict[Path, list[Path]]:
     return files.slides_among(map(Path, sorted(files_under(path))))
 
 
-def read_slides(path: Path, reading: Reading) -> dict[str, ImageSet]:
+def read_slides(path: Path, reading: Reading) -> list[Entry]:
     """Each slide is a group. Folders named train, val or test make parts."""
     check_extra()
     slides = {slide: _drawn_outlines(own) for slide, own in slides_in(path).items()}
@@ -88,22 +87,18 @@ def read_slides(path: Path, reading: Reading) -> dict[str, ImageSet]:
     _check_classes(path, patches)
     root, parts = path if path.is_dir() else path.parent, dict[str, list[Patch]]()
     for patch in patches:
-        folders = patch.grid.slide.path.relative_to(root).parts[-2::-1]
-        named = filter(None, (PART_NAMES.get(folder.lower()) for folder in folders))
-        side = "train" if reading.split_column == "none" else next(named, "train")
+        named = part_among(patch.grid.slide.path.relative_to(root).parts[-2::-1])
+        side = "train" if reading.split_column == "none" else named or "train"
         parts.setdefault(side, []).extend([patch] if patch.places else [])
     if [*parts] == ["train"]:
         parts = {"all": parts["train"]}
-    found = {
-        name: _image_set(_limited(own, reading, reading.for_scoring or name == "test"), root)
-        for name, own in parts.items()
-        if own
-    }
-    if (
-        reading.group_by is not None and reading.group_by.lower() != "slide"
-    ):  # that will join slides
-        return {name: replace(tiles, groups=None) for name, tiles in found.items()}
-    return found
+    by_slide = reading.group_by is None or reading.group_by.lower() == "slide"
+    rows: list[Entry] = []
+    for part, own in parts.items():
+        for grid, label, places in _limited(own, reading, reading.for_scoring or part == "test"):
+            group = os.path.relpath(grid.slide.path, root) if by_slide else None
+            rows += (Entry(tile_at(grid, *place), label, part, group) for place in places)
+    return rows
 
 
 def whole_slides(path: Path, reading: Reading) -> list[Sample]:
@@ -223,11 +218,11 @@ def _check_classes(path: Path, patches: list[Patch]) -> None:
 
 def _limited(patches: list[Patch], reading: Reading, for_scoring: bool) -> list[Patch]:
     """The tiles that stay are spread over the outline, and do not depend on the seed."""
+    if not patches or (for_scoring and not reading.outline_tiles):
+        return patches
     sizes = sorted(len(patch.places) for patch in patches)
     usual = TIMES_THE_MEDIAN * statistics.median(sizes[:-1] or sizes)
     limit = reading.outline_tiles or int(np.clip(usual, LEAST_LIMIT, MOST_LIMIT))
-    if for_scoring and not reading.outline_tiles:
-        return patches
     why = f"tiles over the limit of {limit:,} an outline (--outline-tiles)"
     reading.passed_over[why] += sum(max(size - limit, 0) for size in sizes)
     return [p._replace(places=sorted(sorted(p.places, key=_lot)[:limit])) for p in patches]
@@ -235,12 +230,3 @@ def _limited(patches: list[Patch], reading: Reading, for_scoring: bool) -> list[
 
 def _lot(place: Place) -> bytes:
     return hashlib.sha256(b"%d %d" % place).digest()
-
-
-def _image_set(patches: list[Patch], root: Path) -> ImageSet:
-    samples, labels, groups = [], [], []
-    for grid, label, places in patches:
-        samples += [tile_at(grid, *place) for place in places]
-        labels += [label] * len(places)
-        groups += [os.path.relpath(grid.slide.path, root)] * len(places)
-    return ImageSet(samples, labels, groups=groups)

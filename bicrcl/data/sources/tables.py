@@ -4,16 +4,17 @@ import csv
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
 
-from bicrcl.data import columns, sheets
+from bicrcl.data import columns
 from bicrcl.data.columns import HELD, Table
 from bicrcl.data.folders import Finder
-from bicrcl.data.imageset import ImageSet, own_group
+from bicrcl.data.imageset import Entry, own_group
 from bicrcl.data.labels import MISSING, NO_LABEL
 from bicrcl.data.options import Reading
-from bicrcl.data.parquet import Scratch, parquet_table
-from bicrcl.data.sample import TILE, Region, Sample, as_sample
+from bicrcl.data.sample import TILE, Region, Sample
+from bicrcl.data.sources import sheets
+from bicrcl.data.sources.parquet import parquet_table
+from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images.formats import HEAD, kind_of_document
 from bicrcl.slides.slide import Slide, naming
@@ -21,22 +22,12 @@ from bicrcl.utils.progress import log
 from bicrcl.utils.text import read_text
 
 
-class Entry(NamedTuple):
-    line: int
-    image: str | Sample
-    label: str
-    part: str = "all"
-    group: str | None = None
-
-
 def read_table(path: Path, reading: Reading, scratch: Scratch | None = None) -> list[Entry]:
     """Relative paths start at `reading.images`, or else beside the file."""
     finder, suffix = Finder(Path(reading.images or path.parent)), path.suffix.lower()
     kind = _kind(path)
-    parquet, workbook = (
-        kind == "a Parquet file" or suffix == ".parquet",
-        suffix in (".xlsx", ".xlsm"),
-    )
+    parquet = kind == "a Parquet file" or suffix == ".parquet"
+    workbook = suffix in (".xlsx", ".xlsm")
     if suffix in (".xls", ".ods", ".numbers"):
         raise BicrclError(f"{path}: save it as .xlsx or .csv")
     if kind and not (parquet or workbook):
@@ -63,18 +54,19 @@ def read_table(path: Path, reading: Reading, scratch: Scratch | None = None) -> 
 
 def entries_of(table: Table, reading: Reading, finder: Finder, where: object) -> list[Entry]:
     """Its rows, each with its image found."""
-    found, problems = [], []
+    found, problems, blank = [], [], []
     with _naming(where):
-        for entry in _entries(table, reading):
-            line, image = entry[:2]
-            if not image or not entry.label:
+        for line, entry in _entries(table, reading):
+            if entry.group is not None and entry.group.casefold() in MISSING:
+                blank.append(line)
+            if not (image := entry.image) or not entry.label:
                 problems.append(f"line {line}: expected an image and a label")
             elif isinstance(image, Sample) or entry.label == NO_LABEL:
                 found.append(entry)
             elif tile := _tile(entry, finder):
                 found.append(tile)
             elif len(files := finder.find(image)) == 1:
-                found.append(Entry(line, files[0], *entry[2:]))
+                found.append(entry._replace(image=files[0]))
             elif files:
                 problems.append(f"line {line}: {image!r} could be {files[0]} or {files[1]}")
             else:
@@ -85,7 +77,17 @@ def entries_of(table: Table, reading: Reading, finder: Finder, where: object) ->
                 "--images names the folder that holds the images" if lost else "mend or remove them"
             )
             raise BicrclError(f"{len(problems)} rows cannot be used; {way}{listing(problems, 5)}")
-    return _with_own_groups(found, where, reading.group_by)
+    if blank:
+        log.warning(
+            "%s: %d rows, from line %d, have nothing under %r, so each is a group of its own",
+            *(where, len(blank), blank[0], reading.group_by),
+        )
+    return [*map(_with_a_group, found)] if blank else found
+
+
+def _with_a_group(row: Entry) -> Entry:
+    is_blank = str(row.group).casefold() in MISSING
+    return row._replace(group=own_group(row.image)) if is_blank else row
 
 
 def _tile(entry: Entry, finder: Finder) -> Entry | None:
@@ -96,16 +98,6 @@ def _tile(entry: Entry, finder: Finder) -> Entry | None:
     with naming(files[0]):
         tile = Sample(Slide.at(Path(files[0])), region=Region(*map(int, named.groups()[1:])))
     return entry._replace(image=tile)
-
-
-def as_parts(rows: list[Entry]) -> dict[str, ImageSet]:
-    parts = {}
-    for name in dict.fromkeys(row.part for row in rows):
-        own = [row for row in rows if row.part == name]
-        groups = [row.group for row in own if row.group is not None] or None
-        samples = [as_sample(row.image) for row in own]
-        parts[name] = ImageSet(samples, [row.label for row in own], groups=groups)
-    return parts
 
 
 def _kind(path: Path) -> str | None:
@@ -129,36 +121,27 @@ def _naming(where: object) -> Iterator[None]:
         raise BicrclError(f"{where}: {error}") from None
 
 
-def _entries(table: Table, reading: Reading) -> Iterator[Entry]:
+def _entries(table: Table, reading: Reading) -> Iterator[tuple[int, Entry]]:
     if not table.rows:
         raise BicrclError("lists no images")
     image, group = columns.image_column(table, reading), columns.group_column(table, reading)
     part = columns.part_column(table, reading, {image, columns.label_column(table, reading)})
     reading.note(f"images from column {table.header[image]!r}")
     label_of = columns.label_reader(table, reading, {image, group, part})
-    parts = {} if part is None else _parts(table, part)
+    parts, labelled = {}, {"all", "train"}  # a challenge's test rows come without their labels
     if part is not None:
+        parts = _parts(table, part)
         reading.note(f"parts from column {table.header[part]!r}")
-    # A challenge's test rows come without their labels.
-    labelled = {"all", "train"}
-    if part is not None:
         labelled |= {parts[row[1][part]] for row in table.rows if label_of(row)}
     for index, row in enumerate(table.rows):
         line, cells = row
-        name, label, side = (
-            cells[image],
-            label_of(row),
-            "all" if part is None else parts[cells[part]],
-        )
+        name, label = cells[image], label_of(row)
         if "\n" in name or "\n" in label:
             raise csv.Error(f"line {line}: a line break, or an open quote, in the image or label")
-        yield Entry(
-            line,
-            Sample(table.held[image], index) if name == HELD and image in table.held else name,
-            label if side in labelled else NO_LABEL,
-            side,
-            None if group is None else cells[group],
-        )
+        source = Sample(table.held[image], index) if name == HELD and image in table.held else name
+        side = "all" if part is None else parts[cells[part]]
+        label = label if side in labelled else NO_LABEL
+        yield line, Entry(source, label, side, None if group is None else cells[group])
 
 
 def _parts(table: Table, column: int) -> dict[str, str]:
@@ -172,19 +155,3 @@ def _parts(table: Table, column: int) -> dict[str, str]:
                 "if that column means something else"
             )
     return {value: str(part) for value, part in found.items()}
-
-
-def _with_own_groups(rows: list[Entry], where: object, title: str | None) -> list[Entry]:
-    blank = [
-        at
-        for at, row in enumerate(rows)
-        if row.group is not None and row.group.casefold() in MISSING
-    ]
-    for at in blank:
-        rows[at] = rows[at]._replace(group=own_group(rows[at].image))
-    if blank:
-        log.warning(
-            "%s: %d rows, from line %d, have nothing under %r, so each is a group of its own",
-            *(where, len(blank), rows[blank[0]].line, title),
-        )
-    return rows

@@ -12,9 +12,9 @@ from imagecodecs import png_encode
 from pyarrow import parquet
 
 from bicrcl import BicrclError
-from bicrcl.data import parquet as our_parquet
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.loading import image_of
+from bicrcl.data.sources import parquet as our_parquet
 from bicrcl.utils.formatting import for_csv
 from support import some_pixels
 

@@ -1,22 +1,22 @@
-"""Which level of a tree of folders holds the classes. Where two could, the user must say."""
+"""Whether a tree's top folders are its classes. Where another level could be, the user must say."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection
-from functools import cache
 from pathlib import Path
 
-from bicrcl.data.folders import are_copies
+from bicrcl.data.checks.masks import FILLER, MASK
+from bicrcl.data.folders import are_copies, below_common_folder
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.labels import CONTAINERS, PART_NAMES, meaning_no_label
-from bicrcl.data.masks import FILLER, MASK
 from bicrcl.data.options import Reading
 from bicrcl.errors import BicrclError
-from bicrcl.utils.names import words
+from bicrcl.utils.names import composed, words
+from bicrcl.utils.progress import log
 
 Tree = dict[tuple[str, ...], list[str]]  # each folder's images, by the names that lead to it
 NEARLY_ALL = 0.9
+INSIST = "or pass --literal-labels if it is a class"
 _PERSON = re.compile(r"(patient|pat|pt|subject|subj|sub|case|participant)[\W_]*(id)?[\W_]*\d", re.I)
 _SOURCE = re.compile(
     r"(study|series|slide|scan|exam|visit|session|sample|id|day|fold)[\W_]*\d", re.I
@@ -24,48 +24,27 @@ _SOURCE = re.compile(
 _CLASS = re.compile(r"class|label|grade|stage|type|category", re.I)
 
 
-def is_container(name: str) -> bool:
-    """Such as "images" or "Training Set 2"."""
-    said = [word for word in words(name) if not word.isdecimal()]
-    return bool(said) and all(word in CONTAINERS or word in PART_NAMES for word in said)
+def check_lone_class(images: ImageSet, known: Collection[str]) -> None:
+    """One class in several folders may be its patients, or a wrapper around the real classes."""
+    common, paths = below_common_folder(images.samples)
+    label, *more = images.classes
+    if more or label in known:
+        return
+    inner = sorted({composed(path.partition("/")[0]) for path in paths if "/" in path})
+    if not all("/" in path for path in paths):
+        inner = [name for name in [composed(Path(common).name)] if name not in (label, *CONTAINERS)]
+    shown = ", ".join(inner[:5])
+    numbered = any(letter.isdecimal() for name in inner for letter in name)
+    if len(inner) > 1 and (set(inner) & set(known) or not (known and numbered)):
+        raise BicrclError(
+            f"{common}: {label!r} would be the only class; if the classes are {shown}, give the "
+            f"folder that holds them as DATA, {INSIST}"
+        )
+    if inner:
+        log.warning("%s: the one class is %r, not the folders below it (%s)", common, label, shown)
 
 
-def read_tree(path: Path, files: list[str], part: str, reading: Reading) -> dict[str, ImageSet]:
-    """`files` lie in folders under `path`. Undivided data may have parts within its classes."""
-    tree: Tree = defaultdict(list)
-    folders_of = cache(lambda folder: Path(folder).relative_to(path).parts)
-    for file in files:
-        tree[folders_of(file.rpartition(os.sep)[0])].append(file)
-    if not (reading.class_level or reading.literal_labels):
-        tree = _without_copies(path, tree, reading)
-        _check_level(path, tree)
-    level = reading.class_level or 1
-    if not (deep := {folders: found for folders, found in tree.items() if len(folders) >= level}):
-        raise BicrclError(f"{path}: has no images in folders as deep as --class-level {level}")
-    above = [file for folders, found in tree.items() if folders not in deep for file in found]
-    reading.leave_out(path, above, "in no class folder")
-    reading.note(f"classes from the folders at level {level}")
-    sides = {folders: _part_among(folders, level) if part == "all" else None for folders in deep}
-    whole = reading.literal_labels or reading.split_column == "none"
-    if divided := not whole and bool({"val", "test"} & {*sides.values()}):
-        reading.note("parts from the folders within")
-    order = {file: place for place, file in enumerate(files)}
-    rows: dict[str, list[tuple[int, str, str]]] = defaultdict(list)
-    for folders, found in deep.items():
-        side = sides[folders] or "train" if divided else part
-        rows[side] += [(order[file], file, folders[level - 1]) for file in found]
-    return {
-        side: ImageSet.of_files([row[1] for row in own], [row[2] for row in own])
-        for side, own in zip(rows, map(sorted, rows.values()), strict=True)
-    }
-
-
-def _part_among(folders: tuple[str, ...], level: int) -> str | None:
-    others = (name.lower() for at, name in enumerate(folders, 1) if at != level)
-    return next(filter(None, map(PART_NAMES.get, others)), None)
-
-
-def _without_copies(path: Path, tree: Tree, reading: Reading) -> Tree:
+def without_copies(path: Path, tree: Tree, reading: Reading) -> Tree:
     """A folder that holds only folders named as its neighbours is the tree again, not a class."""
     tops = _by_top(tree)
     for top, inner in tops.items():
@@ -94,7 +73,7 @@ def _by_top(tree: Tree) -> dict[str, list[tuple[str, ...]]]:
     return tops
 
 
-def _check_level(path: Path, tree: Tree) -> None:
+def check_level(path: Path, tree: Tree) -> None:
     """Refuse a tree whose top folders may be patients, organs or sites, and not the classes."""
     tops = _by_top(tree)
     others = meaning_no_label(tops) | {top for top in tops if top.lower() in MASK}

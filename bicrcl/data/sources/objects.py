@@ -13,7 +13,7 @@ from PIL import Image
 from bicrcl.data.columns import HELD, Table
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample, Stack, as_sample
-from bicrcl.data.sheets import as_text
+from bicrcl.data.sources.sheets import as_text
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError
 

@@ -2,13 +2,14 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections import defaultdict
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
+from bicrcl.data.checks.class_folders import INSIST, Tree, check_level, without_copies
 from bicrcl.data.columns import part_of
 from bicrcl.data.folders import (
-    below_common_folder,
     entries,
     files_under,
     find_images,
@@ -16,25 +17,29 @@ from bicrcl.data.folders import (
     is_folder,
 )
 from bicrcl.data.grouping import Grouping
-from bicrcl.data.imageset import ImageSet
-from bicrcl.data.labels import CONTAINERS, PART_NAMES, meaning_no_label, parts_named
+from bicrcl.data.imageset import Entry
+from bicrcl.data.labels import (
+    PART_NAMES,
+    is_container,
+    meaning_no_label,
+    part_among,
+    parts_named,
+)
 from bicrcl.data.options import Reading
-from bicrcl.data.parquet import Scratch
-from bicrcl.data.tables import Entry, as_parts, read_table
-from bicrcl.data.trees import is_container, read_tree
+from bicrcl.data.sources.tables import read_table
+from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images import looks_like_an_image
-from bicrcl.utils.names import composed, words
+from bicrcl.utils.names import words
 from bicrcl.utils.progress import log
 
 # Roboflow's, Hugging Face's and FiftyOne's.
 LABEL_FILES = ("_classes.csv", "metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
 TABLES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
-INSIST = "or pass --literal-labels if it is a class"
 
 
-def read_folder(path: Path, reading: Reading) -> dict[str, ImageSet]:
+def read_folder(path: Path, reading: Reading) -> list[Entry]:
     if shards := _shards(path):
         return _read_shards(path, shards, reading)
     path = path if reading.literal_labels else _unwrapped(path, reading)
@@ -46,38 +51,17 @@ def read_folder(path: Path, reading: Reading) -> dict[str, ImageSet]:
         elif parts.setdefault(name, folder) != folder:
             raise BicrclError(f"{path}: has both {parts[name].name}/ and {folder.name}/; keep one")
     if not parts:
-        rows = _listed(path, path, reading)
-        return as_parts(rows) if rows else _read_classes(path, "all", reading)
+        return _listed(path, path, reading) or _read_classes(path, "all", reading)
     reading.note(f"parts from the folders {', '.join(folder.name for folder in parts.values())}")
     if others:
         log.warning("%s: reading only %s, not %s", path, ", ".join(parts), ", ".join(others))
         reading.note(f"nothing from {', '.join(others[:5])}")
-    found: dict[str, ImageSet] = {}
+    found: list[Entry] = []
     for name, folder in parts.items():
         folder = folder if reading.literal_labels else _unwrapped(folder, reading, is_part=True)
-        rows = [row._replace(part=name) for row in _listed(folder, path, reading)]
-        found |= as_parts(rows) if rows else _read_classes(folder, name, reading)
+        rows = _listed(folder, path, reading) or _read_classes(folder, name, reading)
+        found += (row._replace(part=name) for row in rows)
     return found
-
-
-def check_lone_class(images: ImageSet, known: Collection[str]) -> None:
-    """One class in several folders may be its patients, or a wrapper around the real classes."""
-    common, paths = below_common_folder(images.samples)
-    label, *more = images.classes
-    if more or label in known:
-        return
-    inner = sorted({composed(path.partition("/")[0]) for path in paths if "/" in path})
-    if not all("/" in path for path in paths):
-        inner = [name for name in [composed(Path(common).name)] if name not in (label, *CONTAINERS)]
-    shown = ", ".join(inner[:5])
-    numbered = any(letter.isdecimal() for name in inner for letter in name)
-    if len(inner) > 1 and (set(inner) & set(known) or not (known and numbered)):
-        raise BicrclError(
-            f"{common}: {label!r} would be the only class; if the classes are {shown}, give the "
-            f"folder that holds them as DATA, {INSIST}"
-        )
-    if inner:
-        log.warning("%s: the one class is %r, not the folders below it (%s)", common, label, shown)
 
 
 def _shards(path: Path) -> list[Path]:
@@ -89,7 +73,7 @@ def _shards(path: Path) -> list[Path]:
     return found if (named or not rivals) and not any(map(_is_label_file, found)) else []
 
 
-def _read_shards(path: Path, shards: list[Path], reading: Reading) -> dict[str, ImageSet]:
+def _read_shards(path: Path, shards: list[Path], reading: Reading) -> list[Entry]:
     """Each belongs to the part in its name or its folder's, as in train-00000-of-00002.parquet."""
     parts, sets = {}, dict[tuple[str, ...], Path]()
     for shard in shards:
@@ -105,13 +89,11 @@ def _read_shards(path: Path, shards: list[Path], reading: Reading) -> dict[str, 
         )
     reading.note(f"{len(shards)} Parquet files")
     scratch = Scratch()
-    return as_parts(
-        [
-            row if part == "all" else row._replace(part=part)
-            for shard, part in parts.items()
-            for row in read_table(shard, reading, scratch)
-        ]
-    )
+    return [
+        row if part == "all" else row._replace(part=part)
+        for shard, part in parts.items()
+        for row in read_table(shard, reading, scratch)
+    ]
 
 
 def _folders(path: Path) -> list[Path]:
@@ -195,7 +177,7 @@ def _listed(folder: Path, root: Path, reading: Reading) -> list[Entry]:
     return rows if table.parent == folder else inside
 
 
-def _read_classes(path: Path, part: str, reading: Reading) -> dict[str, ImageSet]:
+def _read_classes(path: Path, part: str, reading: Reading) -> list[Entry]:
     if reading.names_columns:
         raise BicrclError(f"{path}: is not a table, so it has no columns to name{_hint(path)}")
     files, loose = [], []
@@ -215,7 +197,32 @@ def _read_classes(path: Path, part: str, reading: Reading) -> dict[str, ImageSet
             f"{path}: no class folders with images; expected {path}/CLASS/IMAGE{_hint(path)}"
         )
     reading.leave_out(path, loose, "in no class folder")
-    return read_tree(path, files, part, reading)
+    return _read_tree(path, files, part, reading)
+
+
+def _read_tree(path: Path, files: list[str], part: str, reading: Reading) -> list[Entry]:
+    """`files` lie in folders under `path`. Undivided data may have parts within its classes."""
+    tree: Tree = defaultdict(list)
+    folders_of = cache(lambda folder: Path(folder).relative_to(path).parts)
+    for file in files:
+        tree[folders_of(file.rpartition(os.sep)[0])].append(file)
+    if not (reading.class_level or reading.literal_labels):
+        tree = without_copies(path, tree, reading)
+        check_level(path, tree)
+    level = reading.class_level or 1
+    if not (deep := [folders for folders in tree if len(folders) >= level]):
+        raise BicrclError(f"{path}: has no images in folders as deep as --class-level {level}")
+    above = [file for folders, found in tree.items() if len(folders) < level for file in found]
+    reading.leave_out(path, above, "in no class folder")
+    reading.note(f"classes from the folders at level {level}")
+    sides = {f: part_among(f[: level - 1] + f[level:]) or "train" for f in deep}
+    whole = part != "all" or reading.literal_labels or reading.split_column == "none"
+    if whole or {*sides.values()} == {"train"}:
+        sides = dict.fromkeys(deep, part)
+    else:
+        reading.note("parts from the folders within")
+    rows = {file: Entry(file, f[level - 1], sides[f]) for f in deep for file in tree[f]}
+    return [rows[file] for file in files if file in rows]
 
 
 def _check_class(folder: Path) -> None:

@@ -1,11 +1,9 @@
 """MedMNIST `.npz` files, read one image at a time."""
 
 import math
-import os
 import shutil
 import tempfile
 import threading
-import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,12 +12,11 @@ from typing import IO
 
 import numpy as np
 
+from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample
+from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images.files import MAX_PIXELS
-
-MAX_IMAGES = 20_000_000
-MAX_UNPACKED_BYTES = 2**36  # a part; MedMNIST's largest, at 224 px, is 14 GB
 
 
 class ImageArray:
@@ -29,37 +26,34 @@ class ImageArray:
         self.path, self.name = path, f"{part}_images"
         with _member(path, self.name) as stream:
             self.shape = _image_shape(stream, f"{path}: {self.name}")
-        self._file: IO[bytes] | None = None
+        self._scratch: Scratch | None = None
         self._lock = threading.Lock()
 
     def read(self, index: int) -> np.ndarray:
         with self._lock:
-            self._file = self._file or self._unpack()
+            self._scratch = self._scratch or self._unpack()
         size = math.prod(self.shape[1:])
-        data = os.pread(self._file.fileno(), size, index * size)
+        data = self._scratch.read(size, index * size)
         return np.frombuffer(data, np.uint8).reshape(self.shape[1:])
 
-    def _unpack(self) -> IO[bytes]:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as this object)
-        weakref.finalize(self, file.close)
-        size, folder = math.prod(self.shape), tempfile.gettempdir()
+    def _unpack(self) -> Scratch:
+        scratch, size, folder = Scratch(), math.prod(self.shape), tempfile.gettempdir()
         if size > shutil.disk_usage(folder).free:
             raise BicrclError(
                 f"{self.path}: needs {size:,} bytes in {folder} to unpack; set TMPDIR"
             )
         with _member(self.path, self.name) as stream:
             _header(stream)
-            while file.tell() <= size and file.write(stream.read(2**20)):
-                pass
-            file.flush()
-        if file.tell() != size:
+            while scratch.length <= size and (data := stream.read(2**20)):
+                scratch.add(data)
+        if scratch.length != size:
             raise BicrclError(
                 f"{self.path}: {self.name} does not hold the images its header states"
             )
-        return file
+        return scratch
 
 
-def read_npz(path: Path) -> dict[str, tuple[list[Sample], list[str]]]:
+def read_npz(path: Path) -> dict[str, ImageSet]:
     """Images and labels of each part. A class's name is its number."""
     with _archive(path) as archive:
         names = archive.namelist()
@@ -83,7 +77,7 @@ def read_npz(path: Path) -> dict[str, tuple[list[Sample], list[str]]]:
         name_of = {label: str(label) for label in np.unique(labels).tolist()}
         rows = [Sample(array, row) for row in range(count)]
         if rows:
-            parts[part] = rows, [name_of[label] for label in labels.ravel().tolist()]
+            parts[part] = ImageSet(rows, [name_of[label] for label in labels.ravel().tolist()])
     if not parts:
         raise BicrclError(
             f"{path}: not a MedMNIST file: no train_images, val_images or test_images"
