@@ -47,7 +47,7 @@ class Reading(ReadingOptions):
     group_by: str | None = None
     for_scoring: bool = False  # then an outline gives all its tiles, however large it is
     choices: list[str] = Field(default_factory=list)
-    left_out: Counter[str] = Field(default_factory=Counter)
+    left_out: Counter[str] = Field(default_factory=Counter)  # images, with a warning
     passed_over: Counter[str] = Field(default_factory=Counter)  # other things, by their names
 
     @property
@@ -67,15 +67,14 @@ class Reading(ReadingOptions):
     ) -> None:
         """`why` follows a count of images, as in "3 images with no label"."""
         if images:
-            self.left_out[why] += len(images)
-            names = listing([*map(str, images)], 3)
-            log.warning("%s: leaving out %s%s:%s", where, _counted(len(images), why), advice, names)
+            self.left_out[things := f"images {why}"] += len(images)
+            counted, names = _named(len(images), things), listing([*map(str, images)], 3)
+            log.warning("%s: leaving out %s%s:%s", where, counted, advice, names)
 
     def account(self) -> tuple[str, str]:
         """What it chose, and what it left out."""
-        left_out = [_counted(count, why) for why, count in self.left_out.items()]
-        left_out += [_named(count, things) for things, count in (+self.passed_over).items()]
-        return "; ".join(self.choices), "; ".join(left_out)
+        counts = (self.left_out + self.passed_over).items()
+        return "; ".join(self.choices), "; ".join(_named(n, things) for things, n in counts)
 
 
 def at_scale(reading: Mapping[str, Any], learnt: float | None) -> dict[str, Any]:
@@ -88,7 +87,3 @@ def _named(count: int, things: str) -> str:
     """`things` are in the plural, which the first word that ends in s shows."""
     one = re.sub(r"s\b", "", things, count=1)
     return f"{count:,} {one if count == 1 else things}"
-
-
-def _counted(count: int, why: str) -> str:
-    return f"{count:,} image{'s' * (count != 1)} {why}"

@@ -139,24 +139,3 @@ def _is_nearly_one_colour(picture: Image.Image) -> bool:
     sample = np.asarray(picture.resize((32, 32), Image.Resampling.NEAREST)).reshape(-1, 3)
     ranked, few = np.sort(sample, 0, kind="stable"), len(sample) // 100
     return bool((ranked[-1 - few] - ranked[few]).max() < LEAST_CONTRAST)
-
-
-def warn_of_copies(train: ImageSet, test: ImageSet) -> None:
-    both = train + test
-    keys = np.array(both.keys, "V16")
-    _, kinds, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    copies: dict[int, list[int]] = {}
-    for row in np.flatnonzero(counts[kinds] > 1).tolist():
-        copies.setdefault(kinds[row], []).append(row)
-    found: dict[str, list[str]] = {}
-    for rows in copies.values():
-        if len({both.labels[row] for row in rows}) > 1:
-            kind = "under different labels"
-        elif rows[0] < len(train):
-            continue  # they are learnt once, and are left out of the scores
-        else:
-            kind = "within the test images"
-        names = [f"{both.samples[row]} ({both.labels[row]})" for row in rows[:3]]
-        found.setdefault(kind, []).append(" = ".join(names) + " = ..." * (len(rows) > 3))
-    for kind, lines in sorted(found.items(), reverse=True):
-        log.warning("identical images %s (sets: %d):%s", kind, len(lines), listing(lines))

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from itertools import compress, takewhile
 
 import numpy as np
 from PIL import Image
@@ -18,10 +18,7 @@ from bicrcl.utils.names import words
 NEVER_A_CLASS = {"masks", "segmentations", "annotations", "labels", "groundtruth", "truth"}
 MASK = NEVER_A_CLASS | {"mask", "seg", "segs", "segm", "segmentation", "gt", "annotation", "anno"}
 MASK |= {"msk", "segmask", "labelmap", "superpixels", "contour", "contours"}
-# These mark a mask only at the end of another file's whole name: a.png, a_lesion.png.
-ENDING = re.compile(r"[-_. ](label|lesion|tumou?r|roi)[-_ ]?\d*$", re.I)
 FILLER = {"image", "images", "img", "imgs", "original", "raw", "ground", "binary", "png", "jpg"}
-_ANY = re.compile("|".join([*sorted(MASK), ENDING.pattern]), re.I)
 FEW_VALUES = 16
 TRIED = 8  # of the files that are named alike, before all of them are decoded
 
@@ -101,40 +98,30 @@ def _flatness(sample: Sample) -> tuple[int, float]:
 
 
 def _named_as_masks(images: ImageSet, paths: list[str]) -> np.ndarray:
-    masks = np.zeros(len(paths), bool)
-    suspects = {row for row, path in enumerate(paths) if _ANY.search(path)}
-    if not suspects:
-        return masks
-    marked = {row for row in suspects if MASK.intersection(words(paths[row]))}
-    others = _Originals(path for row, path in enumerate(paths) if row not in marked)
-    for row in suspects:
-        masks[row] = others.has_mask(paths[row], images.labels[row], row in marked)
-    return masks
+    """A word for a mask is not enough: there must be images without one, for it to belong to."""
+    marked = np.array([not MASK.isdisjoint(words(path)) for path in paths], bool)
+    if marked.all() or not marked.any():
+        return np.zeros_like(marked)
+    others = [*compress(paths, ~marked)]
+    originals = {_key(words(path)) for path in others}
+    names = {_key(words(path.rpartition("/")[2])) for path in others}
 
-
-class _Originals:
-    """The files with no word for a mask in their paths, which a mask could belong to."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.paths = set(paths)
-        self.keys = {_key(words(path)) for path in self.paths}
-        self.names = {_key(words(path.rpartition("/")[2])) for path in self.paths}
-
-    def has_mask(self, path: str, label: str, marked: bool) -> bool:
-        if not marked or not self.paths:
-            return (shorter := ENDING.sub("", path)) != path and shorter in self.paths
+    def is_mask(path: str, label: str) -> bool:
         *folders, name = map(words, path.split("/"))
         above = [word for folder in folders for word in folder]
-        start = name[: next((at for at, word in enumerate(name) if word in MASK), None)]
-        if _key(above + name) in self.keys or (start and _key(above + start) in self.keys):
+        start = [*takewhile(lambda word: word not in MASK, name)]
+        if _key(above + name) in originals or (start and _key(above + start) in originals):
             return True
         # Two classes may both have a 1.png, and one of them may be called "seg" or "mask".
-        twin = _key(name) in self.names and not "".join(_key(name)).isdecimal()
+        twin = _key(name) in names and not "".join(_key(name)).isdecimal()
         return any(
             twin or folder != words(label) or NEVER_A_CLASS.intersection(folder)
             for folder in folders
             if MASK.intersection(folder) and (not _key(folder) or folder[-1] in NEVER_A_CLASS)
         )
+
+    rows = zip(marked, paths, images.labels, strict=True)
+    return np.array([has_word and is_mask(path, label) for has_word, path, label in rows], bool)
 
 
 def _key(name: list[str]) -> tuple[str, ...]:

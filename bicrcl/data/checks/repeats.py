@@ -8,6 +8,7 @@ from typing import Any
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.options import Reading
 from bicrcl.errors import BicrclError, listing
+from bicrcl.utils.progress import log
 
 ODD_CLASHES = 0.02  # the share of images under two labels that may be slips
 
@@ -39,6 +40,21 @@ def without_clashes(images: ImageSet, where: object) -> ImageSet:
     keys = images.keys
     clashing = _clashing(images, keys, Reading(), where, "keep each image under one label only")
     return images.take(row for row, key in enumerate(keys) if key not in clashing)
+
+
+def warn_of_copies(train: ImageSet, test: ImageSet) -> None:
+    """After `without_clashes`. A copy of a training image is learnt once, and is never scored."""
+    learnt, first = dict(zip(train.keys, range(len(train)), strict=True)), dict[bytes, int]()
+    clashes, repeats = [], []
+    for row, (sample, label) in enumerate(zip(test.samples, test.labels, strict=True)):
+        if (other := learnt.get(sample.key)) is not None:
+            if (theirs := train.labels[other]) != label:
+                clashes.append(f"{train.samples[other]} ({theirs}) = {sample} ({label})")
+        elif (other := first.setdefault(sample.key, row)) != row:
+            repeats.append(f"{test.samples[other]} = {sample} ({label})")
+    for kind, lines in ("within the test images", repeats), ("under different labels", clashes):
+        if lines:
+            log.warning("identical images %s (pairs: %d):%s", kind, len(lines), listing(lines))
 
 
 def _labels_of(images: ImageSet, names: Sequence[Hashable]) -> dict[Hashable, set[str]]:

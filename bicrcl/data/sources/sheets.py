@@ -154,7 +154,7 @@ def _is_number(field: str) -> bool:
 
 
 def json_table(text: str, one_to_a_line: bool) -> Table:
-    """Flat objects, in a list or one to a line; or one object that gives each image's label."""
+    """Flat objects, in a list or one to a line; or FiftyOne's export."""
     decoder, values = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=str), []
     start = re.compile(r"\S")
     found, line = start.search(text), 1
@@ -183,12 +183,9 @@ def json_table(text: str, one_to_a_line: bool) -> Table:
 def _records(whole: dict[str, Any]) -> list[Any]:
     """FiftyOne writes {"classes": [NAME], "labels": {IMAGE: NUMBER}}, or names for numbers."""
     if not isinstance(labels := whole.get("labels"), dict):
-        lists = [v for v in whole.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
-        if len(lists) > 1:
-            raise BicrclError("holds several lists, as COCO does; give a table of image and label")
-        if lists or any(plain(key) in IMAGE_NAMES for key in whole):
-            return lists[0] if lists else [whole]
-        labels = whole
+        if not any(plain(key) in IMAGE_NAMES for key in whole):
+            raise BicrclError("is one JSON object; give a list of objects, one for each image")
+        return [whole]
     classes = whole.get("classes")
     names = {str(n): name for n, name in enumerate(classes)} if isinstance(classes, list) else {}
     texts = {image: as_text(label) or NO_LABEL for image, label in labels.items()}

@@ -20,7 +20,6 @@ from trees import write
         ("{c}/{n}.tif", "{c}/{n}-GT.tif"),
         ("{c}/{n}.png", "{c}/mask_{n}.png"),
         ("{c}/img{i}.png", "{c}/mask{i}.png"),
-        ("{c}/{n}/{n}.bmp", "{c}/{n}/{n}_lesion.bmp"),
         ("{c}/{n}/image.png", "{c}/{n}/mask.png"),
         ("{c}/images/{i}.png", "{c}/masks/{i}.png"),
         ("{c}/{n}.png", "{c}/Ground Truth/{i}.png"),
@@ -63,6 +62,7 @@ def test_masks_in_a_table(root):
     "pattern",
     [
         "a/{}-r.bmp",
+        "a/{}_lesion.bmp",
         "a/{}L.png",
         "a/{}_reader2.jpg",
         "a/y_{}.tif",

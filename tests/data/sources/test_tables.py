@@ -179,6 +179,13 @@ def test_fiftyones_export(tmp_path, content):
     assert labels(tmp_path) == labels(tmp_path / "labels.json") == {"all": ["neg", "pos"]}
 
 
+@pytest.mark.parametrize("content", [{"c0.png": "neg"}, {"images": [{"id": 1}], "annotations": []}])
+def test_json_of_another_shape_is_refused(root, content):
+    (root / "other.json").write_text(json.dumps(content))
+    with pytest.raises(BicrclError, match="give a list of objects"):
+        read_dataset(root / "other.json")
+
+
 def write_parquet(path, images, numbers, title="image"):
     features = {"label": {"names": ["neg", "pos"], "_type": "ClassLabel"}}
     metadata = {"huggingface": json.dumps({"info": {"features": features}})}
