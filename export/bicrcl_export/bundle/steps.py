@@ -12,6 +12,7 @@ from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.storage import flush_tree
 
+RENEWED = "2"  # the numbered folder of a step that was written anew
 Files = dict[str, bytes]  # by their paths in a step's numbered folder
 
 
@@ -36,7 +37,7 @@ def renew_steps(version: Version, manifest: Manifest) -> list[Path]:
     """
     written = []
     for step, files in _python_steps(version, manifest).items():
-        renewed = version.folder(step) / "2"
+        renewed = version.folder(step) / RENEWED
         if not _holds(renewed if renewed.exists() else version.files(step), files):
             _write(draft := version.shelf / f"{step}.draft", files)
             flush_tree(draft)

@@ -35,6 +35,7 @@ SPARE_FILES = MOST_POSTS + MOST_READS + 32
 WAIT_SECONDS = 5  # for one of those connections
 CLOSING_SECONDS = 10  # that a refused client may be silent, and gRPC calls may delay a stop
 HEAD_BYTES = 2**20
+COMPRESSED = (b"gzip", b"deflate")
 JSON_LENGTH = b"inference-header-content-length"
 SETTLED_HERE = (b"content-length", b"transfer-encoding", b"expect", b"upgrade", b"connection")
 GONE = Refusal(HTTPStatus.SERVICE_UNAVAILABLE, "Triton cannot be reached; try again")
@@ -185,9 +186,7 @@ class Caller(asyncio.Protocol):
         self._relay, self._parser = relay, httptools.HttpRequestParser(self)
         self._requests: deque[Request] = deque()
         self._upload: Upload | None = None  # the request that is arriving
-        self._refusal: Refusal | None = (
-            None  # it follows the replies that are owed, and is the last
-        )
+        self._refusal: Refusal | None = None  # the last reply, after those that are owed
         self._closing: asyncio.TimerHandle | None = None
         self._since_body = 0  # bytes
 
@@ -244,10 +243,9 @@ class Caller(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         assert self._upload is not None
-        fields = dict(self._headers)
+        fields = {name: value.strip() for name, value in reversed(self._headers)}  # as Triton does
         length = None if b"transfer-encoding" in fields else int(fields.get(b"content-length", 0))
-        encoding = fields.get(b"content-encoding", b"").strip().lower()
-        self._upload.expect(length, compressed=encoding in (b"gzip", b"deflate"))
+        self._upload.expect(length, compressed=fields.get(b"content-encoding") in COMPRESSED)
         if b"expect" in fields and not self._requests:  # curl's, before a large body
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 

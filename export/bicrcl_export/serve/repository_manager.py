@@ -36,7 +36,7 @@ from bicrcl_export.bundle.configs import (
     render,
     write_entry,
 )
-from bicrcl_export.bundle.steps import renew_steps
+from bicrcl_export.bundle.steps import RENEWED, renew_steps
 from bicrcl_export.serve.proof import Answer, Proof
 
 LOAD_SECONDS = 300
@@ -136,7 +136,8 @@ class RepositoryManager:
         configs = {}
         try:
             for step in manifest.steps:
-                shutil.copytree(version.folder(step), folder := draft.folder(step))
+                folder, mended = draft.folder(step), shutil.ignore_patterns(RENEWED)  # no checksum
+                shutil.copytree(version.folder(step), folder, ignore=mended)
                 for path in (folder, *folder.rglob("*")):  # the bundle may be read-only
                     path.chmod(0o700)
                 configs[step] = self._config(version, manifest, step)

@@ -38,7 +38,7 @@ class Upload:
     ) -> None:
         self.room, self.resume, self.refuse = room, resume, refuse
         self.heard = time.monotonic()
-        self.size = 0  # so far, once inflated
+        self._sent = self._inflated = 0  # bytes so far
         self.first = b""  # its first byte that is not white space
         self._stated: int | None = 0
         self._inflater: Any = None
@@ -52,6 +52,8 @@ class Upload:
 
     def count(self, data: bytes) -> None:
         """Triton would inflate it whatever the size, so that is tried here, and nothing kept."""
+        self._sent += len(data)
+        self.room.check(self._sent)
         if self._inflater is None:
             return self._add(data)
         try:
@@ -60,6 +62,10 @@ class Upload:
                 data = self._inflater.unconsumed_tail
         except zlib.error:
             raise Refusal(HTTPStatus.BAD_REQUEST, "the request cannot be decompressed") from None
+
+    @property
+    def size(self) -> int:
+        return max(self._sent, self._inflated)
 
     @property
     def need(self) -> int:
@@ -73,8 +79,8 @@ class Upload:
 
     def _add(self, data: bytes) -> None:
         self.first = self.first or data.lstrip()[:1]
-        self.size += len(data)
-        self.room.check(self.size)
+        self._inflated += len(data)
+        self.room.check(self._inflated)
 
 
 class Room:

@@ -1,6 +1,7 @@
 """The relay, before a made-up Triton that holds its replies until it is told."""
 
 import contextlib
+import gzip
 import http.client
 import http.server
 import socket
@@ -145,6 +146,13 @@ def test_a_request_is_refused_at_its_header_but_after_the_replies_that_are_owed(
         assert to_the_end(connect(head)).startswith(b"HTTP/1.1 413 ")
         both = to_the_end(connect(post("/a", b"first") + head))
         assert both.index(b"first") < both.index(b"limit of 3 MB")
+
+
+def test_a_compressed_body_counts_by_its_own_size_too():
+    body = gzip.compress(b"{}").ljust(3_000_001)
+    head = b"POST /a HTTP/1.1\r\nContent-Encoding: gzip\r\nTransfer-Encoding: chunked\r\n\r\n"
+    with relaying() as (_, _, connect):
+        assert reply_on(connect(head + b"%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)))[0] == 413
 
 
 def test_a_stalled_upload_is_closed_and_a_slow_one_is_not():
