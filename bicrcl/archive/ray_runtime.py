@@ -46,9 +46,10 @@ def privately() -> Iterator[Any]:
             import ray.data
         except ModuleNotFoundError as error:
             raise BicrclError("--ray needs Ray Data: pip install 'bicrcl[ray]'") from error
+        # Ray has no public setting for either. If it renames one, `patch` fails and nothing starts.
         with (
             patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # if imported earlier
-            # This is the process that asks the clouds. No setting keeps it from starting.
+            # This is the process that asks the clouds.
             patch("ray._private.node.Node.start_api_server"),
         ):
             yield ray

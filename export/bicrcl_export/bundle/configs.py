@@ -70,10 +70,14 @@ def write_configs(version: Version, manifest: Manifest) -> None:
         _save(version, path, render(model, version, manifest).encode())
 
 
+def stored_configs(version: Version, manifest: Manifest) -> dict[str, Path]:
+    """Of each step and entry."""
+    steps = {step: version.folder(step) / "config.pbtxt" for step in manifest.steps}
+    return steps | {entry: entry_config(version, entry) for entry in entries(version.name)}
+
+
 def _config_files(version: Version, manifest: Manifest) -> list[tuple[str, Path]]:
-    steps = [(step, version.folder(step) / "config.pbtxt") for step in manifest.steps]
-    shelved = [(entry, entry_config(version, entry)) for entry in entries(version.name)]
-    return [*steps, *shelved, *published_entries(version).items()]
+    return [*stored_configs(version, manifest).items(), *published_entries(version).items()]
 
 
 def _save(version: Version, path: Path, config: bytes) -> None:

@@ -29,11 +29,11 @@ from bicrcl.utils.progress import log
 from bicrcl_export.bundle.configs import (
     as_bytes,
     entries,
-    entry_config,
     mend,
     parse,
     read_config,
     render,
+    stored_configs,
     write_entry,
 )
 from bicrcl_export.bundle.steps import RENEWED, renew_steps
@@ -133,17 +133,16 @@ class RepositoryManager:
         if manifest.device == "cuda" and not self.gpus:
             log.warning("%s is for a GPU, which this Triton lacks: it will be slow", version)
         draft = Version(self.root / "draft", version.name, version.number)
-        configs = {}
         try:
             for step in manifest.steps:
                 folder, mended = draft.folder(step), shutil.ignore_patterns(RENEWED)  # no checksum
                 shutil.copytree(version.folder(step), folder, ignore=mended)
                 for path in (folder, *folder.rglob("*")):  # the bundle may be read-only
                     path.chmod(0o700)
-                configs[step] = self._config(version, manifest, step)
             shutil.copyfile(version.manifest_path, draft.manifest_path)
             draft.verify()
-            configs |= {e: self._config(version, manifest, e) for e in entries(version.name)}
+            stored = stored_configs(version, manifest).items()
+            configs = {m: self._config(version, manifest, m, read_config(p)) for m, p in stored}
             renew_steps(draft, manifest)
             for step in manifest.steps:
                 (draft.folder(step) / "config.pbtxt").write_bytes(as_bytes(configs[step]))
@@ -159,19 +158,16 @@ class RepositoryManager:
             shutil.rmtree(draft.bundle, ignore_errors=True)
         self._configs[version.number] = configs
 
-    def _config(self, version: Version, manifest: Manifest, model: str) -> Any:
+    def _config(self, version: Version, manifest: Manifest, model: str, config: Any) -> Any:
         """A step's or an entry's. One that is as export wrote it is sized for this machine."""
-        is_entry = model in entries(version.name)
-        path = entry_config(version, model) if is_entry else version.folder(model) / "config.pbtxt"
         here = replace(manifest, cores=None)
         if self.decoders:
             here = replace(here, options=here.options | {"decoders": self.decoders})
         if recast := manifest.device == "cuda" and not self.gpus:
             here = replace(here, device="cpu", engines=None)
-        config, fresh = read_config(path), parse(render(model, version, here))
         mend(config, model, version, manifest)
         if recast or config == parse(render(model, version, manifest)):
-            config = fresh
+            config = parse(render(model, version, here))
             if self.gpu_pool and here.device == "cuda" and model in ("fusion", "labels"):
                 # The heads' outputs stay on the GPU. A step on the CPU would fetch them on the null
                 # stream, which waits for the encoder; one on the GPU has a stream of its own.
