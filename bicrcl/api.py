@@ -10,6 +10,7 @@ from bicrcl.data.options import Data
 from bicrcl.errors import BicrclError, naming_missing_packages
 from bicrcl.run.resume import UNFINISHED, begun_with, check_destination
 from bicrcl.utils.checksums import BUNDLE_MANIFEST, RUN_MANIFEST
+from bicrcl.utils.storage import keep_apart
 from bicrcl.utils.validation import Flag, Names, PathLike, Renames, Text, checked, expected
 
 if TYPE_CHECKING:
@@ -52,9 +53,7 @@ def train(
             if folder.resolve().is_relative_to(Path(run).resolve()):
                 raise BicrclError(f"{out}: lies inside {run}, which must not change")
         if isinstance(receipts := options.get("receipts"), str | os.PathLike):
-            for run in filter(None, [folder, from_run, *merges]):
-                if Path(receipts).resolve().is_relative_to(Path(run).resolve()):
-                    raise BicrclError(f"--receipts {receipts}: lies inside {run}; keep it apart")
+            keep_apart(f"--receipts {receipts}", receipts, [folder, from_run, *merges])
         check_destination(folder, bool(resume))
     elif resume:
         raise BicrclError("resume needs `out`, the folder of the run to go on with")

@@ -8,7 +8,7 @@ import hashlib
 from collections import Counter
 from typing import Any, TypeVar
 
-FORMAT = 4  # of runs and bundles alike
+FORMAT = 5  # of runs and bundles alike
 T = TypeVar("T")
 Json = dict[str, Any]
 THREADS = "intra_op_thread_count"
@@ -32,13 +32,13 @@ STUDY_SETTINGS = ("forward_transfer", "cross_loss")  # up to format 3; no stored
 VERSION_FIELDS: dict[int, Json] = {
     2: {"has_unfamiliarity": False},
     3: {"has_learner_step": True},
-    4: {"refers_unjudged": False, "tile_microns": None},
+    4: {"tile_microns": None},
 }
 
 
 def upgraded_run(content: Json) -> Json:
     """Of `run.json`."""
-    if content["format"] == FORMAT:
+    if content["format"] >= 4:
         return content
     tasks = _upgraded_tasks(content["tasks"])
     for number, task in enumerate(tasks, 1):
@@ -54,7 +54,7 @@ def upgraded_run(content: Json) -> Json:
 
 def upgraded_plan(content: Json) -> Json | None:
     """Of an unfinished run's `plan.json`. None if this release would learn it in another way."""
-    return content if content["format"] == FORMAT else None
+    return content if content["format"] >= 4 else None
 
 
 def upgraded_statistics(content: Json, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -80,15 +80,18 @@ def upgraded_statistics(content: Json, tensors: dict[str, Any]) -> dict[str, Any
 
 
 def upgraded_ledger(content: Json, tensors: dict[str, Any]) -> dict[str, Any]:
-    """Format 3 had one table for all tasks, with their adapters in place of sealed rows."""
+    """Format 3 had one table for all tasks, with their adapters in place of sealed rows.
+
+    `tensors` may be PyTorch's or NumPy's.
+    """
     if content["format"] > 3:
         return tensors
     pages: dict[str, Any] = {}
-    for index in tensors["tasks"].unique().tolist():
+    for index in sorted(set(tensors["tasks"].tolist())):
         rows = tensors["tasks"] == index
         page = {name: tensors[name][rows] for name in ("targets", "weights", "folds", "views")}
         page |= {"ids": tensors["keys"][rows], "sizes": 0 * page["targets"]}
-        page["sealed"] = page["folds"][:0].clone()
+        page["sealed"] = 0 * page["folds"][:0]
         page["adapters"] = tensors["adapters"][[*dict.fromkeys(tensors["used"][rows][0].tolist())]]
         pages |= {f"{content['tasks'][index]['id']}.{name}": t for name, t in page.items()}
     return pages
@@ -143,14 +146,10 @@ def _mend_engine(config: Any) -> None:
 def _mend_graph(config: Any, fresh: Any) -> None:
     """Take from a `fresh` config what the native ONNX Runtime backend needs.
 
-    Up to format 2 the outputs were declared narrower than the graphs have them, which it refuses,
-    and instances and threads were left to its defaults, which crowd each other out.
+    Up to format 2 instances and threads were left to its defaults, which crowd each other out.
     """
     if fresh.backend != "onnxruntime":
         return
-    dims = {output.name: output.dims for output in fresh.output}
-    for output in config.output:
-        output.dims[:] = list(dims.get(output.name, output.dims))
     (usual,) = fresh.instance_group
     if not config.instance_group:
         config.instance_group.append(usual)

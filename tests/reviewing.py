@@ -33,6 +33,10 @@ def arrive(folder, label, number):
 
 def copy_clinic(shared, train, folder):
     shutil.copytree(shared("clinic", lambda made: make_clinic(train, made)), folder)
+    return settings_in(folder)
+
+
+def settings_in(folder):
     paths = (folder / name for name in ("run", "reference", "work"))
     return Settings(folder / "bundle", [folder / "incoming"], *paths, r"P\d+(?=_)", device="cpu")
 

@@ -39,7 +39,9 @@ def test_their_configs_can_be_written_again(folder):
         stored = read_config(version.folder(step) / "config.pbtxt")
         mend(stored, step, version, description)
         assert stored == parse(render(step, version, description))
-    assert render("image", version, description) == entry_config(version, "image").read_text()
+    stored = read_config(entry_config(version, "image"))
+    mend(stored, "image", version, description)
+    assert stored == parse(render("image", version, description))
 
 
 def test_they_keep_their_pixels(folder):
@@ -68,7 +70,7 @@ def test_they_can_learn_and_be_updated(folder, tmp_path):
     found = bicrcl.load(bundle).predict([picture(label, "fixture") for label in labels])
     assert [result["label"] for result in found] == labels
     assert all(result["unfamiliarity"] > 0 for result in found)
-    assert releases.rollback(bundle, force=True) == 1
+    assert releases.rollback(bundle) == 1
     assert "version 1" in (bundle / "MODEL_CARD.md").read_text()
 
 

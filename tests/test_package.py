@@ -134,7 +134,7 @@ def test_the_readme_runs_from_a_wheel_outside_the_checkout(backbone, data, tmp_p
         python -c 'from bicrcl_export.bundle import repository as r; print(r.triton_models())'
         {serve.partition("#")[0]} > serve.log &
         until grep -q Ready serve.log; do kill -0 $!; sleep 0.2; done
-        {shell_blocks("README.md")[1].replace("--against bundle", "--against bundle --margin 50")}
+        {shell_blocks("README.md")[1]}
         until grep -q "Serving version 2" serve.log; do kill -0 $!; sleep 0.2; done
     """
     output = run_script(script, work, site / "bin", PYTHONPATH=str(site), HF_HUB_OFFLINE="1")
@@ -149,8 +149,6 @@ def test_the_tutorial_runs_as_written(real_data, tmp_path):
     assert "Passed: no tested class fell" in output
     flagged = [int(n) for n in re.findall(r"(\d+) of \d+ images are unfamiliar", output)]
     assert flagged[0] > 2 * flagged[1]
-    assert "Version 1 is live again" in output
-    assert (
-        re.search(r"Forgot \d+ images", output) and ",5,3," in (work / "suspects.csv").read_text()
-    )
+    assert "version 3 is refused" in output and "labelled 5 contradict the model" in output
+    assert "Version 2 is live again" in output and "Version 5 forgot 1 images" in output
     assert "9.png\t9\t" in output and "44.png\t7\t" in output

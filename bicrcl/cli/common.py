@@ -112,6 +112,30 @@ AggregateOption = Annotated[
 ForceOption = Annotated[
     bool, typer.Option("--force", help="Go live in spite of a refusal. The bundle records that.")
 ]
+RestoreOption = Annotated[
+    bool,
+    typer.Option("--restore-withdrawn", help="Go live though it holds images since forgotten."),
+]
+SensitivityOption = Annotated[
+    float | None, typer.Option(metavar="95", help="Set the threshold to refer this % of positives.")
+]
+MarginOption = Annotated[
+    float | None, typer.Option(metavar="POINTS", help="The recall that a class may lose; else 5.")
+]
+AllowMissingOption = Annotated[
+    bool, typer.Option("--allow-missing", help="Let the gate pass a class that has no image.")
+]
+NewRecallOption = Annotated[
+    float | None, typer.Option(metavar="PERCENT", help="The recall that a new class must reach.")
+]
+ReportOption = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a report.")]
+ReceiptsOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE.csv", help="Write a row for each image, to --forget it by later."),
+]
+SkipUnreadableOption = Annotated[
+    bool, typer.Option("--skip-unreadable", help="Go on without the images that cannot be read.")
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

@@ -9,6 +9,7 @@ from typer import Option
 import bicrcl
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError, CheckFailed, listing
+from bicrcl.evaluation.options import Request
 from bicrcl.utils.checksums import RUN_MANIFEST
 from bicrcl.utils.formatting import for_terminal, natural, number, ranged, table
 from bicrcl.utils.storage import check_output_file
@@ -34,19 +35,20 @@ def main(
     against: Annotated[
         str | None, Option(metavar="OLD", help="Exit 1 if a class that OLD knows got worse.")
     ] = None,
-    margin: Annotated[
-        float | None, Option(help="Points of recall that a class may lose; 5 unless set.")
+    margin: common.MarginOption = None,
+    allow_missing: common.AllowMissingOption = False,
+    new_recall: common.NewRecallOption = None,
+    run: Annotated[
+        Path | None,
+        Option(
+            "--run", metavar="RUN", help="A bundle's or server's run, to tell learnt images by."
+        ),
     ] = None,
-    allow_missing: Annotated[
-        bool, Option("--allow-missing", help="Let a class of OLD have no test image.")
+    keep_learnt: Annotated[
+        bool, Option("--keep-learnt", help="Also score the images that MODEL has learnt.")
     ] = False,
-    new_recall: Annotated[
-        float | None, Option(metavar="80", help="With --against: the least for a new class, in %.")
-    ] = None,
     positive: common.PositiveOption = None,
-    sensitivity: Annotated[
-        float | None, Option(metavar="95", help="Find the threshold that refers this % of them.")
-    ] = None,
+    sensitivity: common.SensitivityOption = None,
     threshold: common.ThresholdOption = None,
     group_by: Annotated[
         str | None,
@@ -62,7 +64,7 @@ def main(
             metavar="FILE.csv", help="List a run's training images, likeliest mislabelled first."
         ),
     ] = None,
-    report: Annotated[Path | None, Option(metavar="FILE.html", help="Write a report.")] = None,
+    report: common.ReportOption = None,
     thumbnails: Annotated[
         int, Option(min=0, metavar="N", help="Show the N worst mistakes in it: patient data.")
     ] = 0,
@@ -76,9 +78,6 @@ def main(
 ) -> None:
     """Score MODEL on DATA's test part, or on all of DATA if it has no parts."""
     asked = dict(locals())
-
-    from bicrcl.evaluation.request import Request
-
     options = {name: asked[name] for name in Request.model_fields if name in asked} | reading
     Request(**options).check(against is not None)  # before the models are loaded
     for_runs = {"precision": precision, "backbone": backbone}
@@ -136,6 +135,11 @@ def _describe(result: dict[str, Any]) -> str:
         f"balanced accuracy {number(result['balanced_accuracy'])}, "
         f"expected calibration error {number(result['ece'], 3)}",
     ]
+    if result["learnt"]:
+        lines.append(f"The model has learnt {result['learnt']} of DATA's images")
+        lines[-1] += (
+            ", which flatter these scores" if result["kept_learnt"] else ", which are left out"
+        )
     if flags := result["unfamiliar"]:
         lines.append(f"Unfamiliar: {number(flags['known_flagged'])}% of these")
         if flags["unknown_flagged"] is not None:
@@ -146,7 +150,7 @@ def _describe(result: dict[str, Any]) -> str:
     if "screening" in result:
         lines += ["", *_screening(result["screening"], unit)]
     if "against" in result:
-        lines += ["", *_update(result["against"], unit)]
+        lines += ["", *describe_comparison(result)]
     return "\n".join(lines)
 
 
@@ -172,17 +176,22 @@ def _screening(found: dict[str, Any], unit: str) -> list[str]:
     return lines
 
 
-def _update(update: dict[str, Any], unit: str) -> list[str]:
-    keys = ("before", "after", "change")
+def describe_comparison(result: dict[str, Any]) -> list[str]:
+    from bicrcl.evaluation.comparison import in_words
+
+    update, keys = result["against"], ("before", "after", "change")
+    unit = "groups" if "groups" in result else "images"
     named = sorted(update["per_class"].items(), key=lambda item: natural(item[0]))
+    named.append(("all classes", update["overall"]))
     named += [(f"refer: {figure}", row) for figure, row in update.get("refer", {}).items()]
     rows = [[name, row["images"], *(ranged(row, key) for key in keys)] for name, row in named]
     lines = [table([["recall (95% interval)", unit, *keys], *rows])]
-    for kind in ("new", "retired"):
-        if names := update[f"{kind}_classes"]:
-            lines.append(f"{kind.capitalize()} classes:{listing(names)}")
+    for name in update["new_classes"]:
+        row = result["per_class"][name]
+        found = f"recall {ranged(row, 'sensitivity')} on {row['images']} {unit}"
+        lines.append(f"New class {for_terminal(name)}: {found if row['images'] else 'not tested'}")
+    if names := update["retired_classes"]:
+        lines.append(f"Retired classes:{listing(names)}")
     turned = [f"{i['path']}: {i['label']}, now {i['predicted']}" for i in update["right_to_wrong"]]
     lines.append(f"Right before and wrong now: {len(turned)}{listing(turned)}")
-    if update["passed"]:
-        lines.append(f"Passed: no tested class fell by more than {update['margin']:g} points")
-    return lines
+    return [*lines, *map(for_terminal, in_words(update, unit))]

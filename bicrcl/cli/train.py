@@ -30,10 +30,7 @@ def main(
         Path | None,
         Option(metavar="DATA", help="With --from: take out these images, or receipts."),
     ] = None,
-    receipts: Annotated[
-        Path | None,
-        Option(metavar="FILE.csv", help="Write a row for each image, to --forget it by later."),
-    ] = None,
+    receipts: common.ReceiptsOption = None,
     rename: Annotated[
         list[str] | None,
         Option(metavar="OLD=NEW", help="With --from: rename a class, or combine it with NEW."),
@@ -68,9 +65,7 @@ def main(
             help="Each image's patient, for hold-out and receipts. Or a pattern in its path.",
         ),
     ] = None,
-    skip_unreadable: Annotated[
-        bool, Option("--skip-unreadable", help="Go on without the images that cannot be read.")
-    ] = False,
+    skip_unreadable: common.SkipUnreadableOption = False,
     resume: Annotated[bool, Option("--resume", help="Go on after an interruption.")] = False,
     device: common.DeviceOption = "auto",
     version: common.VersionOption = False,

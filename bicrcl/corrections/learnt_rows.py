@@ -8,8 +8,9 @@ from torch import Tensor
 
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample
+from bicrcl.history.holdings import Place
 from bicrcl.learning.features import FeatureExtractor
-from bicrcl.learning.ledger import Page, Place, pages
+from bicrcl.learning.ledger import Page, pages
 from bicrcl.learning.ridge import CHUNK
 from bicrcl.learning.rows import Rows, hidden_of
 from bicrcl.learning.state import RunState

@@ -12,10 +12,11 @@ from bicrcl.corrections.relabel import move_classes
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.receipts import ANY_LABEL
 from bicrcl.errors import BicrclError, listing
+from bicrcl.history.holdings import Place
 from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.records import image_counts
 from bicrcl.learning.features import FeatureExtractor
-from bicrcl.learning.ledger import Place, find, look_up, pages
+from bicrcl.learning.ledger import find, look_up, pages
 from bicrcl.learning.ridge import feeds, refit
 from bicrcl.learning.rows import Rows
 from bicrcl.learning.state import RunState

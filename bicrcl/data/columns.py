@@ -46,10 +46,6 @@ class Table:
         return {cells[column] for _, cells in self.rows}
 
 
-def is_dicom_keyword(name: str) -> bool:
-    return Grouping(name).keyword is not None
-
-
 def plain(title: str) -> str:
     return re.sub(r"[\s_-]", "", title.casefold())
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -179,7 +179,3 @@ def _by_slide(parts: dict[str, ImageSet]) -> dict[str, ImageSet]:
         for name, part in parts.items()
         if any(sample.slide for sample in part.samples)
     }
-
-
-def groups_in_paths(paths: Sequence[str], pattern: str) -> list[str | None]:
-    return Grouping(pattern).find(paths)

@@ -42,8 +42,19 @@ class Profile(NamedTuple):
         return cls(*(np.asarray(part, np.float32) for part in parts))
 
     def residuals(self, features: np.ndarray) -> np.ndarray:
+        """Each of length 1, so that one odd image cannot decide."""
         centred = (features - self.mean) / self.spread
-        return centred - centred @ self.mixes.T @ self.mixes
+        residuals = (centred - centred @ self.mixes.T @ self.mixes).astype(float)
+        return residuals / np.linalg.norm(residuals, axis=1, keepdims=True).clip(1e-30)
+
+    def limit(self, images: int) -> float:
+        """Of their shift."""
+        return SHIFT + 2 * float(self.error) + 1 / math.sqrt(images * (images - 1))
+
+    def is_shifted(self, features: np.ndarray) -> bool:
+        units = self.residuals(features)
+        sums = Sums(len(units), energy=float((units**2).sum()), total=units.sum(0))
+        return sums.shift > self.limit(len(units))
 
 
 @dataclass(frozen=True)
@@ -56,17 +67,13 @@ class Sums:
     referred: int = 0
     labels: Mapping[str, int] = field(default_factory=dict)
     confidence: float = 0.0
-    energy: float = 0.0  # the squares of the residuals, each scaled to length 1
+    energy: float = 0.0  # the squares of the residuals
     total: np.ndarray = field(default_factory=lambda: np.zeros(1))  # of those residuals
 
     @classmethod
     def of(cls, batch: Batch, profile: Profile | None) -> "Sums":
         scores, decisions = batch.scores, batch.scores.decisions
-        units = np.zeros((0, 1))
-        if profile and len(scores):
-            residuals = profile.residuals(scores.features).astype(float)
-            lengths = np.linalg.norm(residuals, axis=1, keepdims=True)
-            units = residuals / lengths.clip(1e-30)  # so that one odd image cannot decide
+        units = profile.residuals(scores.features) if profile and len(scores) else np.zeros((0, 1))
         return cls(
             images=len(scores),
             failed=len(batch.errors),
@@ -95,8 +102,8 @@ def summary(
     """What `--summary` prints. `model` is any of the batches; `learnt` has each class's images."""
     count, shift, limit, warnings = sums.images, None, None, []
     if profile and count >= LEAST_IMAGES:
-        limit = SHIFT + 2 * float(profile.error) + 1 / math.sqrt(count * (count - 1))
-        if (shift := sums.shift) > limit:
+        shift, limit = sums.shift, profile.limit(count)
+        if shift > limit:
             warnings.append(
                 f"these images differ from the training images in a way that they share (shift "
                 f"{shift:.2f}, limit {limit:.2f}), as after a change of scanner or stain"

@@ -1,130 +1,242 @@
-"""Is an update safe? Two models on the same images, class by class."""
+"""The gate. Is an update safe? Two models on the same images, class by class."""
 
+import math
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
-from bicrcl.evaluation.scoring import Evaluation
-from bicrcl.evaluation.screening import screened
+from bicrcl.evaluation.scoring import Evaluation, Scorer
+from bicrcl.evaluation.screening import screened, threshold_for
+from bicrcl.history.lineage import contradictions, news, successors
 from bicrcl.metrics.classification import share
+from bicrcl.metrics.falls import Bar, Fall
 from bicrcl.metrics.intervals import paired_interval, wilson
+from bicrcl.utils.formatting import tally
 
 MARGIN = 5.0
+ACCURACY = "accuracy"  # the names of figures; `recall_of` gives a class's
+REFERRALS = {"sensitivity": True, "specificity": False}  # with whether their cases are positive
+Outcomes = list[tuple[bool, bool]]  # whether each case was right before, and after
+SUSPECTS = "`bicrcl-eval RUN DATA --suspects FILE.csv` lists the doubtful ones first"
 
 
-def compare(
-    names: dict[str, str | None],
-    before: Evaluation,
-    after: Evaluation,
-    margin: float,
-    allow_missing: bool,
-    new_recall: float | None = None,
-) -> dict[str, Any]:
-    """`names` are the old classes' `successors`. The update is safe if `problems` is empty."""
-    known = dict.fromkeys(name for name in names.values() if name is not None)
-    was = dict(zip(before.cases.samples, before.predicted, strict=True))
-    pairs: dict[str, list[tuple[bool, bool]]] = {name: [] for name in known}
-    now_wrong = []
-    images = after.cases
-    for source, label, now in zip(images.samples, images.labels, after.predicted, strict=True):
-        if label in known and source in was:
-            pairs[label].append(right := (names[was[source]] == label, now == label))
-            if right == (True, False):
-                now_wrong.append({"path": str(source), "label": label, "predicted": now})
-    rows = {name: recall_change(outcomes) for name, outcomes in pairs.items()}
-    added = [name for name in after.classes if name not in known]
-    problems, advice = [], []
-    for name, row in rows.items():
-        if name not in after.classes:
-            problems.append(f"the new model does not know {name}")
-        elif not row["images"] and not allow_missing:
-            problems.append(f"{name} has no test image; add some, or pass --allow-missing")
-        elif row["images"] and -row["change"] > margin + 1e-9:
-            problems.append(
-                f"the recall of {name} fell from {row['before']:.2f} to {row['after']:.2f}, "
-                f"by more than the margin of {margin:g} points"
+def recall_of(name: str) -> str:
+    return f"recall of {name}"
+
+
+@dataclass
+class Gate:
+    """One comparison. The update is safe if `problems` stays empty."""
+
+    old: Scorer
+    new: Scorer
+    margin: float = MARGIN
+    allow_missing: bool = False
+    new_recall: float | None = None
+    learnt: Mapping[str, int] = field(
+        default_factory=dict
+    )  # each class's images that were left out
+
+    def __post_init__(self) -> None:
+        self.names = successors(self.old, self.new)
+        self.known = [*dict.fromkeys(filter(None, self.names.values()))]
+        self.problems, self.advice = list[str](), list[str]()
+        self.falls: dict[str, Fall] = {}
+        self.earlier = {**self.old.falls} | {
+            recall_of(now): fall
+            for name, now in self.names.items()
+            if now and (fall := self.old.falls.get(recall_of(name)))
+        }
+        figures = len(self.known) + 1 + len(REFERRALS) * bool(self.old.screening)
+        self.bar = Bar(self.margin, figures)
+
+    def compare(self, before: Evaluation, after: Evaluation) -> dict[str, Any]:
+        """What `bicrcl-eval --json` prints under `against`."""
+        was = dict(zip(before.cases.samples, map(self.names.get, before.predicted), strict=True))
+        outcomes: dict[str, Outcomes] = {name: [] for name in [*self.known, *after.classes]}
+        now_wrong, cases = [], after.cases
+        for case, label, now in zip(cases.samples, cases.labels, after.predicted, strict=True):
+            if label in outcomes and (case in was or label not in self.known):
+                outcomes[label].append(right := (was.get(case) == label, now == label))
+                if right == (True, False):
+                    now_wrong.append({"path": str(case), "label": label, "predicted": now})
+        for each in (contradicted := contradictions(self.old.tasks, self.new.tasks)):
+            self._refuse(
+                str(each),
+                "correct the lesson's labels, and learn it again in place of this one; "
+                "if they are right, force the version live",
             )
-            taken = [image["predicted"] for image in now_wrong if image["label"] == name]
-            advice.append(_advice(name, row, *Counter(taken).most_common(1)[0], added))
-    hits = Counter(zip(images.labels, after.predicted, strict=True))
-    for name in added if new_recall is not None else ():
-        if (recall := share(hits[name, name], images.labels.count(name))) is None:
-            problems += [f"the new class {name} has no test image"] * (not allow_missing)
-        elif recall < new_recall - 1e-9:  # type: ignore[operator]
-            problems.append(
-                f"the new class {name} has a recall of {recall:.2f}, not {new_recall:g}"
+        rows = {name: self._old_class(name, outcomes[name], now_wrong) for name in self.known}
+        added = [name for name in after.classes if name not in self.known]
+        for name in added:
+            self._new_class(name, outcomes[name])
+        compared = {name: row for name, row in rows.items() if row["images"]}
+        if not compared and not self.learnt:
+            self._refuse("no image is of a class that the old model knows, so nothing was compared")
+        if before.batch.errors:
+            self._refuse(f"the old model cannot read {len(before.batch.errors)} of the images")
+        if after.batch.errors:
+            self._refuse(
+                f"{len(after.batch.errors)} of the images cannot be read", "mend or remove those"
             )
-            advice.append(
-                f"learn more images of {name}; the report's learning curve shows the gain"
+        found = {
+            "margin": self.margin,
+            "contradicted": [*map(asdict, contradicted)],
+            "per_class": rows,
+            "overall": self._overall([o for some in outcomes.values() for o in some], outcomes),
+            "new_classes": added,
+            "retired_classes": [name for name, now in self.names.items() if now is None],
+            "right_to_wrong": now_wrong,
+            "power": self._power(compared),
+        }
+        if referrals := self._referrals(before, after):
+            found["refer"] = referrals
+        found["falls"] = {name: asdict(f) for name, f in self.falls.items() if f.points > 0}
+        verdict = {"passed": not self.problems, "problems": self.problems}
+        return verdict | {"advice": [*dict.fromkeys(self.advice)]} | found
+
+    def _refuse(self, problem: str, *advice: str) -> None:
+        self.problems.append(problem)
+        self.advice += advice
+
+    def _judge(self, figure: str, outcomes: Outcomes, bar: Bar) -> dict[str, Any]:
+        """The figure's row. It fails by this update's fall, or by the sum of several."""
+        row, cases = recall_change(outcomes), len(outcomes)
+        fall = Fall.of(row["right_to_wrong"], row["wrong_to_right"], cases, self.old.number)
+        self.falls[figure] = whole = fall.after(self.earlier.get(figure))
+        if harm := bar.is_harm(fall, cases):
+            ends = f"from {row['before']:.2f} to {row['after']:.2f}"
+            self._refuse(f"the {figure} fell {ends}, which is beyond chance and the margin")
+        elif harm := bool(cases) and bar.is_harm(whole, cases):
+            self._refuse(
+                f"the {figure} has fallen by {whole.points:.1f} points since version "
+                f"{whole.since}, in steps that together are beyond chance and the margin"
             )
-    if not any(row["images"] for row in rows.values()):
-        problems.append("no image is of a class that the old model knows, so nothing was compared")
-    if before.batch.errors:
-        problems.append(f"the old model cannot read {len(before.batch.errors)} of the images")
-    return {
-        "passed": not problems,
-        "problems": problems,
-        "advice": advice,
-        "margin": margin,
-        "per_class": rows,
-        "new_classes": added,
-        "retired_classes": [name for name in names if names[name] is None],
-        "right_to_wrong": now_wrong,
-    }
+        return row | {"harm": harm, "least_harm": bar.least_harm(cases, fall.gained)}
 
+    def _old_class(self, name: str, outcomes: Outcomes, now_wrong: list[Any]) -> dict[str, Any]:
+        if name not in self.new.classes:
+            self._refuse(
+                f"the new model does not know {name}",
+                "learn on from the old model's run with --from, and --retire a class that is to go",
+            )
+            return recall_change(outcomes) | {"harm": True, "least_harm": None}
+        if not outcomes:
+            self._untested(name, f"{name} has no test image")
+        row = self._judge(recall_of(name), outcomes, self.bar)
+        if row["harm"]:
+            rivals = Counter(case["predicted"] for case in now_wrong if case["label"] == name)
+            if rivals:
+                lost = f"{rivals.total()} of its {len(outcomes)} images"
+                self.advice.append(f"{name} has lost {lost}, to {tally(rivals)}")
+            self.advice.append(self._remedy(name, [*rivals]))
+        return row
 
-def _advice(name: str, row: dict[str, Any], rival: str, taken: int, added: list[str]) -> str:
-    """`taken` of the class's images were right before, and now get the label `rival`."""
-    lost = f"{name} has lost {taken} of its {row['images']} images to {rival}"
-    if 2 * taken > row["images"]:
-        lost = f"{name} is now mostly mistaken for {rival}"
-    if row["change_interval"][1] > 0:
-        return f"{lost}, but on {row['images']} images that may be chance: test on more of them"
-    if rival in added:
-        return f"{lost}, which is new: check its labels with --suspects, then learn more of both"
-    return f"{lost}: check the newest images with --suspects, and --forget those that are wrong"
+    def _new_class(self, name: str, outcomes: Outcomes) -> None:
+        recall = share(sum(now for _, now in outcomes), len(outcomes))
+        if self.new_recall is None:
+            return
+        if recall is None:
+            self._untested(name, f"the new class {name} has no test image")
+        elif recall < self.new_recall - 1e-9:
+            self._refuse(
+                f"the new class {name} has a recall of {recall:.2f}, not {self.new_recall:g}",
+                f"learn more images of {name}, or lower --new-recall",
+            )
 
+    def _untested(self, name: str, problem: str) -> None:
+        if self.learnt.get(name):
+            self._refuse(
+                f"all {self.learnt[name]} images of {name} have been learnt, so they cannot judge",
+                "judge on images that were never learnt, or take these out again with --forget",
+            )
+        elif not self.allow_missing:
+            self._refuse(problem, f"add images of {name} to the test set, or pass --allow-missing")
 
-def compare_screening(
-    found: dict[str, Any],
-    before: Evaluation,
-    after: Evaluation,
-    names: dict[str, str | None],
-    may_lack: bool,
-) -> dict[str, Any]:
-    """`found`, with what each model refers by its own threshold. A run `may_lack` one."""
-    old, new = before.batch.screening, after.batch.screening
-    if old is None or (new is None and may_lack):
+    def _overall(self, outcomes: Outcomes, by_class: dict[str, Outcomes]) -> dict[str, Any]:
+        """Small falls in many classes add up. What a new class gains counts against them."""
+        alone = not any(self.problems)
+        row = self._judge(ACCURACY, outcomes, Bar(self.margin / 2, self.bar.figures))
+        if row["harm"] and alone:
+            if untested := [x for x in by_class if x not in self.known and not by_class[x]]:
+                names = ", ".join(untested)
+                self.advice.append(f"add test images of {names}, whose gain is not counted without")
+            self.advice.append(self._remedy("the old classes", self.new.classes))
+        return row
+
+    def _remedy(self, what: str, rivals: list[str]) -> str:
+        """By what the new model has done since the old one, as far as their histories tell."""
+        more = f"learn more images of {what}"
+        if not (self.old.tasks and self.new.tasks):
+            return more
+        learnt, forgot = news(self.old.tasks, self.new.tasks)
+        if suspect := {name: learnt[name] for name in rivals if name in learnt}:
+            return (
+                f"check the labels of the images just learnt as {tally(suspect)}: {SUSPECTS}. "
+                f"If they are right, {more} beside them"
+            )
+        if forgot:
+            return f"{more}, to make up for the {forgot} images that were forgotten"
+        if not learnt and self.new.number is not None:
+            return f"no image was learnt or forgotten, so try an export in fp32, or {more}"
+        return more
+
+    def _power(self, rows: dict[str, dict[str, Any]]) -> dict[str, Any] | None:
+        """The fall that the images could have shown in any class, and what would show half."""
+        leasts = [row["least_harm"] for row in rows.values()]
+        if not leasts or None in leasts:
+            return None
+        found: dict[str, Any] = {"points": max(leasts), "smaller": None, "more_images": {}}
+        if (smaller := max(math.floor(max(leasts) / 2), math.floor(self.margin) + 1)) < max(leasts):
+            for name, row in rows.items():
+                needed = self.bar.cases_to_show(smaller, row["wrong_to_right"] / row["images"])
+                if row["least_harm"] > smaller:
+                    found["more_images"][name] = max(needed - row["images"], 1)
+            found["smaller"] = smaller
         return found
-    problems, rows = [], {}
-    if new is None:
-        problems.append("the old model refers on a threshold, and the new one has none")
-    else:
-        positive = [*filter(None, map(names.get, old.positive))]
+
+    def _referrals(self, before: Evaluation, after: Evaluation) -> dict[str, Any]:
+        """What each model refers by its own threshold. A run need have none."""
+        old, new = before.batch.screening, after.batch.screening
+        again = "export it again, with --positive, --sensitivity and --check to set its threshold"
+        if old is None or new is None:
+            if old and self.new.number is not None:
+                self._refuse("the old model refers on a threshold, and the new one has none", again)
+            return {}
+        positive = [*filter(None, map(self.names.get, old.positive))]
         cases, risks = screened(before, old, positive)
         was = dict(zip(cases.samples, (risks >= old.threshold).tolist(), strict=True))
         cases, risks = screened(after, new, positive)
-        referred = (risks >= new.threshold).tolist()
-        known = [
-            (label in positive, was[case], now)
-            for case, label, now in zip(cases.samples, cases.labels, referred, strict=True)
-            if case in was and label in found["per_class"]
-        ]
-        for figure, wanted in (("sensitivity", True), ("specificity", False)):
-            outcomes = [(a == wanted, b == wanted) for truth, a, b in known if truth == wanted]
-            rows[figure] = row = recall_change(outcomes)
-            if row["images"] and -row["change"] > found["margin"] + 1e-9:
-                problems.append(
-                    f"the {figure} of `refer` fell from {row['before']:.2f} to {row['after']:.2f}"
-                )
-    again = "set the new version's threshold with --positive and --sensitivity, and export it again"
-    advice, problems = found["advice"] + [again] * bool(problems), found["problems"] + problems
-    return found | {"passed": not problems, "problems": problems, "advice": advice, "refer": rows}
+        shared = np.array([case in was for case in cases.samples]) & np.isin(
+            cases.labels, self.known
+        )
+        truth, risks = np.isin(cases.labels, positive)[shared], risks[shared]
+        referred = np.array([was.get(case, False) for case in cases.samples])[shared]
+
+        def outcomes(wanted: bool, threshold: float) -> Outcomes:
+            right = np.column_stack([referred, risks >= threshold]) == wanted
+            return [*map(tuple, right[truth == wanted].tolist())]
+
+        # A threshold that was set for a sensitivity rests on a few positives, and their luck moves
+        # the specificity a long way. So that is judged where they might as well have put it.
+        highest, aim = new.threshold, self.new.wanted_sensitivity
+        if aim and 0 < (count := truth.sum()) < len(truth):
+            least = 100 * wilson(aim / 100 * count, count)[0]
+            highest = max(threshold_for(risks, truth, least), highest)
+        rows = {}
+        for figure, wanted in REFERRALS.items():
+            judged = outcomes(wanted, new.threshold if wanted else highest)
+            row = self._judge(f"{figure} of `refer`", judged, self.bar)
+            rows[figure] = row | recall_change(outcomes(wanted, new.threshold))
+            if row["harm"]:
+                self.advice.append(self._remedy("every class", after.classes) if aim else again)
+        return rows
 
 
-def recall_change(outcomes: list[tuple[bool, bool]]) -> dict[str, Any]:
-    """From whether each image of a class was labelled rightly before, and after."""
+def recall_change(outcomes: Outcomes) -> dict[str, Any]:
     counts, total = Counter(outcomes), len(outcomes)
     kept, lost, gained = counts[True, True], counts[True, False], counts[False, True]
     row: dict[str, Any] = {"images": total, "right_to_wrong": lost, "wrong_to_right": gained}
@@ -134,3 +246,28 @@ def recall_change(outcomes: list[tuple[bool, bool]]) -> dict[str, Any]:
             ends = paired_interval(gained, lost, total) if key == "change" else wilson(hits, total)
             row[f"{key}_interval"] = np.multiply(100.0, ends).tolist()
     return row
+
+
+def in_words(found: dict[str, Any], unit: str) -> list[str]:
+    """What a comparison could have shown, what has been lost over time, and whether it passed."""
+    lines, whole = [], found["overall"]["least_harm"]
+    if power := found["power"]:
+        lines.append(
+            f"These {unit} could have shown a fall of {power['points']:.0f} points in any class"
+            + (f", and of {whole:.1f} in the accuracy." if whole else ".")
+        )
+        if more := power["more_images"]:
+            lines.append(
+                f"To show one of {power['smaller']} points in any class takes about "
+                f"{sum(more.values())} more: {tally(more)}."
+            )
+    falls = [
+        f"the {figure} by {fall['points']:.1f} points since version {fall['since']}"
+        for figure, fall in found["falls"].items()
+        if fall["since"] is not None
+    ]
+    lines += [f"Below its best: {'; '.join(falls)}."] * bool(falls)
+    if found["passed"]:
+        margin = f"the margin of {found['margin']:g} points"
+        lines.append(f"Passed: no tested class fell beyond both chance and {margin}.")
+    return lines

@@ -1,59 +1,23 @@
-"""One call of `bicrcl-eval`, or of a model's `evaluate`: what it asks, and all that it finds."""
+"""One call of `bicrcl-eval`, or of a model's `evaluate`: all that it finds."""
 
-import math
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bicrcl.data.datasets import read_dataset
-from bicrcl.data.options import Data, ReadingOptions, at_scale
+from bicrcl.data.imageset import ImageSet
+from bicrcl.data.options import Data, at_scale
 from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, positive_classes
-from bicrcl.errors import BicrclError
-from bicrcl.evaluation.comparison import MARGIN, compare, compare_screening
-from bicrcl.evaluation.scoring import Evaluation, Scorer, evaluate, run_over
+from bicrcl.errors import BicrclError, CheckFailed
+from bicrcl.evaluation.comparison import Gate
+from bicrcl.evaluation.options import Request
+from bicrcl.evaluation.scoring import Evaluation, Scorer, evaluate, run_over, under_current_names
 from bicrcl.evaluation.screening import assess_screening
-from bicrcl.history.lineage import successors
+from bicrcl.history.holdings import StoredRun, are_learnt, without
 from bicrcl.utils.progress import log
-from bicrcl.utils.storage import check_output_file, write_output_file
-from bicrcl.utils.validation import BatchSize, Flag, Names, Number, Ordinal, PathLike, Text
-
-
-class Request(ReadingOptions):
-    positive: Names | None = None
-    sensitivity: Number | None = None
-    threshold: Number | None = None
-    group_by: Text | None = None
-    aggregate: Text | None = None
-    margin: Number | None = None
-    allow_missing: Flag = None
-    new_recall: Number | None = None
-    batch_size: BatchSize | None = None
-    report: PathLike | None = None
-    thumbnails: Ordinal = 0
-
-    def check(self, compares: bool) -> None:
-        if (
-            not compares
-            and (self.margin, self.allow_missing or None, self.new_recall) != (None,) * 3
-        ):
-            raise BicrclError("--margin, --allow-missing and --new-recall need --against OLD")
-        if not 0 <= (self.margin or 0) < math.inf:
-            raise BicrclError(f"--margin must be a number of points from 0, not {self.margin}")
-        if not 0 <= (self.new_recall or 0) <= 100:
-            raise BicrclError(f"--new-recall is a percentage, not {self.new_recall}")
-        if self.sensitivity is not None and not 1 < self.sensitivity <= 100:
-            raise BicrclError(f"--sensitivity is a percentage, such as 95, not {self.sensitivity}")
-        if self.sensitivity is not None and self.threshold is not None:
-            raise BicrclError("--sensitivity chooses a threshold, so leave out --threshold")
-        if self.aggregate is not None and self.group_by is None:
-            raise BicrclError("--aggregate needs --group-by")
-        if self.report is not None:
-            check_output_file(Path(self.report), ".html")
-        elif self.thumbnails:
-            raise BicrclError("--thumbnails needs --report FILE.html")
-        Aggregate.parse(self.aggregate)
-        Screening([], self.threshold or 0)
+from bicrcl.utils.storage import write_output_file
 
 
 def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> dict[str, Any]:
@@ -73,9 +37,13 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
         )
     if +dataset.reading.passed_over:
         log.info("%s: left out %s", dataset.path, dataset.reading.account()[1])
-    scored = single = evaluate(model, dataset.part("test"), dataset.path, request.batch_size)
+    images = under_current_names(dataset.part("test"), model)
+    images, learnt = _unlearnt(images, dataset.path, model, old, request)
+    scored = single = evaluate(model, images, dataset.path, request.batch_size)
     aggregate = Aggregate.parse(request.aggregate or (screening and screening.aggregate) or None)
     about: dict[str, Any] = {} if model.number is None else {"version": model.number}
+    about["learnt"] = None if learnt is None else learnt.total()
+    about["kept_learnt"] = bool(request.keep_learnt)
     if request.group_by is not None:
         scored, answers = single.by_group(aggregate, positive)
         about |= {"images": len(single.cases.of(model.classes))}
@@ -88,13 +56,48 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
     if screening:
         result["screening"] = assess_screening(scored, screening, request.sensitivity)
     if old is not None:
-        result["against"] = _gate(old, model, scored, positive, aggregate, request)
+        gate = Gate(old, model, learnt=learnt or {}, **request.gate())
+        result["against"] = gate.compare(
+            _before(gate, scored, positive, aggregate, request), scored
+        )
     if request.report is not None:
         from bicrcl.evaluation.report import render_evaluation  # Jinja is slow to import
 
         page = render_evaluation(model, old, dataset.path, result, single, request.thumbnails)
         write_output_file(Path(request.report), page)
     return result
+
+
+def _unlearnt(
+    images: ImageSet, name: Path, model: Scorer, old: Scorer | None, request: Request
+) -> tuple[ImageSet, Counter[str] | None]:
+    """Those to score, and how many of each class have been learnt, if that can be told."""
+    holdings = model.holdings
+    if request.run is not None:
+        if not (run := StoredRun(Path(request.run))).has_history(model.tasks or run.tasks):
+            raise BicrclError(f"--run {request.run}: is not the run of {model.location}")
+        holdings = run.holdings
+    if holdings is None:
+        log.warning(
+            "%s: its run is not at hand, so images that it has learnt cannot be told and left "
+            "out; --run RUN names it",
+            model.location,
+        )
+        return images, None
+    learnt = are_learnt(images, *filter(None, [holdings, old.holdings if old else None]))
+    counts = Counter(np.array(images.labels)[learnt].tolist())
+    if request.keep_learnt:
+        log.warning("%s: the model has learnt %d of these images", name, counts.total())
+        return images, counts
+    if counts and learnt[np.isin(images.labels, model.classes)].all():
+        cause = f"{name}: {counts.total()} images have been learnt, which leaves none to"
+        if old:
+            raise CheckFailed(
+                f"{cause} judge on. Judge on images that were never learnt, or take these out "
+                "of the run again with --forget"
+            )
+        raise BicrclError(f"{cause} score. Give others, or pass --keep-learnt to score these")
+    return without(images, learnt, name), counts
 
 
 def _screening(model: Scorer, request: Request) -> tuple[list[str], Screening | None]:
@@ -114,20 +117,12 @@ def _screening(model: Scorer, request: Request) -> tuple[list[str], Screening | 
     return positive, screening
 
 
-def _gate(
-    old: Scorer,
-    new: Scorer,
-    after: Evaluation,
-    positive: list[str],
-    aggregate: Aggregate,
-    request: Request,
-) -> dict[str, Any]:
-    names, margin = successors(old, new), MARGIN if request.margin is None else request.margin
-    readable = after.given.take(np.flatnonzero(after.batch.readable))
-    if request.group_by is None:
-        before = run_over(old, readable.of({*filter(None, names.values())}), request.batch_size)
-    else:
-        theirs = [name for name in old.classes if names[name] in positive]
-        before, _ = run_over(old, readable, request.batch_size).by_group(aggregate, theirs)
-    found = compare(names, before, after, margin, bool(request.allow_missing), request.new_recall)
-    return compare_screening(found, before, after, names, may_lack=new.number is None)
+def _before(
+    gate: Gate, after: Evaluation, positive: list[str], aggregate: Aggregate, request: Request
+) -> Evaluation:
+    """The old model's answers on the same cases."""
+    old, readable = gate.old, after.given.take(np.flatnonzero(after.batch.readable))
+    if not after.grouped:
+        return run_over(old, readable.of(gate.known), request.batch_size)
+    theirs = [name for name in old.classes if gate.names[name] in positive]
+    return run_over(old, readable, request.batch_size).by_group(aggregate, theirs)[0]

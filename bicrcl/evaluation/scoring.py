@@ -1,7 +1,7 @@
 """Run a model over labelled images, and take its answers image by image or group by group."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -14,8 +14,10 @@ from bicrcl.decisions.groups import groups_of
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Aggregate, Screening
 from bicrcl.evaluation.figures import assess
+from bicrcl.history.holdings import Holdings
 from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.lineage import Classifier
+from bicrcl.metrics.falls import Fall
 from bicrcl.utils.progress import log
 
 
@@ -29,6 +31,18 @@ class Scorer(Classifier, Protocol):
     backbone: str | None
     checksum: str | None
 
+    @property
+    def holdings(self) -> Holdings | None:
+        """None where its run is not at hand."""
+
+    @property
+    def falls(self) -> Mapping[str, Fall]:
+        """What its figures have lost over the updates that led to it."""
+
+    @property
+    def wanted_sensitivity(self) -> float | None:
+        """The one that its threshold was set for."""
+
     def answer_all(self, images: Sequence[Any], batch_size: int | None) -> Batch: ...
 
 
@@ -40,6 +54,7 @@ class Evaluation:
     batch: Batch  # the answers for those
     cases: ImageSet  # the images that could be read, or the groups that have such an image
     scores: Scores  # of the cases
+    grouped: bool = False
 
     @property
     def classes(self) -> list[str]:
@@ -84,9 +99,8 @@ class Evaluation:
                 }
             )
         names, labels = ([str(answer[key]) for answer in answers] for key in ("group", "label"))
-        return replace(
-            self, cases=ImageSet.of_files(names, labels), scores=Scores.join(parts)
-        ), answers
+        cases = ImageSet.of_files(names, labels)
+        return replace(self, cases=cases, scores=Scores.join(parts), grouped=True), answers
 
 
 def group_label(labels: Sequence[str], positive: Sequence[str]) -> str:
@@ -95,7 +109,7 @@ def group_label(labels: Sequence[str], positive: Sequence[str]) -> str:
     return min(counts, key=lambda name: (name not in positive, -counts[name], name))
 
 
-def under_current_names(images: ImageSet, model: Scorer) -> ImageSet:
+def under_current_names(images: ImageSet, model: Classifier) -> ImageSet:
     """A reference set may be older than a renaming."""
     steps, names = label_changes(model.tasks), {}
     for label in images.classes:

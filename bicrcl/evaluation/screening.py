@@ -24,7 +24,7 @@ class Screened(NamedTuple):
 def screened(evaluation: Evaluation, screening: Screening, positive: list[str]) -> Screened:
     """`positive` are the positive classes as the labels name them."""
     images, risks = evaluation.given, evaluation.batch.risks(screening)
-    if images.groups is None:
+    if images.groups is None or not evaluation.grouped:  # frames and tiles have groups unasked
         return Screened(images, risks)
     groups = members(images.groups)
     labels = [group_label([images.labels[r] for r in rows], positive) for rows in groups.values()]

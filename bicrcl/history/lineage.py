@@ -2,12 +2,13 @@
 
 import copy
 import hashlib
+from collections import Counter
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from bicrcl.history.accuracy import clear_scores
 from bicrcl.history.labels import follow, label_changes
-from bicrcl.history.records import TaskRecord
+from bicrcl.history.records import Contradiction, TaskRecord, image_counts
 
 
 def joined_history(runs: Sequence[Sequence[TaskRecord]]) -> list[TaskRecord]:
@@ -101,3 +102,42 @@ def still_held(forgetter: Sequence[TaskRecord], other: Sequence[TaskRecord]) -> 
             ours, its = (t.forgotten - len(t.forgotten_places) for t in (task, twin))
             held += len({*task.forgotten_places} - {*twin.forgotten_places}) + max(ours - its, 0)
     return held
+
+
+class News(NamedTuple):
+    learnt: dict[str, int]  # images of each class
+    forgot: int
+
+
+def news(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> News:
+    learnt = sum((Counter(task.images) for task in _only_in(new, old)), Counter[str]())
+    return News(dict(learnt), still_held(new, old))
+
+
+def lacking_images(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> int:
+    """How many images `old` has from tasks that `new` never learnt, by their histories alone.
+
+    A run that began afresh may have learnt the same images, so then only the counts can tell.
+    """
+    if len(_only_in(old, new)) < len(old):
+        return sum(news(new, old).learnt.values())
+    return (Counter(image_counts(old)) - Counter(image_counts(new))).total()
+
+
+def contradictions(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[Contradiction]:
+    """Those that `new` has learnt since `old`, and of whose images it still holds over half.
+
+    Where the history of `old` is not known, only the newest task counts.
+    """
+    added = _only_in(new, old) if old else new[-1:]
+    return [
+        found
+        for at, task in enumerate(new)
+        for found in task.contradicted * (task in added)
+        if 2 * task.images.get(follow(found.label, label_changes(new[at:])) or "", 0) > found.images
+    ]
+
+
+def _only_in(ours: Sequence[TaskRecord], theirs: Sequence[TaskRecord]) -> list[TaskRecord]:
+    tags = {task.tag for task in theirs}
+    return [task for task in ours if task.tag not in tags]

@@ -7,9 +7,26 @@ from typing import Any
 
 import numpy as np
 
+from bicrcl.utils.formatting import tally
 from bicrcl.utils.validation import validated
 
 LARGEST_DENSE = 100  # classes. A larger confusion matrix is stored without its zeros
+
+
+@dataclass(frozen=True)
+class Contradiction:
+    """A task's images under one label, which the model from before it took for other classes."""
+
+    label: str
+    images: int
+    taken_for: dict[str, int]
+
+    def __str__(self) -> str:
+        return (
+            f"the {self.images} images labelled {self.label} contradict the model that they were "
+            f"taught to, which took {sum(self.taken_for.values())} of them for "
+            f"{tally(self.taken_for) or 'another class'}"
+        )
 
 
 @dataclass
@@ -37,6 +54,7 @@ class TaskRecord:
     tag: str = ""  # tells it from other tasks in a bundle, which must not hold the id
     # For each of its classes: [images of it, the recall on unseen ones] as more are learnt.
     curve: dict[str, list[list[float]]] = field(default_factory=dict)
+    contradicted: list[Contradiction] = field(default_factory=list)
     forgotten: int = 0  # its images that have been taken out again, and that `images` leaves out
     forgotten_places: list[int] = field(default_factory=list)  # theirs, in the order of learning
     merged_runs: int = 0  # how many were joined after it

@@ -11,9 +11,11 @@ from torch.nn.functional import cross_entropy
 
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
+from bicrcl.errors import listing
 from bicrcl.history.lineage import name_task
 from bicrcl.history.records import image_counts
 from bicrcl.learning.calibration import calibrate
+from bicrcl.learning.contradiction import find_contradictions
 from bicrcl.learning.int8_trial import measure_rounding
 from bicrcl.learning.leave_one_out import record_curves, unseen_images, without_harmful_views
 from bicrcl.learning.ledger import Page
@@ -147,6 +149,9 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
     config, classes = context.config, len(task.classes)
     entries = plan_entries(task.images, image_counts(state.tasks), config)
     table = rounded_features(network, task, Rows.of(entries), context)
+    task.record.contradicted = find_contradictions(network, state, task, table)
+    if found := [*map(str, task.record.contradicted)]:
+        log.warning("check these labels, for an update with them is refused:%s", listing(found))
     earlier = partial(stored_sums, {**state.statistics}, table, classes, config)
     if planned := len(table.rounded) - len(task.images):
         if config.symmetry == "auto":

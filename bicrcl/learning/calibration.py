@@ -7,15 +7,18 @@ has forgotten an image gives the same probabilities as one that never saw it.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bicrcl.history.records import image_counts
+from bicrcl.decisions.drift import Profile
+from bicrcl.history.records import TaskRecord, image_counts
 from bicrcl.learning.state import MARGINS, QUANTILES, Calibration, RunState
-from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
+from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics
+from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.network import Network
 from bicrcl.nn.out_of_distribution import LEVERAGE_WEIGHT, score
 
@@ -132,6 +135,18 @@ def calibrate(
     familiarity.sensitivity.fill_(1 / fit_threshold(sample, max(cases, 1)))
     leverages = _quantiles(sample.leverages, sample.weights, _levels(QUANTILES, counts.device))
     state.calibration = Calibration(leverages, rivalry, leads)
+
+
+def training_profile(
+    heads: AnalyticHeads, sums: Packed, tasks: Sequence[TaskRecord]
+) -> Profile | None:
+    """From HᵀY, which holds each class's mean φ only where the heads read φ itself."""
+    if not heads.direct:
+        return None
+    features, projected = heads.projection.shape
+    means = (sums["cross"].sum(0)[:features] / sums["mass"].sum(0)).T * 2 / projected**0.5
+    counts = torch.tensor([*image_counts(tasks).values()])
+    return Profile.of(*(t.cpu().numpy() for t in (means, counts, heads.centre, heads.spread)))
 
 
 def margins(logits: Tensor) -> Tensor:

@@ -4,38 +4,26 @@ Both the id under which an image is filed and the key of its rows are derived, b
 hash of its pixels. The cipher is AES-SIV, which needs no random number, so a run stays repeatable.
 """
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from torch import Tensor
 
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.receipts import ANY_LABEL
 from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError, listing
+from bicrcl.history.holdings import Holdings, Place, derived, id_of
 from bicrcl.history.labels import fingerprints_in_use, follow, label_changes
 from bicrcl.learning.rows import Entries
 from bicrcl.learning.state import RunState
 from bicrcl.utils.progress import log
 
-Place = tuple[int, int]  # a task's index, and an image's among those on its page
-
-
-def _derived(key: bytes, purpose: bytes, length: int) -> bytes:
-    return HKDF(SHA256(), length, salt=None, info=b"bicrcl ledger " + purpose).derive(key)
-
-
-def id_of(key: bytes) -> bytes:
-    return _derived(key, b"id", 16)
-
 
 def _cipher(key: bytes) -> AESSIV:
-    return AESSIV(_derived(key, b"rows", 64))
+    return AESSIV(derived(key, b"rows", 64))
 
 
 def _tensor(parts: Iterable[bytes]) -> Tensor:
@@ -107,16 +95,8 @@ def pages(state: RunState) -> dict[int, Page]:
     return {index: Page(**state.ledger[task]) for index, task in tasks if task in state.ledger}
 
 
-def look_up(state: RunState, samples: Sequence[Sample]) -> Iterator[dict[Place, str | None]]:
-    """For each, where it was learnt, with its class's present name or None if that is retired."""
-    names, index = [*state.classes, None], defaultdict[bytes, dict[Place, str | None]](dict)
-    for task, page in pages(state).items():
-        for at, (name, target) in enumerate(
-            zip(page.ids.numpy(), page.targets.tolist(), strict=True)
-        ):
-            index[name.tobytes()][task, at] = names[target]
-    for sample in samples:
-        yield index.get(id_of(sample.key), {}) | index.get(sample.file_hash, {}) if index else {}
+def look_up(state: RunState, samples: Sequence[Sample]) -> Iterator[dict[Place, str]]:
+    return map(Holdings(state.tasks, state.ledger).places, samples)
 
 
 def find(state: RunState, images: ImageSet) -> tuple[dict[Place, int], dict[int, str]]:

@@ -63,13 +63,21 @@ def round_rows(standardised: Tensor) -> Tensor:
     return torch.cat([(standardised / step).round().char(), step.view(torch.int8)], -1).cpu()
 
 
+def unrounded(rounded: Tensor) -> Tensor:
+    """Undo `round_rows`, as far as that can be."""
+    return rounded[..., :-4] * _step(rounded)
+
+
+def _step(rounded: Tensor) -> Tensor:
+    return rounded[..., -4:].clone(memory_format=torch.contiguous_format).view(torch.float32)
+
+
 def hidden_of(heads: AnalyticHeads, rounded: Tensor) -> Tensor:
     """Eq. 6 for rounded rows, → float64 [..., width]."""
     steps = rounded[..., :-4].to(heads.projection.device)
-    step = rounded[..., -4:].clone(memory_format=torch.contiguous_format).view(torch.float32)
     exact = torch.float32 if heads.signs else torch.float64  # sums of whole numbers are exact
     projected = steps.to(exact) @ heads.projection.to(exact)
-    return heads.activate(steps.double(), projected.double()).mul_(step.to(steps.device))
+    return heads.activate(steps.double(), projected.double()).mul_(_step(rounded).to(steps.device))
 
 
 class RowTable(NamedTuple):

@@ -18,12 +18,12 @@ from bicrcl.errors import BicrclError
 from bicrcl.history.labels import Changes, plan_changes
 from bicrcl.run.manifest import (
     continued_config,
-    read_run_manifest,
     stored_config,
     with_changes,
     with_stated_scale,
 )
 from bicrcl.run.scenario import DataOptions, Scenario, ScenarioBuilder, absolute
+from bicrcl.utils.checksums import read_run_manifest
 from bicrcl.utils.validation import Invalid, Names, PathLike, Renames, unknown_option, validated
 
 

@@ -1,4 +1,4 @@
-"""A run's manifest, and the settings that it holds later calls to. It needs no PyTorch."""
+"""A stored run's settings, which it holds later calls to. It needs no PyTorch."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
@@ -7,20 +7,8 @@ from typing import Any
 
 from bicrcl.config import FIXED, OPEN_ENDED, Config, override, read_toml
 from bicrcl.errors import BicrclError, listing
-from bicrcl.migrations import upgraded_run
-from bicrcl.utils.checksums import RUN_MANIFEST, manifest
+from bicrcl.utils.checksums import RUN_MANIFEST, manifest, read_run_manifest
 from bicrcl.utils.validation import PathLike, validated
-
-
-def read_run_manifest(run: Path) -> dict[str, Any]:
-    if not (run / RUN_MANIFEST).is_file():
-        raise BicrclError(
-            f"{run}: not a run, as it holds no {RUN_MANIFEST}; bicrcl-train makes one"
-        )
-    with manifest(run / RUN_MANIFEST) as content:
-        if lacking := {"classes", "config", "backbone_sha256", "tasks"} - content.keys():
-            raise KeyError(min(lacking))
-        return upgraded_run(content)
 
 
 def stored_config(run: Path) -> Config:

@@ -1,7 +1,7 @@
 """A run at work: it predicts, learns and is corrected, on one device and in one precision."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,9 +22,10 @@ from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole
 from bicrcl.decisions.drift import Profile
 from bicrcl.decisions.scores import FIGURES, Scores
-from bicrcl.errors import Diverged
+from bicrcl.errors import CheckFailed, Diverged
 from bicrcl.evaluation.figures import assess
 from bicrcl.history.accuracy import score_earlier_tasks, score_last_task, summarise
+from bicrcl.history.holdings import Holdings, without
 from bicrcl.history.labels import Changes, plan_changes
 from bicrcl.history.records import image_counts
 from bicrcl.learning.algorithm import learn_task
@@ -86,6 +87,10 @@ class Model(LocalPredictor):
         return self.run.profile
 
     @property
+    def holdings(self) -> Holdings:
+        return Holdings(self.state.tasks, self.state.ledger)
+
+    @property
     def extractor(self) -> FeatureExtractor:
         return FeatureExtractor(self.network.encoder, self.resize, self.compute)
 
@@ -97,7 +102,11 @@ class Model(LocalPredictor):
         If it is interrupted or fails, the model is as it was.
         """
         asked = DataOptions(**at_scale(options, self.tile_microns))
-        scenario = self.plan(ScenarioBuilder(data, asked, self.config.seed), len(self.tasks))
+        return self.learn_from(ScenarioBuilder(data, asked, self.config.seed))
+
+    def learn_from(self, data: ScenarioBuilder, reference: Container[bytes] = ()) -> "Model":
+        """`reference` has the keys of images that must stay unlearnt."""
+        asked, scenario = data.options, self.plan(data, len(self.tasks), reference)
         self.write_receipts(scenario, len(self.tasks))
         draft = copy.copy(self)
         if asked.tile_microns != self.tile_microns:  # it is stated for the first time
@@ -135,10 +144,25 @@ class Model(LocalPredictor):
         self.apply(plan_changes(self.classes, rename, retire))
         return self
 
-    def plan(self, builder: ScenarioBuilder, before: int) -> Scenario:
+    def plan(
+        self, builder: ScenarioBuilder, before: int, reference: Container[bytes] = ()
+    ) -> Scenario:
         """For a call that began when the model had so many tasks."""
         state = self.state.until(before)
-        return builder.build(state.tasks, partial(not_yet_learnt, state))
+
+        def to_learn(images: ImageSet) -> ImageSet:
+            free = images.take(row for row, key in enumerate(images.keys) if key not in reference)
+            if not free:
+                raise CheckFailed(f"{builder.name}: holds only reference images, so none is learnt")
+            if count := len(images) - len(free):
+                log.warning("%s: leaving out %d reference images", builder.name, count)
+            return not_yet_learnt(state, free)
+
+        scenario = builder.build(state.tasks, to_learn)
+        held, coming = Holdings(state.tasks, state.ledger), set(scenario.train.keys)
+        learnt = [bool(held.places(s)) or s.key in coming for s in scenario.test.samples]
+        test = without(scenario.test, np.array(learnt, bool), builder.test_name)
+        return replace(scenario, test=test)
 
     def write_receipts(self, scenario: Scenario, before: int) -> None:
         """Before the images are learnt, so that no crash can leave one without its receipt."""
@@ -190,11 +214,12 @@ class Model(LocalPredictor):
     def save(self, out: PathLike, report: Flag = True) -> None:
         """Write a run, whole or not at all. `out` must be new or empty."""
         self.run.save(Path(out), bool(report))
+        self.commit(self.run.stored_in(Path(out)))
 
     @torch.inference_mode()
     def scores(self, pixels: np.ndarray) -> Scores:
         self.runner = self.runner or self.extractor.runner(self.running)
-        return self._scores(self.runner(torch.tensor(pixels)))
+        return self.scores_of(self.runner(torch.tensor(pixels)))
 
     def on_cpu(self) -> "Model":
         """The same run, on the CPU in fp32."""
@@ -218,7 +243,7 @@ class Model(LocalPredictor):
 
         def rows(samples: list[Sample]) -> Iterator[torch.Tensor]:
             for features in extractor.features(samples, self.running, "scoring"):
-                scores = self._scores(features)
+                scores = self.scores_of(features)
                 if not np.isfinite(scores.probabilities).all():
                     raise Diverged("the test images give NaN")
                 yield torch.from_numpy(scores.table()).to(device)
@@ -240,7 +265,7 @@ class Model(LocalPredictor):
             yield FeatureExtractor(self.network.copy().encoder, self.resize, compute)
 
     @torch.inference_mode()
-    def _scores(self, features: torch.Tensor) -> Scores:
+    def scores_of(self, features: torch.Tensor) -> Scores:
         outputs = [output.cpu().numpy() for output in self.network(features, self.running)]
         logits, probabilities, disagreement, unfamiliarity = outputs
         found = features.cpu().numpy()

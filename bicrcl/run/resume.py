@@ -14,8 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bicrcl.errors import BicrclError
 from bicrcl.migrations import upgraded_plan
-from bicrcl.run.manifest import read_run_manifest
-from bicrcl.utils.checksums import RUN_MANIFEST, manifest, write_manifest
+from bicrcl.utils.checksums import RUN_MANIFEST, manifest, read_run_manifest, write_manifest
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import flush_tree
 

@@ -23,26 +23,29 @@ from bicrcl.decisions.drift import Profile
 from bicrcl.errors import BicrclError
 from bicrcl.evaluation.report import REPORT, render_run
 from bicrcl.history.accuracy import summarise
-from bicrcl.history.records import image_counts, record_as_json, record_from_json
+from bicrcl.history.holdings import LEDGER
+from bicrcl.history.records import record_as_json, record_from_json
+from bicrcl.learning.calibration import training_profile
 from bicrcl.learning.pruning import apply_cuts
 from bicrcl.learning.state import Calibration, RoundingNoise, RunState
 from bicrcl.learning.statistics import Packed
 from bicrcl.migrations import upgraded_ledger, upgraded_run, upgraded_statistics, upgraded_weights
 from bicrcl.nn.backbone import Origin, load_backbone
 from bicrcl.nn.network import Network
-from bicrcl.run.manifest import check_fixed, read_run_manifest
+from bicrcl.run.manifest import check_fixed
 from bicrcl.utils.checksums import (
     DAMAGED,
     RUN_MANIFEST,
     checksum,
     manifest,
+    read_run_manifest,
     verify_file,
     write_manifest,
 )
 from bicrcl.utils.storage import atomic_folder, write_json
 
 WEIGHTS, STATISTICS = "weights.safetensors", "statistics.safetensors"
-LEDGER, INCREMENTS = "ledger.safetensors", "increments.safetensors"
+INCREMENTS = "increments.safetensors"
 RANGES, CALIBRATION, PRUNING, ROUNDING = "ranges.", "calibration.", "pruning.", "rounding."
 LEARNERS = ("conservative", "radical")
 Tensors = dict[str, Tensor]
@@ -57,8 +60,10 @@ class Run:
     backbone_licence: str | None
     network: Network
     state: RunState = field(default_factory=RunState)
-    # These hold until it changes: the digest of the call that made it, and its manifest's checksum.
+    # These hold until it changes: the digest of the call that made it, where it is stored, and its
+    # manifest's checksum.
     job: dict[str, Any] | None = None
+    folder: Path | None = None
     checksum: str | None = None
 
     @classmethod
@@ -94,8 +99,11 @@ class Run:
         with manifest(folder / RUN_MANIFEST) as stored:
             content, network = upgraded_run(stored), self.network.copy()
             state = _read_state(folder, content, network)
+        return replace(self, network=network, state=state, job=content["job"]).stored_in(folder)
+
+    def stored_in(self, folder: Path) -> "Run":
         return replace(
-            self, network=network, state=state, job=content["job"], checksum=content["checksum"]
+            self, folder=folder.absolute(), checksum=read_run_manifest(folder)["checksum"]
         )
 
     def save(self, folder: Path, report: bool = True) -> None:
@@ -125,7 +133,7 @@ class Run:
     def copy(self) -> "Run":
         """One that may be changed."""
         network, state = self.network.copy(), self.state.copy()
-        return replace(self, network=network, state=state, job=None, checksum=None)
+        return replace(self, network=network, state=state, job=None, folder=None, checksum=None)
 
     def on_cpu(self) -> "Run":
         on_cpu = self.network.device.type == "cpu"
@@ -133,13 +141,8 @@ class Run:
 
     @property
     def profile(self) -> Profile | None:
-        """From HᵀY, which holds each class's mean φ only where the heads read φ itself."""
-        if not (heads := self.network.heads).direct:
-            return None
-        sums, (features, projected) = self.state.statistics["conservative"], heads.projection.shape
-        means = (sums["cross"].sum(0)[:features] / sums["mass"].sum(0)).T * 2 / projected**0.5
-        counts = torch.tensor([*image_counts(self.state.tasks).values()])
-        return Profile.of(*(t.cpu().numpy() for t in (means, counts, heads.centre, heads.spread)))
+        state = self.state
+        return training_profile(self.network.heads, state.statistics["conservative"], state.tasks)
 
     def _learnt_tensors(self) -> Tensors:
         """All that learning sets, but for the statistics, by its name in the file."""

@@ -16,10 +16,11 @@ from bicrcl.learning.distributed import process_group
 from bicrcl.learning.ledger import find
 from bicrcl.nn.compute import Compute
 from bicrcl.run.job import Job
-from bicrcl.run.manifest import read_run_manifest, stored_config, with_stated_scale
+from bicrcl.run.manifest import stored_config, with_stated_scale
 from bicrcl.run.model import Model
 from bicrcl.run.resume import CheckpointManager
 from bicrcl.run.run import Run
+from bicrcl.utils.checksums import read_run_manifest
 from bicrcl.utils.progress import log
 
 
@@ -72,6 +73,8 @@ def run_job(job: Job, out: Path | None, device: str, resume: bool) -> Model:
             manager.save(model, digest)
         manager.finish()
         distributed.barrier()
+        if out:
+            model.commit(model.run.stored_in(out))
         return model
 
 

@@ -2,7 +2,7 @@
 
 import io
 from os import PathLike
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
@@ -12,14 +12,18 @@ from bicrcl.decisions.drift import Profile
 from bicrcl.decisions.rules import cascade
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError
+from bicrcl.metrics.falls import Fall
 from bicrcl.runtime.manifest import ENGINES, GRAPHS, PROFILE
 from bicrcl.runtime.predictor import LocalPredictor, Predictor
 from bicrcl.runtime.sessions import LoadError, Session, has_cuda
-from bicrcl.runtime.verdicts import record_verdict
+from bicrcl.runtime.verdicts import falls_until, record_verdict
 from bicrcl.runtime.versions import GRAPH_FILE, Version
 from bicrcl.utils.checksums import read_verified, snapshot
 from bicrcl.utils.hardware import check_device, cores
 from bicrcl.utils.progress import log
+
+if TYPE_CHECKING:
+    from bicrcl.history.holdings import Holdings
 
 
 class Graph(Protocol):
@@ -65,6 +69,25 @@ class Bundle(LocalPredictor):
     @property
     def profile(self) -> Profile | None:
         return Profile(**np.load(io.BytesIO(self._profile))) if self._profile else None
+
+    @property
+    def holdings(self) -> "Holdings | None":
+        from bicrcl.runtime.provenance import run_of  # predicting starts sooner without
+
+        return run.holdings if (run := self._is_in_place and run_of(self.version)) else None
+
+    @property
+    def falls(self) -> dict[str, Fall]:
+        return falls_until(self.version) if self._is_in_place else {}
+
+    @property
+    def wanted_sensitivity(self) -> float | None:
+        return basis.wanted if (basis := self.manifest.threshold_basis) else None
+
+    @property
+    def _is_in_place(self) -> bool:
+        """Its folder may have been pruned or replaced since it was loaded."""
+        return (found := self.version.sound_manifest) is not None and found.digest == self.checksum
 
     def scores(self, pixels: np.ndarray) -> Scores:
         (logits, unfamiliarity, features), ran = self.heads(pixels, self.manifest.always_run), None

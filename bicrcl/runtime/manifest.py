@@ -10,6 +10,7 @@ from bicrcl.config import MODEL_NAME
 from bicrcl.decisions.screening import Screening
 from bicrcl.history.lineage import run_digest, tag_of
 from bicrcl.history.records import TaskRecord
+from bicrcl.metrics.falls import Fall
 
 GRAPHS = ("encoder", "heads", "fusion")
 PROFILE = "profile.npz"  # among the files of the step "labels"
@@ -30,6 +31,7 @@ class Verdict:
     sha256: str
     against: int | None  # None for a model that is no version of this bundle
     against_sha256: str | None
+    falls: dict[str, Fall] = field(default_factory=dict)  # of each figure that is below its best
 
     def __str__(self) -> str:
         old = "another model" if self.against is None else f"version {self.against}"
@@ -48,7 +50,7 @@ class Failure:
 
 @dataclass(frozen=True)
 class Override:
-    """A version went live by `--force`."""
+    """A version went live in spite of these refusals."""
 
     version: int
     time: str
@@ -65,6 +67,8 @@ class Index:
     newest: int  # the highest that has been live; a later one is still staged
     forced: list[Override] = field(default_factory=list)
     pruned_failures: list[Failure] = field(default_factory=list)
+    # By a task's tag: the places of the images that versions before the live one had forgotten.
+    withdrawn: dict[str, list[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(MODEL_NAME, self.name):
@@ -79,6 +83,30 @@ class EngineRecord:
     sm: int
     feature_error: float | None
     sha256: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """When a version was made, and from what."""
+
+    time: str
+    learnt: dict[str, int]  # images of each class, beyond those of the version that was live
+    forgot: int
+    run: str | None = None  # its folder, from the bundle's. None if it had not been saved
+    run_checksum: str | None = None
+    by_update: bool = False
+
+
+@dataclass(frozen=True)
+class ThresholdBasis:
+    """What a threshold was set for, and on. The last two are what it reached there."""
+
+    wanted: float  # the sensitivity
+    group_by: str | None
+    positives: int
+    negatives: int
+    sensitivity: float
+    specificity: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,9 +135,10 @@ class Manifest:
     depth: int
     operations: list[int]  # for one image: with one learner, and with both
     screening: Screening | None = None
+    threshold_basis: ThresholdBasis | None = None  # None if the threshold was given as a number
+    provenance: Provenance | None = None
     has_unfamiliarity: bool = True  # whether its heads give that
     has_learner_step: bool = False
-    refers_unjudged: bool = True  # whether its steps refer unfamiliar and unreadable images
     engines: EngineRecord | None = None
     check: dict[str, Any] | None = None
     sha256: dict[str, dict[str, str]] = field(default_factory=dict)  # of each step's files

@@ -6,6 +6,7 @@ from typing import Any
 
 from bicrcl.errors import BicrclError
 from bicrcl.history.lineage import run_digest
+from bicrcl.metrics.falls import Fall
 from bicrcl.runtime.manifest import Failure, Verdict
 from bicrcl.runtime.predictor import Predictor
 from bicrcl.runtime.versions import Version, read_index
@@ -30,8 +31,6 @@ def is_against(verdict: Verdict, version: Version | None) -> bool:
 def record_verdict(version: Version, digest: str, old: Predictor, result: dict[str, Any]) -> None:
     """`result` is what `bicrcl-eval --json` prints. It replaces the verdict against that model."""
     problems = list(result["against"]["problems"])
-    if result["failed"]:
-        problems.append(f"{len(result['failed'])} of the images cannot be read")
     try:
         if version.manifest.digest != digest:
             raise BicrclError("it was replaced meanwhile")
@@ -47,6 +46,7 @@ def record_verdict(version: Version, digest: str, old: Predictor, result: dict[s
             sha256=digest,
             against=against.number if against else None,
             against_sha256=against.manifest.digest if against else None,
+            falls={name: Fall(**fall) for name, fall in result["against"]["falls"].items()},
         )
         path = version.shelf / f"verdict-{verdict.against or 'other'}.json"
         write_manifest(path, asdict(verdict))
@@ -72,6 +72,17 @@ def own_verdict(version: Version) -> Verdict | None:
         key=lambda v: (not v.passed or is_against(v, old), v.time),
         default=None,
     )
+
+
+def falls_until(version: Version) -> dict[str, Fall]:
+    """By the last verdict on the way to it. A version that failed and went live starts afresh."""
+    while version.sound_manifest:
+        if (verdict := own_verdict(version)) and verdict.against not in (None, version.number):
+            return verdict.falls if verdict.passed else {}
+        if (earlier := baseline(version)) is None:
+            break
+        version = earlier
+    return {}
 
 
 def failure_of(version: Version) -> Failure | None:

@@ -142,3 +142,10 @@ class Version:
             for name, expected in files.items():
                 if (path := self.files(step) / name) not in but:
                     verify_file(path, expected)
+
+
+def live_version(bundle: Path) -> Version:
+    """For a command that adds or follows versions, and so takes no `BUNDLE@N`."""
+    if (live := Version.find(bundle)).bundle != bundle:
+        raise BicrclError(f"{bundle}: this goes on from the live version, so name {live.bundle}")
+    return live

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from bicrcl.errors import BicrclError
-from bicrcl.migrations import FORMAT
+from bicrcl.migrations import FORMAT, upgraded_run
 from bicrcl.utils.storage import read_json, replace_file
 from bicrcl.utils.validation import Invalid, PathLike  # noqa: F401
 
@@ -81,6 +81,17 @@ def manifest(path: Path) -> Iterator[dict[str, Any]]:
         raise BicrclError(
             f"{path.parent}: damaged; a field is missing or wrong: {error}"
         ) from error
+
+
+def read_run_manifest(run: Path) -> dict[str, Any]:
+    if not (run / RUN_MANIFEST).is_file():
+        raise BicrclError(
+            f"{run}: not a run, as it holds no {RUN_MANIFEST}; bicrcl-train makes one"
+        )
+    with manifest(run / RUN_MANIFEST) as content:
+        if lacking := {"classes", "config", "backbone_sha256", "tasks"} - content.keys():
+            raise KeyError(min(lacking))
+        return upgraded_run(content)
 
 
 def _content_checksum(content: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -33,6 +34,10 @@ def short_name(backbone: str) -> str:
     return path.name if (path := PurePath(backbone)).is_absolute() else backbone
 
 
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
 def number(value: float | None, digits: int = 2) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
@@ -41,6 +46,12 @@ def ranged(figures: Mapping[str, Any], key: str, digits: int = 1) -> str:
     """A figure with its interval."""
     ends = " to ".join(number(end, digits) for end in figures.get(f"{key}_interval") or ())
     return number(figures[key], digits) + (f" ({ends})" if ends else "")
+
+
+def tally(counts: Mapping[str, int]) -> str:
+    """As in "MEL (5), NV (2)", the largest first."""
+    ranked = sorted(counts.items(), key=lambda item: -item[1])
+    return ", ".join(f"{name} ({count:,})" for name, count in ranked)
 
 
 def natural(name: str) -> list[object]:

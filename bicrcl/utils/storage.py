@@ -7,7 +7,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,15 @@ def check_output_file(path: Path, suffix: str) -> None:
         raise BicrclError(f"{path}: name a file that ends in {suffix}")
     if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
         raise BicrclError(f"{path}: cannot be written, as {path.parent} is not a writable folder")
+
+
+def keep_apart(name: str, path: str | os.PathLike[str], others: Iterable[object]) -> None:
+    """Refuse a `path` that lies inside any of the `others` that are paths."""
+    for other in others:
+        if isinstance(other, str | os.PathLike) and Path(path).resolve().is_relative_to(
+            Path(other).resolve()
+        ):
+            raise BicrclError(f"{name}: lies inside {other}; keep it apart")
 
 
 def write_output_file(path: Path, content: bytes, private: bool = False) -> None:

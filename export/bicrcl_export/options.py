@@ -1,13 +1,17 @@
 """What an export is asked for, and the kinds of bundle that would answer it."""
 
+import math
 import re
 from collections.abc import Container
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from bicrcl.config import MODEL_NAME
+from bicrcl.data.options import Data, ReadingOptions
 from bicrcl.errors import BicrclError
+from bicrcl.evaluation.options import ThresholdOptions
 from bicrcl.utils.hardware import Device
+from bicrcl.utils.validation import Flag, Number, PathLike, Text
 
 if TYPE_CHECKING:
     from bicrcl.runtime.manifest import Manifest
@@ -119,3 +123,44 @@ class Options:
         else:
             learners = ["both", "cascade"] if measured else ["both"]
         return [Candidate(precision, kind) for precision in precisions for kind in learners]
+
+
+class Request(ReadingOptions, ThresholdOptions):
+    """One call of `bicrcl-export`. The first seven are `Options`, which a version stores."""
+
+    precision: Text | None = None
+    target: Text | None = None
+    learners: Text | None = None
+    device: Text | None = None
+    decoders: Any = None
+    name: Text | None = None
+    same_labels: Number | None = None
+    check: Data = None
+    max_drop: Number = 0.5
+    no_threshold: Flag = False
+    single: Flag = False
+    update: Flag = False
+    stage: Flag = False
+    force: Flag = False
+    restore_withdrawn: Flag = False
+    backbone: PathLike | None = None
+
+    def stored(self) -> dict[str, Any]:
+        given = {field.name: getattr(self, field.name) for field in fields(Options)}
+        return {name: value for name, value in given.items() if value is not None}
+
+    def check_together(self) -> None:
+        if not 0 <= self.max_drop < math.inf:
+            raise BicrclError(f"--max-drop must be a number of points from 0, not {self.max_drop}")
+        if self.stage and not self.update:
+            raise BicrclError("--stage needs --update: a bundle's first version is always live")
+        if (self.force or self.restore_withdrawn) and (self.stage or not self.update):
+            flag = "--force" if self.force else "--restore-withdrawn"
+            raise BicrclError(f"{flag} is for a version that goes live: --update, without --stage")
+        if self.single and (self.update or self.target == "tensorrt" or self.learners == "cascade"):
+            raise BicrclError("--single is one ONNX graph: it has no versions, engines or cascade")
+        self.check_level()
+        if self.sensitivity and self.check is None:
+            raise BicrclError("--sensitivity needs --check DATA, on which to set the threshold")
+        if self.no_threshold and (self.sensitivity, self.threshold, self.positive) != (None,) * 3:
+            raise BicrclError("choose a threshold or --no-threshold, not both")

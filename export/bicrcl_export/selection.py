@@ -69,7 +69,7 @@ class Selector:
         else:
             self.runs_here = options.device == "cpu" or (has_cuda() and bool(cuda.find_gpu()))
 
-    def choose(self, images: ImageSet | None, max_drop: float, kept: Candidate) -> Version:
+    def choose(self, images: ImageSet | None, max_drop: float, kept: Candidate) -> Bundle:
         measured = images is not None and self.runs_here
         one, both = self.operations
         radical_cost = both / one - 1 if len(self.model.running) > 1 else None
@@ -106,7 +106,7 @@ class Selector:
             check["not_int8"] = objection
             check = self.checked[candidate.precision] | check
             bundle.version.save_manifest(replace(bundle.version.manifest, check=check))
-            return bundle.version
+            return bundle
         causes = [f"{candidate}: {cause}" for candidate, cause in refused.items()]
         raise CheckFailed(f"no bundle was written, as none passed its check:{listing(causes)}")
 

@@ -8,11 +8,12 @@ import torch
 
 from bicrcl.data.datasets import Dataset
 from bicrcl.data.imageset import ImageSet, known_images
-from bicrcl.data.scanning import check_readable
+from bicrcl.data.scanning import read_whole
 from bicrcl.decisions.scores import Scores
-from bicrcl.errors import CheckFailed
+from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.evaluation.comparison import recall_change
 from bicrcl.evaluation.scoring import under_current_names
+from bicrcl.history.holdings import are_learnt, without
 from bicrcl.metrics.classification import accuracy, balanced_accuracy, confusion_matrix
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.int8 import in_int8
@@ -106,12 +107,15 @@ def within(name: str, expected: np.ndarray, found: np.ndarray, tolerance: float)
         )
 
 
-def images_to_check(dataset: Dataset, model: LocalPredictor) -> ImageSet:
-    images = under_current_names(dataset.part("val", "train", "test"), model)
-    images = known_images(images, model.classes, dataset.path)
+def images_to_check(dataset: Dataset, model: Model) -> ImageSet:
+    images = under_current_names(dataset.part("val", "test", "train"), model)
+    images = read_whole(known_images(images, model.classes, dataset.path))
+    if not (images := without(images, are_learnt(images, model.holdings), dataset.path)):
+        raise BicrclError(
+            f"{dataset.path}: the run has learnt them all; --check needs other images"
+        )
     if lacking := [name for name in model.classes if name not in images.classes]:
         log.warning("%s: has no image to check for %s", dataset.path, ", ".join(lacking))
-    check_readable(images.samples)
     return images
 
 

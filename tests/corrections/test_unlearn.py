@@ -14,8 +14,9 @@ import bicrcl
 from bicrcl.corrections.learnt_rows import are_in
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.scanning import read_whole
+from bicrcl.history.holdings import id_of
 from bicrcl.learning.features import FeatureExtractor
-from bicrcl.learning.ledger import id_of, pages
+from bicrcl.learning.ledger import pages
 from bicrcl.learning.rows import Rows
 from bicrcl.learning.statistics import Statistics
 from dicoms import dicom

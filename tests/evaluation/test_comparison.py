@@ -2,19 +2,27 @@
 
 import re
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 from sklearn import metrics
 
 import bicrcl
+from bicrcl.data.imageset import ImageSet
+from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import Scores
+from bicrcl.evaluation.comparison import Gate, in_words
 from bicrcl.evaluation.figures import assess
+from bicrcl.evaluation.scoring import Evaluation
 from bicrcl.metrics.classification import calibration_error, reliability
+from bicrcl.metrics.falls import Fall
 from bicrcl.metrics.intervals import paired_interval, wilson
+from bicrcl_export import export, promote
 from support import CLASSES, command, json_lines, picture, write_classes
 
 
@@ -78,9 +86,8 @@ def test_an_update_that_harms_a_class_fails(run, bundle, data, tmp_path):
     lost = [image for image in update["right_to_wrong"] if image["label"] == "cat"]
     assert len(lost) == cat["right_to_wrong"] == cat["before"] / 25
     assert all("/test/cat/" in image["path"] and image["predicted"] == "gnu" for image in lost)
-    assert re.search(
-        "cat (is now mostly mistaken for|has lost . of its 4 images to) gnu", done.stderr
-    )
+    assert f"cat has lost {len(lost)} of its 4 images, to gnu ({len(lost)})" in done.stderr
+    assert "check the labels of the images just learnt as gnu (60)" in done.stderr
     assert "Passed" in command("bicrcl-eval", *arguments[:-1], "--margin", 100).stdout
 
 
@@ -142,13 +149,97 @@ def test_wrong_flags_are_refused(flags, message, bundle, data):
     assert message in command("bicrcl-eval", bundle, data, *flags, status=2).stderr
 
 
-def test_the_advice_does_not_call_a_class_lost_while_most_of_it_is_right(run, tmp_path):
+def gate(before, after, earlier=None, **options):
+    """Each of `before` and `after` has each class's right answers, of 18."""
+    names = [f"class {number}" for number in range(len(before))]
+    cases = ImageSet.of_files(map(str, range(18 * len(names))), np.repeat(names, 18).tolist())
+
+    def answers(hits):
+        labels = [
+            (c + (n >= right)) % len(names) for c, right in enumerate(hits) for n in range(18)
+        ]
+        scores = Scores(np.eye(len(names))[labels], *np.zeros((4, len(labels))))
+        return Evaluation(cases, Batch(cases.samples, {}, scores, names, None, None), cases, scores)
+
+    falls = {name: Fall(**fall) for name, fall in (earlier or {"falls": {}})["falls"].items()}
+    model = SimpleNamespace(classes=names, tasks=[], screening=None, falls=falls, number=1)
+    return Gate(model, model, **options).compare(answers(before), answers(after))
+
+
+def test_chance_passes_and_it_says_what_would_show_a_smaller_fall():
+    found = gate([15] * 8, [12, 16, *[15] * 6])
+    assert found["passed"] and found["per_class"]["class 0"]["change"] < -15
+    assert found["power"]["points"] == pytest.approx(100 * 7 / 18)  # as one of class 1 gained
+    lines = in_words(found, "images")
+    assert "a fall of 39 points in any class" in lines[0] and "one of 19 points" in lines[1]
+    assert not gate([15] * 8, [9, 18, 18, *[15] * 5])["passed"]
+    assert gate([15] * 8, [9, 18, 18, *[15] * 5], margin=40)["passed"]
+
+
+def test_small_losses_in_many_classes_add_up():
+    (problem,) = gate([15] * 8, [14] * 8)["problems"]
+    assert problem.startswith("the accuracy fell from 83.33 to 77.78")
+
+
+def test_small_losses_in_many_updates_add_up():
+    found = None
+    for right in (16, 14, 12):
+        assert found is None or found["passed"]
+        found = gate([right + 2, *[18] * 7], [right, *[18] * 7], found)
+    assert "class 0 has fallen by 33.3 points since version 1" in found["problems"][0]
+
+
+def test_a_bundle_carries_its_falls_from_verdict_to_verdict(run, bundle, data, tmp_path):
+    live = shutil.copytree(bundle, tmp_path / "bundle")
     write_classes(tmp_path / "new" / "gnu", ["cat"], 60, "mislabelled")
-    new = bicrcl.train(tmp_path / "new", from_run=run, device="cpu", epochs=0)
-    merged = bicrcl.load(run, device="cpu").relabel({"bee": "cat"})
-    test = [(picture("bee", n), "cat") for n in range(7)] + [(picture("cat", 0), "cat")]
-    new.relabel({"bee": "cat"})
-    update = new.evaluate(test, against=merged, allow_missing=True)["against"]
-    assert update["per_class"]["cat"]["after"] > 50
-    lost = len(update["right_to_wrong"])
-    assert update["advice"][0].startswith(f"cat has lost {lost} of its 8 images to gnu")
+    harmed = bicrcl.train(tmp_path / "new", from_run=run, device="cpu", epochs=0)
+    export(harmed, live, update=True, stage=True)
+    command("bicrcl-eval", f"{live}@2", data, "--against", live, "--margin", 100)
+    promote(live)
+    export(harmed, live, update=True)  # with no gate
+    export(harmed, live, update=True, stage=True)
+    done = command("bicrcl-eval", f"{live}@4", data, "--against", live, status=1)
+    assert re.search("recall of cat has fallen by .* since version 1", done.stderr)
+    promote(live, force=True)
+    assert bicrcl.load(live).falls == {}
+
+
+def test_learnt_images_are_counted_and_left_out_of_every_score(train, run, bundle, data, tmp_path):
+    mixed = shutil.copytree(data / "test", tmp_path / "mixed")
+    shutil.copytree(data / "train" / "ant", mixed / "ant", dirs_exist_ok=True)
+    for model in (run, bundle):
+        (found,) = json_lines(command("bicrcl-eval", model, mixed, "--json"))
+        assert (found["images"], found["learnt"]) == (24, 12)
+    assert "which flatter" in command("bicrcl-eval", bundle, mixed, "--keep-learnt").stdout
+    assert "leaves none to score" in command("bicrcl-eval", run, data / "train", status=2).stderr
+    assert train(data / "train", test=mixed, epochs=0).tasks[-1].test_images == 24
+
+    moved = shutil.copytree(bundle, tmp_path / "far" / "bundle")
+    done = command("bicrcl-eval", moved, mixed, "--json")
+    assert json_lines(done)[0]["learnt"] is None and "--run RUN names it" in done.stderr
+    assert bicrcl.load(moved).evaluate(mixed, run=run)["learnt"] == 12
+    bicrcl.load(run).relabel(retire="fox").save(other := tmp_path / "other", False)
+    assert "is not the run" in command("bicrcl-eval", moved, mixed, "--run", other, status=2).stderr
+
+
+def test_the_gate_does_not_judge_on_what_the_new_model_has_learnt(run, bundle, data, tmp_path):
+    live = shutil.copytree(bundle, tmp_path / "bundle")
+    bicrcl.train(data / "test", tmp_path / "run2", from_run=run, epochs=0)
+    export(tmp_path / "run2", live, update=True, stage=True)
+    arguments = ["--against", live, "--allow-missing"]
+    done = command("bicrcl-eval", f"{live}@2", data, *arguments, status=1)
+    assert "24 images have been learnt, which leaves none to judge on" in done.stderr
+    command("bicrcl-release", live, "promote", "--gated", status=1)
+    some = write_classes(shutil.copytree(data / "test", tmp_path / "some"), CLASSES[1:], 4, "other")
+    done = command("bicrcl-eval", f"{live}@2", some, *arguments, status=1)
+    assert "all 4 images of ant have been learnt" in done.stderr
+
+
+def test_frames_are_screened_one_by_one_unless_they_are_grouped(bundle, tmp_path):
+    for label in ("ant", "bee"):
+        (tmp_path / label).mkdir()
+        for stack in range(2):
+            frames = [picture(label, f"{stack}-{frame}") for frame in range(5)]
+            tifffile.imwrite(tmp_path / label / f"{stack}.tif", np.stack(frames))
+    found = bicrcl.load(bundle).evaluate(tmp_path, frame="all", positive="ant", sensitivity=95)
+    assert (found["screening"]["positives"], found["screening"]["sensitivity"]) == (10, 100)

@@ -142,7 +142,7 @@ def test_the_model_card(odd):
     assert card == (odd / "bundle" / "versions" / "1" / "MODEL_CARD.md").read_text()
     assert '| a\\|b" } {{ 7\\*7 }} \\$x\\$ \\[c\\](d) | 2 | 12 |' in card
     assert "| fox | 3 | 12 |" in card and "<img" not in card
-    assert "32 × 32" in card and "On 72 real images" in card and "not a medical device" in card
+    assert "32 × 32" in card and "On 24 real images" in card and "not a medical device" in card
     assert str(odd.parent) not in card
     assert_configs_fit(Version.find(odd / "bundle"))
 

@@ -61,11 +61,11 @@ def test_the_candidates_of_an_unchecked_update(bundle, live, where, refused, ask
         ({"precison": "int8"}, "did you mean 'precision'"),
         ({"out": None}, "out must be a path, not None"),
         ({"run": 3}, "run must be a run's folder or a model"),
-        ({"check": ["a.png"]}, "check must be a path"),
+        ({"check": ["a.png"]}, "--check is a path"),
         ({"max_drop": "1"}, "max_drop must be a number"),
         ({"frame": "0"}, "frame must be a whole number"),
         ({"label_column": 2}, "label_column must be a string"),
-        ({"name": 2}, "name must be a valid string"),
+        ({"name": 2}, "name must be a string"),
     ],
 )
 def test_a_wrong_call_is_explained(run, tmp_path, options, message):

@@ -2,10 +2,10 @@
 
 from bicrcl.cli import common
 from bicrcl_bench.cli import accuracy as studies
-from bicrcl_bench.cli import archive, review, slides, speed
+from bicrcl_bench.cli import archive, gate, review, slides, speed
 
 app = common.new_app()
-for commands in (speed, slides, archive, review, studies):
+for commands in (speed, slides, archive, review, gate, studies):
     app.add_typer(commands.app)
 
 

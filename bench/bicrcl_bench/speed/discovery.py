@@ -162,7 +162,7 @@ class Discovery:
             if self._wanted(name := f"{run}: {runtime}", None, lacking(options, self.device)):
                 bundle = self.folder / f"bundle{len(self.engines)}"
                 try:
-                    export(model, bundle, **options)  # type: ignore[arg-type]
+                    export(model, bundle, **options)
                     self.add_bundle(str(bundle), str(run))
                     if options.get("device") == "cpu":
                         self._add_openvino(f"{run}: OpenVINO, int8", model, bundle, files)

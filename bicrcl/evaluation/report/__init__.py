@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from bicrcl.data.loading import decode_ahead
+from bicrcl.evaluation.comparison import in_words
 from bicrcl.evaluation.report import charts
 from bicrcl.evaluation.scoring import Evaluation, Scorer
 from bicrcl.history.accuracy import summarise
@@ -88,6 +89,7 @@ def render_report(
         "confusions": _commonest_confusions(evaluation) if evaluation else [],
         "largest_matrix": LARGEST_MATRIX,
         "comparison": (evaluation or {}).get("against"),
+        "in_words": in_words,
         "learning": [(name, *curves[name]) for name in sorted(curves, key=natural)],
         "still_rising": STILL_RISING,
         "mistakes": mistakes,

@@ -4,29 +4,32 @@ Those that take a path are the actions of `bicrcl-release`, and public.
 """
 
 import contextlib
+import os
 import shutil
 from collections.abc import Collection, Iterator
 from dataclasses import asdict, replace
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.history.lineage import still_held
+from bicrcl.history.lineage import news
+from bicrcl.history.records import TaskRecord
 from bicrcl.runtime.bundle import Bundle
-from bicrcl.runtime.manifest import ENGINES
+from bicrcl.runtime.manifest import ENGINES, Provenance
 from bicrcl.runtime.verdicts import failure_of, standing_verdict
 from bicrcl.runtime.versions import Version, read_index, split_version, version_numbers
 from bicrcl.utils.checksums import verify_file
 from bicrcl.utils.storage import atomic_folder, flush_tree
 from bicrcl.utils.validation import Flag, Ordinal, PathLike, Text, checked
-from bicrcl_export.bundle.admission import admit, refusals_of
+from bicrcl_export.bundle.admission import Overrides, go_live, withdrawn_images
 from bicrcl_export.bundle.builder import build_engines
 from bicrcl_export.bundle.configs import entries, entry_config, mend_version
 from bicrcl_export.bundle.locking import recover_if_possible, writing
 from bicrcl_export.bundle.probes import generated_images
-from bicrcl_export.bundle.publishing import make_live, shelve_all_but, write_index
+from bicrcl_export.bundle.publishing import shelve_all_but, write_index
 from bicrcl_export.bundle.repository import CARD, render_card
 
 DISCARDED = ".discarded"  # an empty file keeps the number of a staged version that was deleted
@@ -60,7 +63,11 @@ def adopt(draft: Version, version: Version) -> None:
 
 @checked
 def promote(
-    bundle: PathLike, version: Ordinal | None = None, gated: Flag = False, force: Flag = False
+    bundle: PathLike,
+    version: Ordinal | None = None,
+    gated: Flag = False,
+    force: Flag = False,
+    restore_withdrawn: Flag = False,
 ) -> int:
     """Make a version live, by default the newest staged one. Returns its number.
 
@@ -70,13 +77,12 @@ def promote(
         if (chosen := _named_or_staged(bundle, version)) is None:
             raise BicrclError(f"{bundle}: has no staged version; name the version to promote")
         _try_out(chosen)
-        refusals = refusals_of(chosen, bool(gated))
-        make_live(chosen, override=admit(chosen, refusals, bool(force), "nothing was changed"))
+        go_live(chosen, Overrides(bool(force), bool(restore_withdrawn)), bool(gated))
         return chosen.number
 
 
 @checked
-def rollback(bundle: PathLike, force: Flag = False) -> int:
+def rollback(bundle: PathLike, force: Flag = False, restore_withdrawn: Flag = False) -> int:
     """Return to the version that was live before, and give its number. Again goes further back."""
     with writing(bundle := Path(bundle)):
         index = read_index(bundle)
@@ -84,8 +90,7 @@ def rollback(bundle: PathLike, force: Flag = False) -> int:
             raise BicrclError(f"{bundle}: has no earlier live version to roll back to")
         *history, number = index.history
         _try_out(version := Version(bundle, index.name, number))
-        override = admit(version, refusals_of(version), bool(force), "nothing was changed")
-        make_live(version, history, override)
+        go_live(version, Overrides(bool(force), bool(restore_withdrawn)), history=history)
         return number
 
 
@@ -104,7 +109,7 @@ def build(
 
 @checked
 def mend(bundle: PathLike) -> list[Path]:
-    """Correct what earlier releases wrote into the configs. Returns those that changed."""
+    """Correct what earlier releases wrote into configs and steps. Returns those that changed."""
     with writing(Path(bundle)):
         return [path for v in Version.find(bundle).siblings() for path in mend_version(v)]
 
@@ -113,12 +118,12 @@ def mend(bundle: PathLike) -> list[Path]:
 def prune(bundle: PathLike, keep: Ordinal = 1) -> list[int]:
     """Delete all but the live version, `keep` to roll back to, and the staged ones.
 
-    One that holds images which the live version has forgotten is none to roll back to.
+    One that holds images which have been forgotten is none to roll back to.
     """
     with writing(bundle := Path(bundle)):
         index, live = read_index(bundle), Version.find(bundle)
         history = index.history[max(len(index.history) - keep, 0) :]
-        history = [number for number in history if not _holds_forgotten(live.sibling(number), live)]
+        history = [number for number in history if not withdrawn_images(live.sibling(number))]
         spared = {live.number, *history}
         gone = [v for v in live.siblings() if v.number not in spared and v.number <= index.newest]
         _delete(gone, live, history)
@@ -146,11 +151,6 @@ def _delete(gone: list[Version], live: Version, history: list[int]) -> None:
         shutil.rmtree(version.shelf, ignore_errors=True)
 
 
-def _holds_forgotten(version: Version, live: Version) -> bool:
-    ours, theirs = version.sound_manifest, live.sound_manifest
-    return bool(ours and theirs and still_held(theirs.tasks, ours.tasks))
-
-
 def states(bundle: Path) -> dict[int, str]:
     index = read_index(bundle)
     return {
@@ -171,22 +171,29 @@ def _named_or_staged(path: PathLike, number: int | None) -> Version | None:
 @checked
 def list_versions(bundle: PathLike) -> list[dict[str, Any]]:
     recover_if_possible(bundle := Path(bundle))
-    live, forced = Version.find(bundle), read_index(bundle).forced
-    return [
-        {"version": number, "state": state}
-        | _describe(live.sibling(number))
-        | {"forced": [asdict(override) for override in forced if override.version == number]}
-        for number, state in states(bundle).items()
-    ]
+    live, forced, rows = Version.find(bundle), read_index(bundle).forced, []
+    earlier: list[TaskRecord] = []
+    for number, state in states(bundle).items():
+        overrides = [asdict(override) for override in forced if override.version == number]
+        facts = _describe(version := live.sibling(number), earlier)
+        rows.append({"version": number, "state": state} | facts | {"forced": overrides})
+        if state != "staged" and "error" not in facts:
+            earlier = version.manifest.tasks
+    return rows
 
 
-def _describe(version: Version) -> dict[str, Any]:
+def _describe(version: Version, earlier: list[TaskRecord]) -> dict[str, Any]:
+    """`earlier` is the history of the version before it, for one that has no provenance."""
     try:
-        manifest, verdict = asdict(version.manifest), standing_verdict(version)
+        manifest, verdict = version.manifest, standing_verdict(version)
     except BicrclError as error:
         return {"error": str(error)}
-    fields = ("classes", "precision", "learners", "target", "device", "engines")
-    row = {key: manifest[key] for key in fields}
+    written = datetime.fromtimestamp(int(version.manifest_path.stat().st_mtime), UTC).isoformat()
+    made = manifest.provenance or Provenance(written, *news(earlier, manifest.tasks))
+    fields = ("classes", "precision", "learners", "target", "device", "engines", "screening")
+    row = {key: value for key, value in asdict(manifest).items() if key in fields}
+    row |= {"time": made.time, "learnt": made.learnt, "forgot": made.forgot}
+    row["run"] = made.run and os.path.relpath((version.bundle / made.run).resolve())
     return row | {"bytes": size(version), "gate": asdict(verdict) if verdict else None}
 
 

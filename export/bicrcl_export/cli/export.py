@@ -44,10 +44,14 @@ def main(
     name: Annotated[str | None, Option(help="The Triton model's name; bicrcl unless set.")] = None,
     decoders: Annotated[int | None, Option(help="Triton's processes that decode images.")] = None,
     positive: common.PositiveOption = None,
+    sensitivity: common.SensitivityOption = None,
     threshold: common.ThresholdOption = None,
+    group_by: Annotated[
+        str | None, Option(metavar="COLUMN", help="With --sensitivity: count groups, as in eval.")
+    ] = None,
     aggregate: Annotated[
         str | None,
-        Option(metavar="mean|max|top-K", help="If --threshold was set on groups: their aggregate."),
+        Option(metavar="mean|max|top-K", help="If the threshold is for groups: their aggregate."),
     ] = None,
     no_threshold: Annotated[
         bool, Option("--no-threshold", help="With --update: the new version does not refer.")
@@ -62,6 +66,7 @@ def main(
         bool, Option("--stage", help="With --update: wait for bicrcl-release promote.")
     ] = False,
     force: common.ForceOption = False,
+    restore_withdrawn: common.RestoreOption = False,
     backbone: common.BackboneOption = None,
     version: common.VersionOption = False,
 ) -> None:
@@ -78,10 +83,8 @@ def main(
     print(f"Chose {made['precision']} for {made['device']}, with {RUNNING[made['learners']]}")
     if made["engines"]:
         print(describe_engines(made["engines"]))
-    if screening := made["screening"]:
-        names = for_terminal(" or ".join(screening["positive"]))
-        pooled = f"a group's {screening['aggregate']} of " if screening["aggregate"] else ""
-        print(f"It refers where {pooled}P({names}) is at least {screening['threshold']}")
+    for line in describe_threshold(made):
+        print(line)
     if single:
         print(f"Saved {out}: {len(made['classes'])} classes, {out.stat().st_size / 1e6:.1f} MB")
         return
@@ -94,6 +97,23 @@ def main(
         f"Saved {out}: {len(made['classes'])} classes, {size(saved) / 1e6:.1f} MB; "
         f"version {saved.number} is {state}"
     )
+
+
+def describe_threshold(made: dict[str, Any]) -> list[str]:
+    if not (screening := made["screening"]):
+        return []
+    names = for_terminal(" or ".join(screening["positive"]))
+    pooled = f"a group's {screening['aggregate']} of " if screening["aggregate"] else ""
+    lines = [f"It refers where {pooled}P({names}) is at least {screening['threshold']}"]
+    if basis := made["threshold_basis"]:
+        lines.append(
+            "That was set for a sensitivity of {wanted:g}, on {positives} positive and {negatives} "
+            "negative {unit}. On those it gives {sensitivity:.1f}, with a specificity of "
+            "{specificity:.1f}; expect less on others".format(
+                **basis, unit="groups" if basis["group_by"] else "images"
+            )
+        )
+    return lines
 
 
 def describe_engines(built: dict[str, Any]) -> str:

@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError
-from bicrcl.utils.formatting import table
+from bicrcl.utils.formatting import for_terminal, table, tally
 from bicrcl_export.cli.export import describe_engines
 
 app = common.new_app()
@@ -30,6 +30,7 @@ def main(
         Option("--gated", help="promote: only if it passed bicrcl-eval --against the live one."),
     ] = False,
     force: common.ForceOption = False,
+    restore_withdrawn: common.RestoreOption = False,
     keep: Annotated[int, Option(min=0, help="prune: versions to keep for rolling back.")] = 1,
     builder: Annotated[
         Literal["tensorrt", "tensorrt-rtx"] | None, Option(help="build: else the first installed.")
@@ -40,7 +41,7 @@ def main(
     as_json: common.JsonOption = False,
     version: common.VersionOption = False,
 ) -> None:
-    """List a bundle's versions, build TensorRT engines, change which is live, or mend configs."""
+    """List a bundle's versions, build TensorRT engines, change which is live, or mend old ones."""
     from bicrcl.runtime.versions import split_version
     from bicrcl_export.bundle import releases
 
@@ -52,15 +53,16 @@ def main(
         raise BicrclError(f"{action} takes no version; `promote {given}` makes that one live")
     if gated and action != "promote":
         raise BicrclError(f"--gated is for promote, not {action}")
-    if force and action not in ("promote", "rollback"):
-        raise BicrclError(f"--force is for promote and rollback, not {action}")
+    if (force or restore_withdrawn) and action not in ("promote", "rollback"):
+        flag = "--force" if force else "--restore-withdrawn"
+        raise BicrclError(f"{flag} is for promote and rollback, not {action}")
     if action == "build":
         built = releases.build(path, number, builder, sm)
         done = f"Version {built['bundle_version']}: {describe_engines(built)}"
     elif action == "promote":
-        done = f"Version {releases.promote(path, number, gated, force)} is live"
+        done = f"Version {releases.promote(path, number, gated, force, restore_withdrawn)} is live"
     elif action == "rollback":
-        done = f"Version {releases.rollback(bundle, force)} is live again"
+        done = f"Version {releases.rollback(bundle, force, restore_withdrawn)} is live again"
     elif action == "prune":
         done = f"Removed versions: {', '.join(map(str, releases.prune(bundle, keep))) or 'none'}"
     elif action == "mend":
@@ -73,11 +75,11 @@ def _table(rows: list[dict[str, Any]]) -> str:
     from bicrcl.runtime.manifest import Verdict
 
     lines: list[list[object]] = [
-        ["version", "state", "classes", "encoder", "learners", "for", "MB", "gate"]
+        ["version", "state", "made (UTC)", "classes", "encoder", "learners", "for", "MB", "gate"]
     ]
     for row in rows:
         if "error" in row:
-            lines.append([row["version"], row["state"], "-", "damaged", "-", "-", "-", "-"])
+            lines.append([row["version"], row["state"], "-", "-", "damaged", "-", "-", "-", "-"])
             continue
         runtime = row["device"]
         if row["target"] == "tensorrt":
@@ -88,5 +90,13 @@ def _table(rows: list[dict[str, Any]]) -> str:
         kind = [row["precision"], row["learners"], runtime, f"{row['bytes'] / 1e6:.1f}"]
         notes = [str(Verdict(**row["gate"]))] if row["gate"] else []
         gate = "; ".join(notes + ["forced live"] * bool(row["forced"])) or "-"
-        lines.append([row["version"], row["state"], len(row["classes"]), *kind, gate])
-    return table(lines)
+        made = row["time"][:16].replace("T", " ")
+        lines.append([row["version"], row["state"], made, len(row["classes"]), *kind, gate])
+    return "\n".join([table(lines), "", *(_origin(row) for row in rows if "error" not in row)])
+
+
+def _origin(row: dict[str, Any]) -> str:
+    learnt, run = row["learnt"], row["run"] or "a run that is not on record"
+    did = [f"learnt {sum(learnt.values()):,} images: {tally(learnt)}"] * bool(learnt)
+    did += [f"forgot {row['forgot']:,} images"] * bool(row["forgot"])
+    return for_terminal(f"{row['version']}: from {run}; {'; '.join(did) or 'learnt nothing new'}")

@@ -13,6 +13,7 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError
+from bicrcl_export.cli.update import ReferenceOption, RunOption, WorkOption
 
 app = common.new_app()
 
@@ -27,27 +28,17 @@ def main(
     sources: Annotated[
         list[Path], Argument(metavar="IMAGES...", help="Incoming images, or folders to watch.")
     ],
-    run: Annotated[
-        Path, Option("--run", metavar="RUN", help="The run that the bundle was exported from.")
-    ],
-    reference: Annotated[
-        Path, Option(metavar="DATA", help="Labelled images on which each new version is gated.")
-    ],
-    work: Annotated[Path, Option(metavar="FOLDER", help="Keeps the labels and the new runs.")],
+    run: RunOption,
+    reference: ReferenceOption,
+    work: WorkOption,
     port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 is any free one.")] = 8700,
     group_by: Annotated[
         str | None,
         Option(metavar="PATTERN", help="Finds the patient in a path; else DICOM's PatientID."),
     ] = None,
-    margin: Annotated[
-        float | None, Option(metavar="POINTS", help="The recall that a class may lose; else 5.")
-    ] = None,
-    new_recall: Annotated[
-        float | None, Option(metavar="PERCENT", help="The recall that a new class must reach.")
-    ] = None,
-    allow_missing: Annotated[
-        bool, Option("--allow-missing", help="Let a class have no reference image.")
-    ] = False,
+    margin: common.MarginOption = None,
+    new_recall: common.NewRecallOption = None,
+    allow_missing: common.AllowMissingOption = False,
     *,
     reading: common.Reading,
     device: common.DeviceOption = "auto",

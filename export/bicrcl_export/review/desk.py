@@ -4,36 +4,28 @@ import contextlib
 import csv
 import io
 import json
-import re
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 
 import filelock
 
-from bicrcl.data.columns import is_dicom_keyword
-from bicrcl.data.datasets import groups_in_paths
 from bicrcl.errors import BicrclError
-from bicrcl.run.holdings import RETIRED, Holdings
-from bicrcl.runtime.versions import Version
+from bicrcl.history.holdings import RETIRED, Holdings
 from bicrcl.utils.formatting import for_csv
 from bicrcl.utils.progress import log
-from bicrcl.utils.storage import remove_abandoned
-from bicrcl_export.bundle.locking import recover_if_possible
 from bicrcl_export.review.inbox import Inbox
 from bicrcl_export.review.settings import Settings
 from bicrcl_export.review.store import Case, Conflict, Store
 from bicrcl_export.review.teacher import Teacher
 from bicrcl_export.review.versions import Versions
-
-DATABASE = "review.sqlite"
+from bicrcl_export.updating.workspace import DATABASE, Workspace
 
 
 class Desk:
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings, space: Workspace, store: Store) -> None:
         self.settings, self.store = settings, store
-        self.versions, self.inbox = Versions(settings, store), Inbox(settings, store)
+        self.versions, self.inbox = Versions(space, store), Inbox(settings, store)
         self.teacher = Teacher(settings, store, self.inbox, self.versions)
         self.inbox.paused = lambda: self.teacher.step is not None
 
@@ -49,10 +41,12 @@ class Desk:
         """Returns its first case, and the action before it."""
         if (action := self.store.action(number)) is None:
             raise Conflict("That has been undone already.")
-        run, given = self.versions.run_of(self.versions.live), self.versions.given
+        run = self.versions.held_by(self.versions.live)
+        taught = {
+            name for task in (run.tasks if run else ()) for name in self.store.taught(task.id)
+        }
         for case in action.before:
-            sample = case.sample()
-            if case.label is None and run and run.label(sample) and not given.label(sample):
+            if case.label is None and case.id in taught:
                 raise Conflict(
                     "The live version has learnt that label, so it is too late to undo it. "
                     "Change the label, or withdraw the image."
@@ -105,20 +99,20 @@ class Desk:
 
 @contextlib.contextmanager
 def open_desk(settings: Settings) -> Iterator[Desk]:
-    settings = replace(settings, sources=[source.absolute() for source in settings.sources])
-    _check(settings)
+    sources = [source.absolute() for source in settings.sources]
+    settings = replace(settings, sources=sources)
+    if lacking := [source for source in sources if not source.exists()]:
+        raise BicrclError(f"{lacking[0]}: no such file or folder")
+    space = Workspace(settings.bundle, settings.run, settings.work, settings.reference, *sources)
     with contextlib.ExitStack() as stack:
         try:
-            settings.work.mkdir(0o700, parents=True, exist_ok=True)
             stack.enter_context(filelock.FileLock(settings.work / ".lock", timeout=0))
         except filelock.Timeout as error:
             raise BicrclError(f"{settings.work}: another bicrcl-review is using it") from error
         except OSError as error:
             raise BicrclError(f"{settings.work}: cannot be written: {error.strerror}") from error
         store = stack.enter_context(contextlib.closing(Store(settings.work / DATABASE)))
-        recover_if_possible(settings.bundle)
-        desk = Desk(settings, store)
-        remove_abandoned(".*.partial", desk.versions.runs)
+        desk = Desk(settings, space, store)
         desk.teacher.prepare()
         stack.callback(desk.inbox.close)
         stack.callback(desk.teacher.wait)
@@ -133,26 +127,3 @@ def _scan_reference(desk: Desk) -> None:
         desk.teacher.scan_reference()
     except BicrclError as error:  # a lesson scans them again, and then the page shows this
         log.warning("%s: %s", desk.settings.reference, error)
-
-
-def _check(settings: Settings) -> None:
-    if (live := Version.find(settings.bundle)).bundle != settings.bundle:
-        raise BicrclError(
-            f"{settings.bundle}: the page follows the live version; name {live.bundle}"
-        )
-    for source in settings.sources:
-        if not source.exists():
-            raise BicrclError(f"{source}: no such file or folder")
-    work = settings.work.resolve()
-    for other in (settings.bundle, settings.run, settings.reference, *settings.sources):
-        if work.is_relative_to(Path(other).resolve()):
-            raise BicrclError(f"--work {settings.work}: lies inside {other}; keep it apart")
-    if work.is_dir() and not (work / DATABASE).exists() and any(work.glob("[!.]*")):
-        raise BicrclError(f"--work {settings.work}: holds other files; name a new or empty folder")
-    if (rule := settings.group_by) is not None and not is_dicom_keyword(rule):
-        groups_in_paths([], rule)
-        if re.fullmatch(r"[\w -]*", rule):
-            raise BicrclError(
-                f"--group-by {rule!r}: would make one patient of all images; give a DICOM keyword, "
-                "or a regular expression that finds the patient in a path, such as 'patient\\d+'"
-            )

@@ -3,10 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from bicrcl.runtime.manifest import Verdict
 
-
-def outcome_of(result: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
+def outcome_of(result: dict[str, Any]) -> dict[str, Any]:
     """From what `bicrcl-eval --against --json` prints. It names no image."""
     gate = result["against"]
     classes = []
@@ -17,31 +15,30 @@ def outcome_of(result: dict[str, Any], verdict: Verdict) -> dict[str, Any]:
     for name, row in gate["per_class"].items():
         taken = Counter(x["predicted"] for x in gate["right_to_wrong"] if x["label"] == name)
         classes.append(
-            _counts(name, row, gate["margin"])
-            | {"rival": max(taken, key=taken.__getitem__, default=None)}
+            _counts(name, row) | {"rival": max(taken, key=taken.__getitem__, default=None)}
         )
-    referrals = [_counts(name, row, gate["margin"]) for name, row in gate.get("refer", {}).items()]
+    referrals = [_counts(name, row) for name, row in gate.get("refer", {}).items()]
     return {
         "classes": classes,
         "gone": gate["retired_classes"],
         "unchecked": [row["name"] for row in classes if not row["images"]],
         "referrals": referrals,
-        "margin": gate["margin"],
-        "problems": verdict.problems,
+        "contradicted": gate["contradicted"],
+        "could_show": gate["power"] and round(gate["power"]["points"]),
+        "problems": gate["problems"],
         "advice": gate["advice"],
     }
 
 
-def _counts(name: str, row: dict[str, Any], margin: float) -> dict[str, Any]:
+def _counts(name: str, row: dict[str, Any]) -> dict[str, Any]:
     if not (images := row["images"]):
         return {"name": name, "change": "unchecked", "images": 0}
     before, after = (round(images * row[key] / 100) for key in ("before", "after"))
     change = "same" if after == before else "better" if after > before else "lower"
     return {
         "name": name,
-        "change": "worse" if -row["change"] > margin + 1e-9 else change,
+        "change": "worse" if row["harm"] else change,
         "images": images,
         "before": before,
         "after": after,
-        "by_chance": row["change_interval"][0] < 0 < row["change_interval"][1],
     }

@@ -18,7 +18,7 @@ from bicrcl.utils.formatting import for_terminal
 from bicrcl_export.review import naming, pictures
 from bicrcl_export.review.desk import Desk
 from bicrcl_export.review.store import ALONE, Case, Conflict
-from bicrcl_export.review.teacher import STEPS
+from bicrcl_export.updating.update import STEPS
 
 KEYS, NEW_KEYS = 9, 3  # the digits that choose a class, and those of them kept for new ones
 GRID, ROWS = 24, 40  # images on a page of similar ones, and on one of labels
@@ -57,7 +57,7 @@ def _summary() -> dict[str, Any]:
     step, live, lessons = desk.teacher.step, desk.inbox.view.model.number, desk.store.lessons()
     due, standing = 0, None
     try:
-        due = desk.teacher.plan(desk.versions.live_run()).size
+        due = desk.teacher.plan(desk.teacher.live_run()).size
         standing = desk.versions.standing(lessons[-1]) if lessons and step is None else None
     except BicrclError:  # the Teach page says why, and the rest must stay usable
         pass
@@ -126,7 +126,7 @@ def case(name: str) -> Page:
 
 
 def _show(case: Case, **values: Any) -> str:
-    desk, run = _desk(), _desk().versions.run_of(_desk().versions.live)
+    desk, run = _desk(), _desk().versions.held_by(_desk().versions.live)
     view = None if case.is_withdrawn else desk.inbox.scoring(case.id)
     probabilities, unfamiliarity = view.pool.answer(case.id) if view else ({}, 0)
     sought, new = desk.inbox.sought(), desk.new_classes()
@@ -231,14 +231,14 @@ def teach() -> Page:
     lesson = lessons[-1] if lessons else None
     return _fill(
         "teach",
-        plan=desk.teacher.plan(run := versions.live_run()),
+        plan=desk.teacher.plan(run := desk.teacher.live_run()),
         model=desk.inbox.view.model,
         known=image_counts(run.tasks),
         now=now,
         step=now["step"],
         lesson=lesson,
         standing=now["standing"],
-        run=lesson and versions.folder(lesson),
+        run=lesson and versions.run_from(lesson),
         leftovers=versions.leftovers(),
         settings=desk.settings,
     )
@@ -277,7 +277,7 @@ def rollback(live: int, target: int) -> Page:
 
 @pages.get("/labels")
 def labels() -> Page:
-    desk, query = _desk(), request.args.get("q", "").strip()
+    desk, query, now = _desk(), request.args.get("q", "").strip(), _summary()
     only, page = request.args.get("class"), max(request.args.get("page", 1, int), 1)
     version = request.args.get("version", type=int)
     lessons = [] if version is None else desk.store.lessons()
@@ -290,10 +290,11 @@ def labels() -> Page:
         if version is None or case.id in taught
         if query.casefold() in f"{Path(case.path).name}\n{case.patient or ''}".casefold()
     ]
-    run, shown = desk.versions.run_of(desk.versions.live), cases[(page - 1) * ROWS : page * ROWS]
+    run, shown = desk.versions.held_by(desk.versions.live), cases[(page - 1) * ROWS : page * ROWS]
     return _fill(
         "labels",
         rows=[(c, desk.status(c, run), desk.inbox.is_unchanged(c.id)) for c in shown],
+        now=now,
         total=len(cases),
         missing=sum(not desk.inbox.present(c.id) for c in desk.store.cases.values() if c.label),
         page=page,
@@ -325,7 +326,7 @@ def withdraw() -> Page:
         desk.withdraw(case, patient)
         return _go("labels")
     cases = [case] if case else desk.inbox.of_patient(patient)
-    run = desk.versions.run_of(desk.versions.live)
+    run = desk.versions.held_by(desk.versions.live)
     learnt = sum(bool(run and run.label(case.sample())) for case in cases)
     return _fill("withdraw", patient=patient, cases=cases, learnt=learnt, inbox=desk.inbox)
 

@@ -23,3 +23,7 @@ class Settings:
     @property
     def frame(self) -> int | None:
         return self.reading.get("frame")
+
+    def for_update(self) -> dict[str, Any]:
+        names = "run", "reference", "work", "group_by", "margin", "new_recall", "device", "backbone"
+        return {name: getattr(self, name) for name in names} | self.reading

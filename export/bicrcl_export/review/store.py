@@ -7,12 +7,12 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError
+from bicrcl.utils.formatting import now
 
 LAYOUT = 1
 SCHEMA = f"""
@@ -99,10 +99,6 @@ class Lesson:
     outcome: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
-
-
-def now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 class Store:

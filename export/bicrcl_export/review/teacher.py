@@ -1,4 +1,4 @@
-"""Teach: bring the live version's run into line with the labels, stage it, and gate it.
+"""Teach: bring the live version into line with the labels, by an update that stays staged.
 
 A lesson always starts from the live version, and asks that run's ledger what it holds. So a lesson
 that failed, was cut short or was rolled back leaves nothing to repair: its labels are due again.
@@ -9,6 +9,7 @@ import logging
 import threading
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bicrcl.data.datasets import read_dataset
@@ -17,24 +18,20 @@ from bicrcl.data.options import at_scale
 from bicrcl.data.receipts import ANY_LABEL
 from bicrcl.data.scanning import read_whole
 from bicrcl.errors import BicrclError
-from bicrcl.evaluation.request import Request
+from bicrcl.evaluation.options import GateOptions
 from bicrcl.evaluation.scoring import under_current_names
+from bicrcl.history.holdings import RETIRED, Holdings, StoredRun
 from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.records import image_counts
-from bicrcl.run.holdings import RETIRED, Holdings
-from bicrcl.run.model import Model
-from bicrcl.runtime.bundle import Bundle
-from bicrcl.runtime.verdicts import standing_verdict
+from bicrcl.utils.formatting import now
 from bicrcl.utils.progress import log
-from bicrcl_export.api import export
-from bicrcl_export.bundle.releases import states
 from bicrcl_export.review.inbox import Inbox
 from bicrcl_export.review.outcome import outcome_of
 from bicrcl_export.review.settings import Settings
-from bicrcl_export.review.store import Case, Conflict, Lesson, Store, now
+from bicrcl_export.review.store import Case, Conflict, Lesson, Store
 from bicrcl_export.review.versions import Versions
+from bicrcl_export.updating.update import STEPS, Refused, update
 
-STEPS = ("Reading the images", "Learning", "Making a version", "Checking it")
 INTERRUPTED = "The page was stopped while it was teaching."
 
 
@@ -56,14 +53,6 @@ class Plan(NamedTuple):
         return dict(Counter(str(case.label) for case in self.learn).most_common())
 
 
-class Columns(dict[str, list[str]]):
-    """A table in memory, which the library reads as it does a DataFrame."""
-
-    @property
-    def columns(self) -> list[str]:
-        return [*self]
-
-
 class Teacher:
     def __init__(self, settings: Settings, store: Store, inbox: Inbox, versions: Versions) -> None:
         self.settings, self.store, self.inbox, self.versions = settings, store, inbox, versions
@@ -73,8 +62,8 @@ class Teacher:
     def prepare(self) -> None:
         """Refuse now what would stop every lesson, and clear up after one that was cut short."""
         settings, versions = self.settings, self.versions
-        Request(margin=settings.margin, new_recall=settings.new_recall).check(compares=True)
-        versions.live_run()
+        GateOptions(margin=settings.margin, new_recall=settings.new_recall).gate()
+        self.live_run()
         reference = self._reference_images()
         known_images(reference, self.inbox.view.model.classes, settings.reference)
         if lacking := self._lacking(reference):
@@ -85,9 +74,13 @@ class Teacher:
         with versions.changing():
             for lesson in self.store.lessons():
                 if lesson.state == "working":
-                    self._stop(lesson, INTERRUPTED)
-            self._adopt_corrections(versions.given)
+                    self.store.save(lesson, state="stopped", error=INTERRUPTED)
             versions.tidy()
+
+    def live_run(self) -> Holdings:
+        """Commands may have made it, and what they corrected is taken over first."""
+        self._adopt_corrections(run := self.versions.space.live_run())
+        return run.holdings
 
     def scan_reference(self) -> ImageSet:
         images = read_whole(self._reference_images())
@@ -112,11 +105,9 @@ class Teacher:
         """`refer` has the new classes that count as positive, where the bundle has a threshold."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.versions.changing())
-            if not self.plan(self.versions.live_run(), only_withdrawals).size:
+            if not self.plan(self.live_run(), only_withdrawals).size:
                 raise Conflict("There is nothing new to teach.")
             number = max((lesson.number for lesson in self.store.lessons()), default=0) + 1
-            while (self.versions.runs / str(number)).exists():
-                number += 1
             lesson = self.store.save(Lesson(number, self.versions.live.number, now()))
             self.step = 0
             # The thread takes the lock over.
@@ -136,59 +127,51 @@ class Teacher:
                 except Exception as error:  # whatever it is, the page must say that it has ended
                     expected = isinstance(error, BicrclError)
                     log.warning("teaching stopped: %s", error, exc_info=not expected)
-                    self._stop(self.store.lessons()[-1], str(error) if expected else repr(error))
+                    cause = str(error) if expected else repr(error)
+                    self.store.save(self.store.lessons()[-1], state="stopped", error=cause)
                 self.versions.tidy()
             finally:
                 self.step = None
 
     def _teach(self, lesson: Lesson, refer: list[str], only_withdrawals: bool) -> None:
-        settings, live, run = self.settings, self.versions.live, self.versions.live_run()
+        settings, live = self.settings, self.versions.live
         self.inbox.settled.wait()
         lacking = self._lacking(self.scan_reference())
-        plan = self.plan(run, only_withdrawals)
+        plan = self.plan(self.live_run(), only_withdrawals)
         self._check_files(plan)
-        model = Model.open(run.run, settings.device, backbone=settings.backbone)
         lesson = self.store.save(
             lesson,
             learnt=plan.counts,
-            new_classes=[name for name in plan.counts if name not in model.classes],
+            new_classes=[name for name in plan.counts if name not in live.manifest.classes],
             corrected=len(plan.corrected),
             withdrawn=len(plan.withdrawn),
         )
-
-        self.step = 1
+        options = settings.for_update()
+        options |= {"allow_missing": not lacking, "stage": True}
+        if going := [case.sample(settings.frame) for case in plan.corrected + plan.withdrawn]:
+            options["forget"] = ImageSet(going, [ANY_LABEL] * len(going))
+        if (old := live.manifest.screening) and lesson.new_classes:
+            options["positive"] = [*old.positive, *(x for x in refer if x in lesson.new_classes)]
         with _warnings() as notes:
-            self._learn(model, plan)
-        model.save(self.versions.folder(lesson))
+            try:
+                result = update(settings.bundle, self._images(plan), progress=self._at, **options)
+            except Refused as refusal:
+                result = refusal.result
+        new, run = live.sibling(result["version"]), StoredRun(Path(result["run"]))
         if plan.learn:
-            lesson.task = model.tasks[-1].id
+            lesson.task = run.tasks[-1].id
             self.store.note_taught(lesson.task, plan.learn)
-
-        self.step = 2
-        screening: dict[str, Any] = {}
-        if old := live.manifest.screening:
-            positive = [name for name in model.classes if name in (*old.positive, *refer)]
-            screening = {"positive": positive, "threshold": old.threshold}
-            screening |= {"aggregate": old.aggregate}
-        number = export(model, settings.bundle, update=True, stage=True, **screening)["version"]
-        del model
-        new = live.sibling(number)
-        lesson = self.store.save(lesson, version=number, checksum=new.manifest.digest, notes=notes)
-
-        self.step = 3
-        result = Bundle(new, settings.device).evaluate(
-            settings.reference,
-            against=Bundle(live, settings.device),
-            margin=settings.margin,
-            new_recall=settings.new_recall,
-            allow_missing=not lacking,
-            group_by=settings.group_by if old and old.aggregate else None,
-            **settings.reading,
+        self.store.save(
+            lesson,
+            state="passed" if result["gate"]["against"]["passed"] else "failed",
+            version=new.number,
+            checksum=new.manifest.digest,
+            outcome=outcome_of(result["gate"]),
+            notes=notes,
         )
-        if (verdict := standing_verdict(new)) is None:
-            raise BicrclError(f"{new}: the gate's verdict could not be recorded")
-        state = "passed" if verdict.passed else "failed"
-        self.store.save(lesson, state=state, outcome=outcome_of(result, verdict))
+
+    def _at(self, step: str) -> None:
+        self.step = STEPS.index(step)
 
     def _check_files(self, plan: Plan) -> None:
         if not plan.size:
@@ -196,19 +179,14 @@ class Teacher:
         if changed := [case.path for case in plan.learn if not self.inbox.is_unchanged(case.id)]:
             raise BicrclError(f"{changed[0]} has just been changed or removed. Teach again.")
 
-    def _learn(self, model: Model, plan: Plan) -> None:
-        frame = self.settings.frame
-        if going := [case.sample(frame) for case in plan.corrected + plan.withdrawn]:
-            model.take_out(ImageSet(going, [ANY_LABEL] * len(going)))
-        if plan.learn:
-            table = Columns(image=[case.path for case in plan.learn])
-            table["label"] = [str(case.label) for case in plan.learn]
-            grouping: dict[str, Any] = {}
-            if len({case.patient for case in plan.learn} - {None}) > 1:
-                table["patient"] = [case.patient or case.id for case in plan.learn]
-                grouping = {"group_by": "patient", "holdout": 0}
-            # A person has looked at each image, and each name was checked when it was typed.
-            model.learn(table, frame=frame, masks="keep", literal_labels=True, **grouping)
+    def _images(self, plan: Plan) -> ImageSet | None:
+        if not plan.learn:
+            return None
+        samples = [case.sample(self.settings.frame) for case in plan.learn]
+        groups = [case.patient or case.id for case in plan.learn]
+        several = len({case.patient for case in plan.learn} - {None}) > 1
+        labels = [str(case.label) for case in plan.learn]
+        return ImageSet(samples, labels, groups=groups if several else None)
 
     def _reference_images(self) -> ImageSet:
         model, settings = self.inbox.view.model, self.settings
@@ -227,16 +205,7 @@ class Teacher:
         excused = {*named, *renamed, *reference.classes}
         return [] if self.settings.allow_missing else [x for x in live.classes if x not in excused]
 
-    def _stop(self, lesson: Lesson, cause: str) -> None:
-        """It may have staged a version that is not on record yet, which `tidy` must find."""
-        if lesson.version is None and (run := self.versions.run_from(lesson)):
-            staged = [n for n, state in states(self.settings.bundle).items() if state == "staged"]
-            for version in map(self.versions.live.sibling, staged[-1:]):
-                if (found := version.sound_manifest) and run.is_source_of(found):
-                    lesson.version, lesson.checksum = version.number, found.digest
-        self.store.save(lesson, state="stopped", error=cause)
-
-    def _adopt_corrections(self, run: Holdings) -> None:
+    def _adopt_corrections(self, run: StoredRun) -> None:
         """Commands may have changed what the page taught. It must not teach that back."""
         if self.store.was_given(run.checksum):
             return
@@ -245,10 +214,10 @@ class Teacher:
         for case in cases.values():
             if case.label and case.label not in classes:
                 labels[case.id] = follow(case.label, steps) or case.label
-        taught = {pair for task in run.tasks for pair in self.store.taught(task.id).items()}
+        taught = dict(pair for task in run.tasks for pair in self.store.taught(task.id).items())
         for case in cases.values():
-            if (case.id, case.label) in taught:
-                if (held := run.label(case.sample())) is None:
+            if case.label and case.label == taught.get(case.id):
+                if (held := run.holdings.label(case.sample())) is None:
                     forgotten.append(case)
                 else:
                     labels[case.id] = None if held == RETIRED else held

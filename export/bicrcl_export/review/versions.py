@@ -1,26 +1,21 @@
 """The bundle's versions with their runs: which may go live, and which must be deleted."""
 
 import contextlib
-import shutil
 import threading
-from collections import Counter
 from collections.abc import Iterator
-from datetime import UTC, datetime
-from functools import lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from bicrcl.errors import BicrclError
+from bicrcl.history.holdings import Holdings, StoredRun
 from bicrcl.history.lineage import lost_classes
 from bicrcl.history.records import image_counts
-from bicrcl.run.holdings import Holdings
-from bicrcl.runtime.versions import Version, read_index, version_numbers
-from bicrcl.utils.checksums import RUN_MANIFEST
+from bicrcl.runtime.provenance import stored_run
+from bicrcl.runtime.versions import Version, read_index
 from bicrcl.utils.progress import log
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.admission import refusals_of
-from bicrcl_export.review.settings import Settings
 from bicrcl_export.review.store import Case, Conflict, Lesson, Store
+from bicrcl_export.updating.workspace import Workspace
 
 
 class Rollback(NamedTuple):
@@ -31,58 +26,38 @@ class Rollback(NamedTuple):
 
 
 class Versions:
-    def __init__(self, settings: Settings, store: Store) -> None:
-        self.bundle, self.store, self.runs = settings.bundle, store, settings.work / "runs"
-        self.given = Holdings(settings.run)
+    def __init__(self, space: Workspace, store: Store) -> None:
+        self.space, self.bundle, self.store = space, space.bundle, store
         self.busy = threading.Lock()  # held by whatever changes the bundle
-        self._holdings = lru_cache(8)(Holdings)
 
     @property
     def live(self) -> Version:
-        return Version.find(self.bundle)
+        return self.space.live
 
-    def folder(self, lesson: Lesson) -> Path:
-        return self.runs / str(lesson.number)
+    def held_by(self, version: Version) -> Holdings | None:
+        """None for a version whose run is not at hand."""
+        return run.holdings if (run := self.space.run_of(version)) else None
 
-    def run_of(self, version: Version) -> Holdings | None:
-        """None for a version that was made elsewhere, from a run that the page was not given."""
-        if (manifest := version.sound_manifest) is None:
-            return None
-        lessons = self.store.lessons()[::-1]
-        own = [x for x in lessons if (x.version, x.checksum) == (version.number, manifest.digest)]
-        if not own and self.given.is_source_of(manifest):
-            return self.given
-        runs = filter(None, map(self.run_from, own or lessons))
-        return next((run for run in runs if run.is_source_of(manifest)), None)
-
-    def run_from(self, lesson: Lesson) -> Holdings | None:
-        folder = self.folder(lesson)
-        return self._holdings(folder) if (folder / RUN_MANIFEST).is_file() else None
-
-    def live_run(self) -> Holdings:
-        if (run := self.run_of(live := self.live)) is None:
-            raise BicrclError(
-                f"{self.given.run}: is not the run of the live version, {live}; start "
-                "bicrcl-review with --run set to the run that it was exported from"
-            )
-        return run
-
-    def version_of(self, lesson: Lesson, sibling: Version) -> Version | None:
+    def version_of(self, lesson: Lesson) -> Version | None:
         """None once it has been deleted."""
-        version = sibling.sibling(lesson.version or 0)
-        found = version.sound_manifest if version.manifest_path.exists() else None
+        version = self.live.sibling(lesson.version or 0)
+        found = version.sound_manifest
         return version if found and found.digest == lesson.checksum else None
 
-    def withdrawn_in(self, run: Holdings) -> list[Case]:
-        cases = self.store.cases.values()
-        return [case for case in cases if case.is_withdrawn and run.label(case.sample())]
+    def run_from(self, lesson: Lesson) -> StoredRun | None:
+        return self.space.run_of(version) if (version := self.version_of(lesson)) else None
+
+    def withdrawn_in(self, run: Holdings | None) -> list[Case]:
+        """A run that is not at hand may hold any of them."""
+        cases = (case for case in self.store.cases.values() if case.is_withdrawn)
+        return [case for case in cases if run is None or run.label(case.sample())]
 
     def standing(self, lesson: Lesson) -> str:
         """What has become of a lesson that ended: live, old, ready, failed, stopped or outdated."""
         if lesson.state in ("working", "stopped"):
             return "stopped"
-        live, run = self.live, self.run_from(lesson)
-        if (version := self.version_of(lesson, live)) is None or run is None:
+        live, version = self.live, self.version_of(lesson)
+        if version is None or (run := self.held_by(version)) is None:
             return "outdated"
         if (state := releases.states(self.bundle)[version.number]) != "staged":
             return state
@@ -90,7 +65,7 @@ class Versions:
             return "failed"
         if lesson.base != live.number or self.withdrawn_in(run):
             return "outdated"
-        base = self.run_of(live)
+        base = self.held_by(live)
         for case in self.store.cases.values():
             learnt = run.label(case.sample())
             if (
@@ -113,7 +88,6 @@ class Versions:
             self.tidy()
 
     def rollback_on_offer(self) -> Rollback | None:
-        """Of the refusals, the page overrides only that of a lost class, which the user accepts."""
         live, history = self.live, read_index(self.bundle).history
         if not history:
             return None
@@ -121,10 +95,9 @@ class Versions:
         if target.sound_manifest is None:
             return Rollback(live.number, target.number, [], "it is damaged")
         rules, obstacle = {refusal.rule for refusal in refusals_of(target)}, None
-        # A version with no known run came before the given one, and may hold what that holds.
-        if self.withdrawn_in(self.run_of(target) or self.given):
-            obstacle = "it holds images that have been withdrawn"
-        elif "forgotten" in rules:
+        if self.withdrawn_in(run := self.held_by(target)):
+            obstacle = f"it {'holds' if run else 'may hold'} images that have been withdrawn"
+        elif "withdrawn" in rules:
             obstacle = "it holds images that have since been removed, or labels since corrected"
         elif "gate" in rules:
             obstacle = "it failed the check on the reference images"
@@ -139,7 +112,7 @@ class Versions:
                 raise Conflict(f"Version {target} cannot go live again, because {offer.obstacle}.")
             if offer.lost and not lose_classes:
                 raise Conflict(f"Confirm that the model will lose {', '.join(offer.lost)}.")
-            releases.rollback(self.bundle, force=bool(offer.lost))
+            releases.rollback(self.bundle)
             self.store.note_switch(target, "rollback")
             self.tidy()
 
@@ -153,61 +126,44 @@ class Versions:
             self.busy.release()
 
     def tidy(self) -> None:
-        """Delete the page's own versions and runs that must not or cannot go live any more.
+        """Delete the page's own versions that must not or cannot go live any more, and their runs.
 
         The caller holds `busy`. What cannot be deleted now is deleted by a later call.
         """
-        lessons, live, states = self.store.lessons(), self.live, releases.states(self.bundle)
-        live_run = self.run_of(live)
-        forgotten = live_run is not None and not self.withdrawn_in(live_run)
-        for lesson in lessons:
-            run, version = self.run_from(lesson), self.version_of(lesson, live)
-            if run is None or (live_run and run.run == live_run.run):
-                continue
-            withdrawn, stopped = bool(self.withdrawn_in(run)), lesson.state == "stopped"
-            if version and states[version.number] == "staged":
-                going = withdrawn or stopped or lesson is not lessons[-1]
-            else:
-                going = (withdrawn and forgotten) or (stopped and not version)
-            try:
-                if going and version:
-                    releases.discard(self.bundle, [version.number])
-                if going and not self._is_needed(run):
-                    shutil.rmtree(run.run)
-            except (BicrclError, OSError) as error:
-                log.warning("%s is not deleted yet: %s", version or run.run, error)
+        try:
+            with self.space.claimed():
+                if going := [*self._unwanted()]:
+                    releases.discard(self.bundle, going)
+        except (BicrclError, OSError) as error:
+            log.warning("unwanted versions are not deleted yet: %s", error)
 
-    def _is_needed(self, run: Holdings) -> bool:
-        """It may be the given run, or a command may have exported it again."""
-        sources = filter(None, [self.given, *map(self.run_of, self.live.siblings())])
-        return run.run.resolve() in {source.run.resolve() for source in sources}
+    def _unwanted(self) -> Iterator[int]:
+        lessons, states = self.store.lessons(), releases.states(self.bundle)
+        forgotten = not self.withdrawn_in(self.held_by(self.live))
+        for lesson in lessons:
+            if (version := self.version_of(lesson)) and (run := self.held_by(version)):
+                withdrawn, staged = self.withdrawn_in(run), states[version.number] == "staged"
+                outdated = lesson.state == "stopped" or lesson is not lessons[-1]
+                if (withdrawn or outdated) if staged else (withdrawn and forgotten):
+                    yield version.number
 
     def leftovers(self) -> list[str]:
         """What may still hold withdrawn images, once the live version does not."""
-        run = self.run_of(live := self.live)
-        if run is None or self.withdrawn_in(run):
+        if self.withdrawn_in(self.held_by(live := self.live)):
             return []
-        if not any(case.is_withdrawn for case in self.store.cases.values()):
-            return []
-        holding = [v for v in live.siblings() if self.withdrawn_in(self.run_of(v) or self.given)]
-        given = self.given.run.exists() and bool(self.withdrawn_in(self.given))
-        return [*map(str, holding), *[str(self.given.run)] * given]
+        holding = [str(v) for v in live.siblings() if self.withdrawn_in(self.held_by(v))]
+        given = stored_run(self.space.given)
+        return holding + [str(self.space.given)] * bool(given and self.withdrawn_in(given.holdings))
 
     def history(self) -> list[dict[str, Any]]:
         """Each version that the bundle has or the page made, the newest first."""
-        live, lessons = self.live, self.store.lessons()
         rows = {row["version"]: row for row in releases.list_versions(self.bundle)}
-        earlier = Counter[str]()
-        for number in version_numbers(self.bundle):
-            version = live.sibling(number)
-            if number in rows and (manifest := version.sound_manifest):
-                counts = Counter(image_counts(manifest.tasks))
-                made = datetime.fromtimestamp(version.manifest_path.stat().st_mtime, UTC)
-                rows[number] |= {"learnt": counts - earlier, "time": made.isoformat()}
-                rows[number] |= {"new_classes": [name for name in counts if name not in earlier]}
-                earlier = counts if rows[number]["state"] != "staged" else earlier
-        for lesson in lessons:
-            if lesson.version and (lesson.version not in rows or self.version_of(lesson, live)):
+        for number, row in rows.items():
+            if manifest := self.live.sibling(number).sound_manifest:
+                counts = image_counts(manifest.tasks)
+                row["new_classes"] = [x for x, n in row["learnt"].items() if n == counts.get(x)]
+        for lesson in self.store.lessons():
+            if lesson.version and (lesson.version not in rows or self.version_of(lesson)):
                 row = rows.setdefault(lesson.version, {"version": lesson.version, "state": "gone"})
                 row |= {"lesson": lesson, "learnt": lesson.learnt, "time": lesson.started}
                 row |= {"new_classes": lesson.new_classes}

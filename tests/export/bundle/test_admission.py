@@ -22,12 +22,13 @@ def images(data, label, rows):
     return [(path, label) for path in sorted((data / "train" / label).iterdir())[rows]]
 
 
-def assert_only_force_makes_it_live(bundle, arguments, cause):
+def assert_only_force_makes_it_live(bundle, arguments, cause, flag="--force"):
     before = Version.find(bundle).number
-    message = command(*arguments, status=1).stderr
-    assert cause in message and "next: " in message and "--force" in message
+    other = {"--force": "--restore-withdrawn", "--restore-withdrawn": "--force"}[flag]
+    message = command(*arguments, other, status=1).stderr
+    assert cause in message and "next: " in message and f"{flag} overrides" in message
     assert Version.find(bundle).number == before
-    command(*arguments, "--force")
+    command(*arguments, flag)
     rows = json_lines(command("bicrcl-release", bundle, "list", "--json"))[0]
     (now,) = [row for row in rows if row["state"] == "live"]
     assert now["version"] != before and cause in now["forced"][-1]["refusals"][0]
@@ -69,20 +70,51 @@ def test_a_run_on_other_diseases_does_not_replace_the_live_one(train, live, tmp_
     train(write_classes(tmp_path / "data", ["gnu", "hen"], 6), other, preset="paper", epochs=0)
     update = ["bicrcl-export", other, "--out", live, "--update"]
     assert_only_force_makes_it_live(live, update, "does not know ant, bee")
-    assert_only_force_makes_it_live(live, ["bicrcl-release", live, "rollback"], "not know")
+    command("bicrcl-release", live, "rollback")
     assert_only_force_makes_it_live(live, ["bicrcl-release", live, "promote", 2], "not know ant")
 
 
 def test_forgotten_images_do_not_come_back(run, live, data):
     export(bicrcl.load(run).forget(images(data, "ant", slice(2))), live, update=True)
-    cause = "still holds 2 images"
-    assert_only_force_makes_it_live(live, ["bicrcl-release", live, "rollback"], cause)
+    cause = "still holds 2 images", "--restore-withdrawn"
+    assert_only_force_makes_it_live(live, ["bicrcl-release", live, "rollback"], *cause)
     for arguments in (
         ["bicrcl-release", live, "promote", 1],
         ["bicrcl-export", run, "--out", live, "--update"],
     ):
         releases.promote(f"{live}@2")
-        assert_only_force_makes_it_live(live, arguments, cause)
+        assert_only_force_makes_it_live(live, arguments, *cause)
+
+
+def test_a_withdrawal_outlasts_a_rollback_to_before_those_images(run, live, tmp_path):
+    holding = bicrcl.load(run).learn(new := write_classes(tmp_path / "new", ["ant"], 3, "more"))
+    export(holding, live, update=True)
+    export(bicrcl.load(run).learn(new).forget(new), live, update=True)
+    releases.promote(live, 1)
+    assert releases.prune(live, keep=5) == [2]
+    with pytest.raises(CheckFailed, match="still holds 3 images"):
+        export(holding, live, update=True, force=True)
+
+
+def test_a_stale_run_is_refused_unless_it_has_learnt_the_same_images(run, live, tmp_path):
+    first, second = (write_classes(tmp_path / x, ["ant"], 3, x) for x in ("first", "second"))
+    export(bicrcl.train(first, tmp_path / "run2", from_run=run), live, update=True)
+    stale = bicrcl.train(second, tmp_path / "stale", from_run=run)
+    for source in (tmp_path / "stale", bicrcl.load(run).learn(second)):  # by ledger, and by history
+        with pytest.raises(CheckFailed, match=r"lacks 3 images(?s:.*)run2, with --from"):
+            export(source, live, update=True)
+    stale.learn(first).save(tmp_path / "caught-up")
+    assert export(stale, live, update=True)["version"] == Version.find(live).number
+
+
+def test_labels_that_contradict_the_model_stop_an_update_with_no_gate(train, data, tmp_path):
+    train(data, run := tmp_path / "run", epochs=0)
+    export(run, live := tmp_path / "bundle", precision="fp32")
+    write_classes(tmp_path / "new" / "bee", ["cat"], 15, "mislabelled")
+    done = command("bicrcl-train", tmp_path / "new", "--from", run, "--out", tmp_path / "run2")
+    assert "check these labels" in done.stderr
+    update = ["bicrcl-export", tmp_path / "run2", "--out", live, "--update"]
+    assert_only_force_makes_it_live(live, update, "15 images labelled bee contradict the model")
 
 
 def test_forgetting_as_many_other_images_is_not_enough(run, data):

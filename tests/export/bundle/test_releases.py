@@ -38,11 +38,12 @@ def test_stage_evaluate_promote_roll_back_and_prune(staged, data):
     assert "no staged version" in release(staged, "promote", status=2).stderr
     assert releases.prune(staged, keep=1) == []
 
-    assert "does not know gnu" in release(staged, "rollback", status=1).stderr
-    assert "does not know gnu" in release(staged, "rollback", "--force").stderr
+    assert "will no longer know gnu" in release(staged, "rollback").stderr
     assert "_v2" not in (staged / "triton" / "bicrcl" / "config.pbtxt").read_text()
     assert "no earlier" in release(staged, "rollback", status=2).stderr
-    assert release(staged, "list").stdout.splitlines()[2].split()[:4] == ["2", "old", "7", "int8"]
+    listed = release(staged, "list").stdout
+    assert re.search(r"\n2 +old +2\d{3}-\d\d-\d\d \d\d:\d\d +7 +int8", listed)
+    assert "2: from a run that is not on record; learnt 84 images: " in listed
 
     assert release(staged, "prune").stdout == "Removed versions: 2\n"
     assert not [path for path in staged.rglob("*") if "v2" in path.name or path.stem == "2"]
@@ -52,7 +53,7 @@ def test_stage_evaluate_promote_roll_back_and_prune(staged, data):
 
 def test_an_update_inherits_options_and_never_reuses_a_number(staged, run):
     releases.promote(f"{staged}@2")
-    releases.rollback(staged, force=True)
+    releases.rollback(staged)
     releases.prune(staged, 0)
     made = export(run, staged, update=True, learners="conservative")
     assert (made["version"], made["precision"], made["learners"]) == (3, "fp32", "conservative")

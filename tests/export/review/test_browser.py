@@ -10,8 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import bicrcl
 import bicrcl_export
-from bicrcl_export import export
-from bicrcl_export.review import teacher
+from bicrcl_export import exporting
 from bicrcl_export.review.server import serving
 from dicoms import PATIENT, dicom
 from reviewing import KNOWN, NEW, all_read, arrive, copy_clinic, learnt, teach, until, waiting
@@ -211,7 +210,8 @@ def test_a_failed_version_cannot_go_live_and_one_that_passes_can(opened, clinic,
     desk.store.decide(waiting(desk, NEW), NEW)
     tab.page.goto(tab.link + "teach")
     with (gate := threading.Lock()):  # which holds the lesson before its export
-        monkeypatch.setattr(teacher, "export", lambda *a, **k: gate.acquire() and export(*a, **k))
+        export = exporting.export_model
+        monkeypatch.setattr(exporting, "export_model", lambda *a: gate.acquire() and export(*a))
         tab.click("Teach the model")
         tab.sees("Teaching a new version")
         tab.click("go on reviewing")
@@ -251,7 +251,7 @@ def test_a_clinician_rolls_back_corrects_a_label_and_withdraws_a_patient(opened,
     page.get_by_label(f"no longer know {NEW}").check()
     tab.click("Make version 1 live")
     assert learnt(clinic) == OLD
-    assert bicrcl_export.list_versions(clinic.bundle)[0]["forced"]
+    assert not bicrcl_export.list_versions(clinic.bundle)[0]["forced"]
 
     go_live(tab, 3)
     tab.click("History")
@@ -271,7 +271,7 @@ def test_a_clinician_rolls_back_corrects_a_label_and_withdraws_a_patient(opened,
     go_live(tab, 4)
     assert learnt(clinic) == OLD | {"cat": 13, NEW: 11}
     assert [row["version"] for row in bicrcl_export.list_versions(clinic.bundle)] == [1, 4]
-    assert [run.name for run in (clinic.work / "runs").iterdir()] == ["3"]
+    assert [*(clinic.work / "runs").iterdir()] == [desk.versions.space.live_run().folder]
     tab.click("History")
     tab.sees("It forgot 1 withdrawn image")
     expect(page.locator("#version-3")).to_contain_text("Deleted")

@@ -151,7 +151,7 @@ def test_a_wrong_call_is_refused_with_its_cause(clinic, run, monkeypatch):
 
     folder = clinic.work.parent
     assert "not a bundle" in refusal(bundle="run")
-    assert "follows the live version" in refusal(bundle="bundle@1")
+    assert "goes on from the live version" in refusal(bundle="bundle@1")
     assert "nowhere: no such file" in refusal(incoming="nowhere")
     assert "not a run" in refusal(run="bundle")
     assert "is not the run of the live version" in refusal(run=run)

@@ -2,6 +2,7 @@
 
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -9,10 +10,10 @@ import pytest
 import bicrcl
 import bicrcl_export
 from bicrcl.errors import BicrclError
-from bicrcl_export.review import teacher
 from bicrcl_export.review.desk import open_desk
 from bicrcl_export.review.pages import create_app
 from bicrcl_export.review.store import Conflict
+from bicrcl_export.updating import update
 from reviewing import KNOWN, NEW, all_read, arrive, copy_clinic, learnt, teach, until, waiting
 from support import contents, write_classes
 
@@ -70,7 +71,7 @@ def test_a_version_cannot_go_live_once_what_it_learnt_has_changed(desk, clinic):
     assert desk.versions.standing(lesson) == "ready"
 
     desk.withdraw(cases[0], None)
-    assert numbers(clinic) == [1] and not desk.versions.folder(lesson).exists()
+    assert numbers(clinic) == [1] and not any((clinic.work / "runs").iterdir())
     with pytest.raises(Conflict, match="cannot go live"):
         desk.versions.promote(lesson)
     assert teach(desk).version == 3  # a number is never used twice
@@ -78,13 +79,13 @@ def test_a_version_cannot_go_live_once_what_it_learnt_has_changed(desk, clinic):
 
 def test_a_run_that_a_command_has_exported_again_is_not_deleted(desk, clinic):
     desk.store.decide(waiting(desk, NEW), NEW)
-    run = desk.versions.folder(teach(desk))
+    run = desk.versions.run_from(teach(desk)).folder
     bicrcl_export.export(run, clinic.bundle, update=True, stage=True)
     desk.store.decide(waiting(desk, "_ant_")[:2], "ant")
     teach(desk)
     assert numbers(clinic) == [1, 3, 4]
     bicrcl_export.promote(clinic.bundle, 3)
-    assert desk.teacher.plan(desk.versions.live_run()).counts == {"ant": 2}
+    assert desk.teacher.plan(desk.teacher.live_run()).counts == {"ant": 2}
     assert desk.versions.standing(desk.store.lessons()[-1]) == "outdated"
 
 
@@ -129,18 +130,14 @@ def test_a_label_stays_with_the_pixels_and_not_with_the_name(desk, clinic):
     shutil.move(arrive(clinic.work.parent, "dog", 50), replaced.path)
     assert create_app(desk).test_client().get(f"/cases/{replaced.id}/whole.png").status_code == 404
     until(lambda: waiting(desk, NEW) and desk.inbox.is_unchanged(moved.id))
-    plan = desk.teacher.plan(desk.versions.live_run())
+    plan = desk.teacher.plan(desk.teacher.live_run())
     assert plan.counts == {NEW: 11} and [case.id for case in plan.missing] == [replaced.id]
     assert "moved.png" in desk.table()[0] and replaced.path not in desk.table()[0]
 
 
 def test_a_lesson_that_breaks_says_why_and_leaves_nothing(desk, clinic, monkeypatch):
-    def export_then_fail(*arguments, **options):
-        bicrcl_export.export(*arguments, **options)
-        raise BicrclError("the disk is full")
-
     desk.store.decide(waiting(desk, NEW), NEW)
-    monkeypatch.setattr(teacher, "export", export_then_fail)
+    monkeypatch.setattr(update, "Bundle", Mock(side_effect=BicrclError("the disk is full")))
     desk.teacher.start([])
     with pytest.raises(Conflict, match="being taught"):
         desk.teacher.start([])
@@ -165,12 +162,33 @@ def test_the_page_does_not_teach_back_what_commands_have_corrected(clinic, tmp_p
         all_read(desk).store.decide(cases := waiting(desk, NEW), NEW)
         desk.versions.promote(lesson := teach(desk))
         changes = {"forget": ([cases[0].path], [NEW]), "rename": {NEW: "egret"}, "device": "cpu"}
-        bicrcl.train(None, tmp_path / "run3", from_run=desk.versions.folder(lesson), **changes)
+        bicrcl.train(
+            None, tmp_path / "run3", from_run=desk.versions.run_from(lesson).folder, **changes
+        )
         bicrcl_export.export(tmp_path / "run3", clinic.bundle, update=True)
+        (tmp_path / "run3").rename(tmp_path / "moved")
         until(lambda: "egret" in desk.inbox.view.model.classes)
         assert "is not the run of the live version" in text(desk, "/teach")
         assert "The likeliest classes" in until(lambda: desk.inbox.next() and text(desk, "/"))
-    with open_desk(replace(clinic, run=tmp_path / "run3")) as desk:
-        assert not all_read(desk).teacher.plan(desk.versions.live_run()).size
+    with open_desk(replace(clinic, run=tmp_path / "moved")) as desk:
+        assert not all_read(desk).teacher.plan(desk.teacher.live_run()).size
         assert [desk.store.cases[case.id].label for case in cases] == [None] + ["egret"] * 11
         assert desk.store.cases[cases[0].id].is_withdrawn
+
+
+def test_the_page_and_the_command_take_turns_on_one_work_folder(desk, clinic, tmp_path):
+    desk.store.decide(cases := waiting(desk, NEW), NEW)
+    desk.versions.promote(teach(desk))
+    options = {"run": clinic.run, "reference": clinic.reference, "work": clinic.work}
+    more = write_classes(tmp_path / "more", ["bee"], 3, "more")
+    forget = [cases[0].path], [NEW]
+    bicrcl_export.update(clinic.bundle, more, forget=forget, allow_missing=True, **options)
+    desk.store.decide(waiting(desk, "_ant_")[:2], "ant")
+    desk.versions.promote(teach(desk))
+    assert learnt(clinic) == OLD | {"ant": 14, "bee": 15, NEW: 11}
+
+
+def test_the_page_names_the_labels_that_contradict_the_model(desk):
+    desk.store.decide(waiting(desk, "_ant_"), "bee")
+    assert teach(desk).state == "failed"
+    assert "The model takes many of the images labelled" in text(desk, "/teach")

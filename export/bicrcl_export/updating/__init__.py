@@ -1,0 +1,1 @@
+"""From new labels to a live version, in one step."""

@@ -1,0 +1,167 @@
+"""One update: learn or forget, export, set the threshold, gate, and promote.
+
+The live version changes in the last step alone, by one rename. Whatever an update that is refused
+or killed has made by then is a staged version or a spare run, which a later one deletes.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from bicrcl.data.datasets import read_dataset
+from bicrcl.data.imageset import ImageSet, known_images
+from bicrcl.data.options import Data, at_scale
+from bicrcl.data.receipts import images_to_forget
+from bicrcl.data.scanning import read_whole
+from bicrcl.errors import BicrclError, CheckFailed, listing, naming_missing_packages
+from bicrcl.evaluation.options import Request as Examination
+from bicrcl.evaluation.scoring import under_current_names
+from bicrcl.history.lineage import still_held
+from bicrcl.run.scenario import DataOptions, ScenarioBuilder
+from bicrcl.runtime.bundle import Bundle
+from bicrcl.runtime.manifest import Manifest
+from bicrcl.runtime.provenance import stored_run
+from bicrcl.utils.progress import log
+from bicrcl.utils.storage import keep_apart
+from bicrcl.utils.validation import PathLike, checked
+from bicrcl_export.api import settled
+from bicrcl_export.bundle import releases
+from bicrcl_export.options import Request
+from bicrcl_export.updating.options import UpdateOptions
+from bicrcl_export.updating.workspace import Workspace
+
+STEPS = ("Reading the images", "Learning", "Making a version", "Checking it")
+Result = dict[str, Any]
+
+
+class Refused(CheckFailed):
+    """The new version failed the gate, and is staged. `result` is what `update` would return."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+@naming_missing_packages()
+@checked
+def update(
+    bundle: PathLike,
+    data: Data = None,
+    *,
+    run: PathLike,
+    reference: Data,
+    work: PathLike,
+    progress: Callable[[str], object] | None = None,
+    **options: Any,
+) -> Result:
+    """Teach the live version `data`, and make the result live if it passes the gate on `reference`.
+
+    The options are those of `bicrcl-update`, and it returns what `--json` prints. A refusal raises
+    `BicrclError`, with that as its `result`. `progress` is told of each of `STEPS` as it begins.
+    """
+    asked = UpdateOptions(**options)
+    if data is None and asked.forget is None:
+        raise BicrclError("DATA is missing; give images to learn, or --forget")
+    if asked.force and asked.stage:
+        raise BicrclError("--force is for a version that goes live, so leave out --stage")
+    Examination(report=asked.report, **asked.gate()).check(compares=True)
+    if asked.receipts is not None:
+        keep_apart(f"--receipts {asked.receipts}", asked.receipts, [run, work, bundle])
+    space = Workspace(Path(bundle), Path(run), Path(work), data, reference, asked.forget)
+    with space.claimed():
+        result = _stage(space, data, reference, asked, progress or log.info)
+        if gate := result["gate"]:
+            space.discard_staged(lambda version: version.number != result["version"])
+            if not (gate["against"]["passed"] or asked.force):
+                raise Refused(_refusal(space, result), result)
+        if asked.stage:
+            return result
+        if gate:
+            releases.promote(space.bundle, result["version"], gated=True, force=asked.force)
+        # Even with nothing new, since an update may have been killed just as it went live.
+        releases.prune(space.bundle, asked.keep)
+    if (given := stored_run(space.given)) and (
+        held := still_held(space.live.manifest.tasks, given.tasks)
+    ):
+        log.warning("%s still holds %d forgotten images, so delete it", space.given, held)
+    return result | {"live": True}
+
+
+def _stage(
+    space: Workspace,
+    data: Data,
+    reference: Data,
+    asked: UpdateOptions,
+    progress: Callable[[str], object],
+) -> Result:
+    live, run = space.live, space.live_run()
+    reading = at_scale(asked.reading(), live.manifest.tile_microns)
+    export = _export_request(live.manifest, reference, asked)
+    export, stored = settled(export, space.bundle)
+    progress(STEPS[0])
+    images = _reference_images(reference, export.group_by, reading, live.manifest)
+    forgetting = None if asked.forget is None else images_to_forget(asked.forget, reading)
+
+    from bicrcl.run.model import Model  # a wrong call is refused before PyTorch is imported
+    from bicrcl_export.exporting import export_model
+
+    model = Model.open(run.folder, asked.device, backbone=asked.backbone)
+    about = {name: getattr(asked, name) for name in ("receipts", "group_by", "skip_unreadable")}
+    lesson = DataOptions(**reading, **about, holdout=0)
+    builder = None if data is None else ScenarioBuilder(data, lesson, model.config.seed)
+    progress(STEPS[1])
+    if forgetting is not None:
+        model.take_out(read_whole(forgetting))
+    if builder:
+        model.learn_from(builder, set(images.keys))
+    result: Result = {"version": live.number, "live": True, "before": live.number, "gate": None}
+    if model.run.folder:  # it is still the stored run
+        return result | {"run": str(run.folder), "learnt": {}, "forgot": 0}
+    model.save(folder := space.new_run())
+    progress(STEPS[2])
+    made = export_model(
+        model, space.bundle, export.model_copy(update={"check": images}), stored, True
+    )
+    del model
+    progress(STEPS[3])
+    new, old = (Bundle(v, asked.device) for v in (live.sibling(made["version"]), live))
+    gate = new.evaluate(images, old, group_by=export.group_by, report=asked.report, **asked.gate())
+    result |= {key: made[key] for key in ("version", "screening", "threshold_basis")}
+    result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
+    return result | {"live": False, "run": str(folder), "gate": gate}
+
+
+def _export_request(live: Manifest, reference: Data, asked: UpdateOptions) -> Request:
+    """A threshold that was given as a number has no sensitivity to be set for, and so it stays."""
+    about: dict[str, Any] = {"positive": asked.positive, "sensitivity": asked.sensitivity}
+    if (old := live.screening) and not live.threshold_basis:
+        about["aggregate"] = old.aggregate
+        if asked.sensitivity is None:
+            log.info("Keeping the threshold %g; --sensitivity sets one anew", old.threshold)
+            about["threshold"] = old.threshold
+        about["group_by"] = asked.group_by if old.aggregate else None
+    return Request(update=True, stage=True, check=reference, **about)
+
+
+def _reference_images(
+    reference: Data, group_by: str | None, reading: dict[str, Any], live: Manifest
+) -> ImageSet:
+    dataset = read_dataset(
+        reference, group_by=group_by, argument="reference", for_scoring=True, **reading
+    )
+    images = under_current_names(dataset.part("test"), live)
+    if not images.of(live.classes):
+        known_images(images, live.classes, dataset.path)  # which says what is wrong
+    return read_whole(images)
+
+
+def _refusal(space: Workspace, result: Result) -> str:
+    found, number = result["gate"]["against"], result["version"]
+    advice = [line.replace(" RUN ", f" {result['run']} ") for line in found["advice"]]
+    if result["forgot"]:
+        advice.append("the images to forget are still in the live version; --forget alone may pass")
+    advice.append(f"`bicrcl-release {space.bundle} promote {number} --force` makes it live anyway")
+    return (
+        f"version {number} is refused, and version {result['before']} stays live:"
+        f"{listing(found['problems'])}\nnext:{listing(advice)}"
+    )

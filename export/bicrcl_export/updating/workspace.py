@@ -1,0 +1,130 @@
+"""The `--work` folder: the runs that updates made, of which it keeps those that a version needs."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+
+import filelock
+
+from bicrcl.errors import BicrclError
+from bicrcl.history.holdings import StoredRun
+from bicrcl.runtime.provenance import run_of, stored_run
+from bicrcl.runtime.verdicts import own_verdict
+from bicrcl.runtime.versions import Version, live_version
+from bicrcl.utils.progress import log
+from bicrcl.utils.storage import keep_apart, numbered_paths, write_output_file
+from bicrcl_export.bundle import releases
+from bicrcl_export.bundle.locking import recover_if_possible
+
+DATABASE = "review.sqlite"  # the review page's
+OWNER = ".bundle"  # it holds the path to the bundle whose runs are here
+OUR_RUNS = re.compile(r"[0-9][0-9-]*")
+OUR_DRAFTS = ".*.partial"
+
+
+class Workspace:
+    def __init__(self, bundle: Path, run: Path, work: Path, *inputs: object) -> None:
+        """`run` is the user's, and is never changed. `work` must lie outside the `inputs`."""
+        self.bundle, self.given, self.folder, self.runs = bundle, run, work, work / "runs"
+        live_version(bundle)
+        keep_apart(f"--work {work}", work, [bundle, run, *inputs])
+        try:
+            self._adopt()
+        except OSError as error:
+            raise BicrclError(f"--work {work}: cannot be written: {error.strerror}") from error
+        recover_if_possible(bundle)
+
+    @property
+    def live(self) -> Version:
+        return Version.find(self.bundle)
+
+    def run_of(self, version: Version) -> StoredRun | None:
+        return run_of(version, [self.given, *self._own_runs()])
+
+    def live_run(self) -> StoredRun:
+        """The given run may have been deleted since the first update, but may not be a stranger."""
+        run, given = self.run_of(live := self.live), stored_run(self.given)
+        if given is None and (self.given.exists() or not (run and self._own_runs())):
+            StoredRun(self.given)  # which says what is wrong with it
+        if run is None or (given and given.tasks[0].id != run.tasks[0].id):
+            raise BicrclError(
+                f"{self.given}: is not the run of the live version, {live}, nor does it lead to "
+                "that; set --run to the run that it was exported from"
+            )
+        return run
+
+    def new_run(self) -> Path:
+        """Named for the day."""
+        day = datetime.now(UTC).date().isoformat()
+        return next(path for path in numbered_paths(self.runs, day, "") if not path.exists())
+
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Be the only one to change its runs. What is half done or spare goes before and after."""
+        try:
+            lock = filelock.FileLock(self.folder / ".update-lock", timeout=0).acquire()
+        except filelock.Timeout as error:
+            raise BicrclError(
+                f"{self.folder}: another update is using it; wait for that"
+            ) from error
+        with lock:
+            self._tidy()
+            try:
+                yield
+            finally:
+                self._tidy()
+
+    def discard_staged(self, chosen: Callable[[Version], bool]) -> None:
+        """Of the versions that updates made in this folder, and that never went live."""
+        numbers, states = [], releases.states(self.bundle)
+        for version in self.live.siblings():
+            made = version.sound_manifest and version.sound_manifest.provenance
+            if states[version.number] == "staged" and made and made.by_update and chosen(version):
+                ours = (self.bundle / str(made.run)).resolve().parent == self.runs.resolve()
+                numbers += [version.number] * ours
+        if numbers:
+            releases.discard(self.bundle, numbers)
+
+    def _tidy(self) -> None:
+        try:
+            self.discard_staged(lambda version: own_verdict(version) is None)
+            self._delete_spare_runs()
+        except (BicrclError, OSError) as error:
+            log.warning("%s: spare runs and versions are left for later: %s", self.folder, error)
+
+    def _own_runs(self) -> list[Path]:
+        return sorted(path for path in self.runs.glob("*") if OUR_RUNS.fullmatch(path.name))
+
+    def _delete_spare_runs(self) -> None:
+        needed = {version: self.run_of(version) for version in self.live.siblings()}
+        if (live := needed.get(self.live)) is None:  # then it cannot tell what else is needed
+            return
+        spared = {
+            path.resolve() for path in (self.given, *(r.folder for r in needed.values() if r))
+        }
+        for folder in self._own_runs():
+            run = stored_run(folder)
+            if run and run.tasks[0].id == live.tasks[0].id and folder.resolve() not in spared:
+                folder.rename(self.runs / f".{folder.name}.partial")  # so it goes in one step
+        for draft in self.runs.glob(OUR_DRAFTS):
+            shutil.rmtree(draft, ignore_errors=True)
+
+    def _adopt(self) -> None:
+        """One bundle's updates would delete another's runs, so a folder serves only one."""
+        work, bundle = self.folder, self.bundle.resolve()
+        if (work / OWNER).is_file():
+            owner = (work / os.fsdecode((work / OWNER).read_bytes())).resolve()
+            if owner == bundle:
+                return
+            if owner.exists():
+                raise BicrclError(
+                    f"--work {work}: holds the runs of {owner}; name a new folder for this bundle"
+                )
+        elif not (work / DATABASE).exists() and any(work.glob("[!.]*")):
+            raise BicrclError(f"--work {work}: holds other files; name a new or empty folder")
+        work.mkdir(0o700, parents=True, exist_ok=True)
+        write_output_file(work / OWNER, os.fsencode(os.path.relpath(bundle, work.resolve())))

@@ -1,0 +1,16 @@
+from support import CLASSES, QUICK, command, json_lines, write_classes
+
+
+def test_it_counts_refusals_of_each_kind(backbone, tmp_path):
+    settings = QUICK | {"backbone": str(backbone), "epochs": 0}
+    (config := tmp_path / "config.toml").write_text(
+        "".join(f"{key} = {value!r}\n" for key, value in settings.items())
+    )
+    data = write_classes(tmp_path / "data", CLASSES[:3], 60)
+    site = write_classes(tmp_path / "site", CLASSES[:2], 6, "site")
+    flags = ["--config", config, "--reference", 6, "--draws", 2, "--site", site, "--json"]
+    (found,) = json_lines(command("bicrcl-bench", "gate", data, *flags))
+    assert (found["learnt"], found["reference"]) == (81, 18)
+    refused = {name: counts["refused"] for name, counts in found["lessons"].items()}
+    assert len(refused) == 7 and refused == {name: 2 * ("honest" not in name) for name in refused}
+    assert "lower --reference" in command("bicrcl-bench", "gate", site, status=2).stderr

@@ -1,0 +1,86 @@
+"""`bicrcl-export --sensitivity`, and what an update keeps of a threshold."""
+
+import json
+import shutil
+
+import onnxruntime
+import pytest
+
+import bicrcl
+from bicrcl.errors import BicrclError
+from bicrcl_export import export
+from support import command
+
+
+def test_it_is_set_on_the_version_as_it_will_run(run, data, tmp_path):
+    flags = ["--positive", "ant,cat", "--sensitivity", 85, "--check", data, "--max-drop", 100]
+    flags += ["--precision", "int8", "--same-labels", 0]
+    done = command("bicrcl-export", run, "--out", out := tmp_path / "bundle", *flags)
+    assert "set for a sensitivity of 85, on 8 positive and 16 negative images" in done.stdout
+    bundle = bicrcl.load(out)
+    assert (
+        bundle.screening.threshold
+        == (bundle.evaluate(data, sensitivity=85)["screening"]["threshold"])
+    )
+    reached, basis = bundle.evaluate(data)["screening"], bundle.manifest.threshold_basis
+    assert (reached["sensitivity"], reached["specificity"]) == (
+        basis.sensitivity,
+        basis.specificity,
+    )
+    assert basis.sensitivity >= 85
+    assert "set for a sensitivity of 85%" in (out / "MODEL_CARD.md").read_text()
+    (settings,) = out.glob("triton/*labels*/1/settings.json")
+    assert json.loads(settings.read_text())["screening"]["threshold"] == reached["threshold"]
+
+
+def test_a_single_file_gets_it_too(run, data, tmp_path):
+    options = {"positive": "ant", "sensitivity": 75, "check": data, "precision": "fp32"}
+    made = export(run, out := tmp_path / "model.onnx", single=True, **options)
+    stated = onnxruntime.InferenceSession(out).get_modelmeta().custom_metadata_map
+    assert float(stated["threshold"]) == made["screening"]["threshold"] > 0
+
+
+def test_a_threshold_for_groups_stays_one(run, bundle, data, tmp_path):
+    live = shutil.copytree(bundle, tmp_path / "bundle")
+    table = tmp_path / "cases.csv"
+    files = sorted((data / "test").rglob("*.png"))
+    rows = [f"{file},{file.parent.name},p{number // 2}" for number, file in enumerate(files)]
+    table.write_text("\n".join(["image,label,patient", *rows]))
+    options = {"positive": "ant,cat", "sensitivity": 75, "group_by": "patient"}
+    first = export(run, live, update=True, check=table, **options)
+    assert (first["screening"]["aggregate"], first["threshold_basis"]["positives"]) == ("mean", 4)
+    with pytest.raises(BicrclError, match=r"by their mean\. Pass --aggregate mean"):
+        export(run, live, update=True, positive="ant,cat", threshold=0.4)
+    with pytest.raises(BicrclError, match="Pass --check DATA to set it"):
+        export(run, live, update=True)
+    again = export(run, live, update=True, check=table)
+    assert [again[key] for key in ("screening", "threshold_basis")] == [
+        first[key] for key in ("screening", "threshold_basis")
+    ]
+
+
+def test_no_learnt_image_checks_a_bundle_or_sets_its_threshold(run, data, tmp_path):
+    with pytest.raises(BicrclError, match="has learnt them all"):
+        export(run, tmp_path / "bundle", check=data / "train")
+    mixed = shutil.copytree(data / "test", tmp_path / "mixed")
+    shutil.copytree(data / "train", mixed, dirs_exist_ok=True)
+    for number, images in enumerate((data, mixed)):
+        made = export(run, tmp_path / str(number), check=images, precision="fp32")
+        assert made["check"]["data"]["images"] == 24
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"positive": "ant", "sensitivity": 95}, "needs --check"),
+        ({"sensitivity": 95, "check": "data"}, "--positive goes together"),
+        ({"positive": "ant", "sensitivity": 0.95, "check": "data"}, "percentage"),
+        ({"positive": "ant", "sensitivity": 95, "threshold": 0.5}, "leave out --threshold"),
+        ({"positive": "ant", "sensitivity": 95, "check": "data", "aggregate": "mean"}, "group-by"),
+        ({"group_by": "patient"}, "need --threshold or --sensitivity"),
+        ({"target": "tensorrt", "precision": "int8"}, "needs --check DATA"),
+    ],
+)
+def test_wrong_calls_are_refused(options, message, run, tmp_path):
+    with pytest.raises(BicrclError, match=message):
+        export(run, tmp_path / "bundle", **options)
