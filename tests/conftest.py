@@ -35,7 +35,7 @@ def pytest_collection_modifyitems(items):
     """The slow files first, so that the workers finish together."""
     slow = [
         "tests/test_package",
-        "tests/export/serve",
+        "tests/export/service/serve",
         "tests/bench",
         "tests/export",
         "tests/run",

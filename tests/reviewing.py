@@ -8,7 +8,7 @@ from PIL import Image
 
 import bicrcl
 import bicrcl_export
-from bicrcl_export.review.settings import Settings
+from bicrcl_export.service.review.settings import Settings
 from support import picture, write_classes
 
 KNOWN, NEW = ["ant", "bee", "cat"], "heron"

@@ -18,8 +18,8 @@ from tritonclient.utils import InferenceServerException
 
 from bicrcl.errors import BicrclError
 from bicrcl.runtime.client import Client
-from bicrcl_export.serve.install import ensure_triton, installed_triton
-from bicrcl_export.serve.server import allow_many_connections
+from bicrcl_export.service.serve.install import ensure_triton, installed_triton
+from bicrcl_export.service.serve.server import allow_many_connections
 from support import executable, free_ports, some_pixels
 
 TRITON = Path(home) if (home := os.environ.get("BICRCL_TEST_TRITON")) else None
@@ -74,7 +74,7 @@ def relay_before(behind, files=4096, limit=3_000_000, **constants):
     script = f"""
 import resource, sys, uvloop
 resource.setrlimit(resource.RLIMIT_NOFILE, ({files}, {files}))
-from bicrcl_export.serve import relay, uploads
+from bicrcl_export.service.serve import relay, uploads
 for module in (relay, uploads):
     vars(module).update({ {"WAIT_SECONDS": 60} | constants })
 uvloop.run(relay.run({limit}, *map(int, sys.argv[1:])))

@@ -36,20 +36,22 @@ MAY_IMPORT = {
         "options": "",
         "graphs": "",
         "bundle": "",
-        "serve": "bundle",
         "verify": "bundle",
         "int8_plan": "",
         "selection": "int8_plan options graphs bundle verify",
         "threshold": "options bundle",
         "exporting": "options graphs bundle selection threshold verify",
-        "updating": "api exporting options bundle",
-        "review": "api options bundle updating",
+        "service": "api exporting options bundle",
     },
     "bicrcl_bench": {"accuracy": "", "speed": "", "demo": "", "__main__": "cli"},
 }
 NO_PYTORCH = ["utils", "images", "data", "metrics", "decisions", "history", "runtime", "evaluation"]
 NO_PYTORCH += ["slides", "maps", "archive"]
-NO_PYTORCH = [*(f"bicrcl.{p}" for p in NO_PYTORCH), "bicrcl_export.bundle", "bicrcl_export.serve"]
+NO_PYTORCH = [
+    *(f"bicrcl.{p}" for p in NO_PYTORCH),
+    "bicrcl_export.bundle",
+    "bicrcl_export.service.serve",
+]
 
 
 def imports(for_types=False):
@@ -112,7 +114,7 @@ def test_each_part_imports_only_what_it_may():
     ],
 )
 def test_parts_import_without_what_they_do_not_need(parts, absent):
-    modules = [name for name, _ in imports() if ".".join(name.split(".")[:2]) in parts]
+    modules = [name for name, _ in imports() if any(f"{name}.".startswith(f"{p}.") for p in parts)]
     script = f"import sys; sys.modules.update(dict.fromkeys({absent}))\n"
     subprocess.run([sys.executable, "-c", f"{script}import {', '.join(modules)}"], check=True)
 

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from bicrcl.data.checks.labels import check_meaning, part_among, without_unlabelled
 from bicrcl.data.checks.masks import without_masks
 from bicrcl.data.checks.repeats import without_repeats
 from bicrcl.data.folders import Finder, below_common_folder
 from bicrcl.data.frames import every_frame, only_pictures
 from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import ImageSet, as_parts, own_group
-from bicrcl.data.labels import check_meaning, part_among, without_unlabelled
 from bicrcl.data.options import Data, Reading, ReadingOptions
 from bicrcl.data.sources.layout import read_folder
 from bicrcl.data.sources.npz import read_npz

@@ -10,12 +10,12 @@ from typing import Annotated, Any
 import numpy as np
 
 from bicrcl.data.checks.class_folders import check_lone_class
+from bicrcl.data.checks.labels import check_meaning
 from bicrcl.data.checks.repeats import warn_of_copies, without_clashes
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.frames import without_blank_frames
 from bicrcl.data.holdout import by_patient, hold_out
 from bicrcl.data.imageset import ImageSet, known_images
-from bicrcl.data.labels import check_meaning
 from bicrcl.data.options import Data, ReadingOptions
 from bicrcl.data.scanning import scan_images
 from bicrcl.errors import BicrclError, suggestion

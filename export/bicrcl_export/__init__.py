@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from bicrcl_export.api import export
     from bicrcl_export.bundle.releases import build, list_versions, mend, promote, prune, rollback
-    from bicrcl_export.updating.update import update
+    from bicrcl_export.service.updating.update import update
 
 __all__ = ["build", "export", "list_versions", "mend", "promote", "prune", "rollback", "update"]
 
@@ -16,6 +16,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from bicrcl_export import api
     from bicrcl_export.bundle import releases
-    from bicrcl_export.updating import update
+    from bicrcl_export.service.updating import update
 
     return getattr({"export": api, "update": update}.get(name, releases), name)

@@ -18,10 +18,10 @@ from archives import rows_of
 from bicrcl import BicrclError
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.grouping import Grouping
-from bicrcl_export.review.desk import DATABASE
-from bicrcl_export.review.inbox import Inbox
-from bicrcl_export.review.settings import Settings
-from bicrcl_export.review.store import Store
+from bicrcl_export.service.review.desk import DATABASE
+from bicrcl_export.service.review.inbox import Inbox
+from bicrcl_export.service.review.settings import Settings
+from bicrcl_export.service.review.store import Store
 from reviewing import until
 from support import command, json_lines, picture
 

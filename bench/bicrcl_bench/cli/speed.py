@@ -171,7 +171,7 @@ def serve(
     from bicrcl_bench.speed.load import sweep
     from bicrcl_bench.speed.samples import bench_folder, sample_files
     from bicrcl_bench.speed.traffic import OUTCOMES
-    from bicrcl_export.serve.server import Address, allow_many_connections, serving
+    from bicrcl_export.service.serve.server import Address, allow_many_connections, serving
 
     clients = common.split_numbers(concurrency, "--concurrency") or []
     if max(clients) > MAX_CLIENTS:
@@ -234,7 +234,7 @@ def serve_memory(
     from bicrcl.images import read_file
     from bicrcl_bench.speed.memory import measure_memory
     from bicrcl_bench.speed.samples import sample_files
-    from bicrcl_export.serve.server import Address, serving
+    from bicrcl_export.service.serve.server import Address, serving
 
     with serving(bundle, Address.free(), triton) as server:
         found = measure_memory(server, read_file(sample_files(None, 1)[0]))

@@ -32,8 +32,8 @@ from bicrcl_bench.speed.workers import Worker, cause_of
 from bicrcl_export import export
 from bicrcl_export.bundle.builder import find_builder
 from bicrcl_export.bundle.probes import feature_error
-from bicrcl_export.serve.install import find_triton
-from bicrcl_export.serve.proof import Proof, answer_of
+from bicrcl_export.service.serve.install import find_triton
+from bicrcl_export.service.serve.proof import Proof, answer_of
 
 READY_SECONDS = 360  # for all paths to start, which leaves the timing its share of 8 minutes
 LATE_SECONDS = 20  # for each path that a slow one has kept waiting beyond that
@@ -165,7 +165,7 @@ class GpuCheck:
         precision, proof = BUNDLES[bundle.name]["precision"], None
         opener: Callable[[], Predictor] = partial(open_bundle, str(bundle), self.device)
         if name == TRITON:
-            from bicrcl_export.serve.server import Address, serving
+            from bicrcl_export.service.serve.server import Address, serving
 
             # It starts only if it passes the proof.
             server = self.stack.enter_context(serving(bundle, Address.free(), self.triton))

@@ -8,8 +8,8 @@ from typing import Any
 from bicrcl.runtime.client import Client
 from bicrcl_bench.speed.load import processes_of
 from bicrcl_bench.speed.traffic import Failure, prepared, sender
-from bicrcl_export.serve.server import RELAYED, Server
-from bicrcl_export.serve.uploads import MB
+from bicrcl_export.service.serve.server import RELAYED, Server
+from bicrcl_export.service.serve.uploads import MB
 
 # The number of requests, the megabytes of each, and those after which each stalls.
 TRIALS = {"a body of 1 GB": (1, 1000, 2000), "20 uploads that stall at 50 MB": (20, 51, 50)}

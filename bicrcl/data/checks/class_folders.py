@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
+from bicrcl.data.checks.labels import CONTAINERS, PART_NAMES, meaning_no_label
 from bicrcl.data.checks.masks import FILLER, MASK
 from bicrcl.data.folders import are_copies, below_common_folder
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.labels import CONTAINERS, PART_NAMES, meaning_no_label
 from bicrcl.data.options import Reading
 from bicrcl.errors import BicrclError
 from bicrcl.utils.names import composed, words

@@ -8,7 +8,13 @@ from functools import cache
 from pathlib import Path
 
 from bicrcl.data.checks.class_folders import INSIST, Tree, check_level, without_copies
-from bicrcl.data.columns import part_of
+from bicrcl.data.checks.labels import (
+    PART_NAMES,
+    is_container,
+    meaning_no_label,
+    part_among,
+    parts_named,
+)
 from bicrcl.data.folders import (
     entries,
     files_under,
@@ -18,14 +24,8 @@ from bicrcl.data.folders import (
 )
 from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import Entry
-from bicrcl.data.labels import (
-    PART_NAMES,
-    is_container,
-    meaning_no_label,
-    part_among,
-    parts_named,
-)
 from bicrcl.data.options import Reading
+from bicrcl.data.sources.columns import part_of
 from bicrcl.data.sources.tables import read_table
 from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from bicrcl.data.columns import HELD, Table
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample, Stack, as_sample
+from bicrcl.data.sources.columns import HELD, Table
 from bicrcl.data.sources.sheets import as_text
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError

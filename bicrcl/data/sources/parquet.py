@@ -7,10 +7,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from bicrcl.data.columns import HELD, LABEL_NAMES, RARER_LABEL_NAMES, Table, plain
+from bicrcl.data.checks.labels import NO_LABEL
 from bicrcl.data.folders import Finder
-from bicrcl.data.labels import NO_LABEL
 from bicrcl.data.options import Reading
+from bicrcl.data.sources.columns import HELD, LABEL_NAMES, RARER_LABEL_NAMES, Table, plain
 from bicrcl.data.sources.sheets import MAX_UNPACKED_BYTES as MAX_TEXT_BYTES
 from bicrcl.data.sources.sheets import as_text, check_cells
 from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratch

@@ -10,9 +10,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bicrcl.data.columns import IMAGE_NAMES, Row, Table, is_header, part_of, plain
-from bicrcl.data.labels import MISSING, NO_LABEL
+from bicrcl.data.checks.labels import MISSING, NO_LABEL
 from bicrcl.data.options import Reading
+from bicrcl.data.sources.columns import IMAGE_NAMES, Row, Table, is_header, part_of, plain
 from bicrcl.errors import BicrclError
 from bicrcl.images import SUFFIXES
 from bicrcl.utils.text import text_rows

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from bicrcl.data.checks.labels import PART_NAMES, part_among
 from bicrcl.data.folders import entries, files_under, holds_images, is_folder
 from bicrcl.data.imageset import Entry
-from bicrcl.data.labels import PART_NAMES, part_among
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import Region, Sample
 from bicrcl.data.sources.layout import TABLES

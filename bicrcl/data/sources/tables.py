@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from bicrcl.data import columns
-from bicrcl.data.columns import HELD, Table
+from bicrcl.data.checks.labels import MISSING, NO_LABEL
 from bicrcl.data.folders import Finder
 from bicrcl.data.imageset import Entry, own_group
-from bicrcl.data.labels import MISSING, NO_LABEL
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import TILE, Region, Sample
-from bicrcl.data.sources import sheets
+from bicrcl.data.sources import columns, sheets
+from bicrcl.data.sources.columns import HELD, Table
 from bicrcl.data.sources.parquet import parquet_table
 from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError, listing

@@ -51,8 +51,8 @@ def main(
     """
     if lacking := [name for name in ("flask", "waitress") if not find_spec(name)]:
         raise BicrclError(f"the review page needs {lacking[0]}: pip install 'bicrcl[review]'")
-    from bicrcl_export.review.server import serving
-    from bicrcl_export.review.settings import Settings
+    from bicrcl_export.service.review.server import serving
+    from bicrcl_export.service.review.settings import Settings
 
     gate = margin, new_recall, allow_missing
     settings = Settings(

@@ -10,7 +10,7 @@ from typer import Argument, Option
 from bicrcl.cli import common
 from bicrcl.errors import CheckFailed
 from bicrcl_export.options import MAX_DECODERS
-from bicrcl_export.serve.uploads import MAX_REQUEST_MB
+from bicrcl_export.service.serve.uploads import MAX_REQUEST_MB
 
 app = common.new_app()
 DecodersOption = Annotated[
@@ -40,7 +40,7 @@ def main(
     version: common.VersionOption = False,
 ) -> None:
     """Serve a bundle from NVIDIA's Triton, and follow its live version. Ctrl-C stops it."""
-    from bicrcl_export.serve.server import Address, serving
+    from bicrcl_export.service.serve.server import Address, serving
 
     address = Address(host, {"http": http_port, "grpc": grpc_port, "metrics": metrics_port})
     for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):

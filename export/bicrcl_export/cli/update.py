@@ -65,7 +65,7 @@ def main(
     options = dict(locals()) | reading  # they have the names of `update`'s own
     del options["reading"], options["version"], options["as_json"]
 
-    from bicrcl_export.updating.update import Refused, update
+    from bicrcl_export.service.updating.update import Refused, update
 
     show = json.dumps if as_json else _describe
     try:

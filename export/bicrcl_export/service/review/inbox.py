@@ -27,8 +27,8 @@ from bicrcl.runtime.versions import Version, stamp
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log
-from bicrcl_export.review.settings import Settings
-from bicrcl_export.review.store import Case, Store
+from bicrcl_export.service.review.settings import Settings
+from bicrcl_export.service.review.store import Case, Store
 
 BATCH = 16
 POLL = 1.0  # seconds between two looks at the folders, at the least

@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 import bicrcl
 import bicrcl_export
 from bicrcl_export import exporting
-from bicrcl_export.review.server import serving
+from bicrcl_export.service.review.server import serving
 from dicoms import PATIENT, dicom
 from reviewing import KNOWN, NEW, all_read, arrive, copy_clinic, learnt, teach, until, waiting
 from serving import needs_triton, serve

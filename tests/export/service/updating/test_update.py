@@ -160,17 +160,17 @@ KILLED_AT = [
     "bicrcl.run.run:write_manifest",
     "bicrcl_export.exporting:Selector",
     "bicrcl_export.bundle.releases:flush_tree",
-    "bicrcl_export.updating.update:Bundle",
+    "bicrcl_export.service.updating.update:Bundle",
     "bicrcl_export.bundle.releases:promote",
     "bicrcl_export.bundle.publishing:write_index",
     "bicrcl_export.bundle.releases:prune",
     "bicrcl_export.bundle.releases:shelve_all_but",
-    "bicrcl_export.updating.workspace:shutil",
+    "bicrcl_export.service.updating.workspace:shutil",
 ]
 KILLER = """
 import importlib, json, os, signal, sys
 from pathlib import Path
-import bicrcl_export.exporting, bicrcl_export.updating.update
+import bicrcl_export.exporting, bicrcl_export.service.updating.update
 from bicrcl_export.graphs import trace_cache
 
 class Kill:

@@ -17,9 +17,9 @@ from waitress import wasyncore
 from werkzeug import Request, Response
 
 from bicrcl.errors import BicrclError
-from bicrcl_export.review.desk import Desk, open_desk
-from bicrcl_export.review.pages import create_app
-from bicrcl_export.review.settings import Settings
+from bicrcl_export.service.review.desk import Desk, open_desk
+from bicrcl_export.service.review.pages import create_app
+from bicrcl_export.service.review.settings import Settings
 
 HOST = "127.0.0.1"
 HEADERS = {

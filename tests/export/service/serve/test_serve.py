@@ -27,7 +27,7 @@ from bicrcl.runtime.client import Client, Refused
 from bicrcl_bench.speed import memory
 from bicrcl_bench.speed.traffic import send_traffic
 from bicrcl_export import export
-from bicrcl_export.serve.server import SHARED_MEMORY
+from bicrcl_export.service.serve.server import SHARED_MEMORY
 from serving import (
     CLIENTS,
     TRITON_FLAGS,

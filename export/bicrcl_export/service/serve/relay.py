@@ -25,8 +25,8 @@ from typing import Any, NamedTuple
 import httptools
 import uvloop
 
-from bicrcl_export.serve.grpc_relay import Channel
-from bicrcl_export.serve.uploads import FULL, Refusal, Room, Upload
+from bicrcl_export.service.serve.grpc_relay import Channel
+from bicrcl_export.service.serve.uploads import FULL, Refusal, Room, Upload
 
 # Connections to Triton, each with at most one reply on its way. Health checks and other reads have
 # their own, so that they never wait behind images.

@@ -13,8 +13,8 @@ import pytest
 
 import bicrcl
 from bicrcl.data.datasets import read_dataset
-from bicrcl_export.review.desk import open_desk
-from bicrcl_export.review.server import serving
+from bicrcl_export.service.review.desk import open_desk
+from bicrcl_export.service.review.server import serving
 from reviewing import KNOWN, NEW, all_read, copy_clinic, learnt, teach, until, waiting
 from support import command, executable
 

@@ -10,10 +10,10 @@ import pytest
 import bicrcl
 import bicrcl_export
 from bicrcl.errors import BicrclError
-from bicrcl_export.review.desk import open_desk
-from bicrcl_export.review.pages import create_app
-from bicrcl_export.review.store import Conflict
-from bicrcl_export.updating import update
+from bicrcl_export.service.review.desk import open_desk
+from bicrcl_export.service.review.pages import create_app
+from bicrcl_export.service.review.store import Conflict
+from bicrcl_export.service.updating import update
 from reviewing import KNOWN, NEW, all_read, arrive, copy_clinic, learnt, teach, until, waiting
 from support import contents, write_classes
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from difflib import SequenceMatcher
 
-from bicrcl.data.labels import check_meaning, meaning_no_label
+from bicrcl.data.checks.labels import check_meaning, meaning_no_label
 from bicrcl.errors import BicrclError
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.names import MAX_LENGTH, check_names, composed, words

@@ -13,7 +13,7 @@ import pytest
 
 from serving import eventually, relay_before
 
-relay = pytest.importorskip("bicrcl_export.serve.relay", reason="needs uvloop")
+relay = pytest.importorskip("bicrcl_export.service.serve.relay", reason="needs uvloop")
 
 
 class Echo(http.server.BaseHTTPRequestHandler):

@@ -15,10 +15,10 @@ from bicrcl.history.records import image_counts
 from bicrcl.images import ImageError
 from bicrcl.run.scenario import FEW_IMAGES
 from bicrcl.utils.formatting import for_terminal
-from bicrcl_export.review import naming, pictures
-from bicrcl_export.review.desk import Desk
-from bicrcl_export.review.store import ALONE, Case, Conflict
-from bicrcl_export.updating.update import STEPS
+from bicrcl_export.service.review import naming, pictures
+from bicrcl_export.service.review.desk import Desk
+from bicrcl_export.service.review.store import ALONE, Case, Conflict
+from bicrcl_export.service.updating.update import STEPS
 
 KEYS, NEW_KEYS = 9, 3  # the digits that choose a class, and those of them kept for new ones
 GRID, ROWS = 24, 40  # images on a page of similar ones, and on one of labels

@@ -14,12 +14,12 @@ from bicrcl.errors import BicrclError
 from bicrcl.history.holdings import RETIRED, Holdings
 from bicrcl.utils.formatting import for_csv
 from bicrcl.utils.progress import log
-from bicrcl_export.review.inbox import Inbox
-from bicrcl_export.review.settings import Settings
-from bicrcl_export.review.store import Case, Conflict, Store
-from bicrcl_export.review.teacher import Teacher
-from bicrcl_export.review.versions import Versions
-from bicrcl_export.updating.workspace import DATABASE, Workspace
+from bicrcl_export.service.review.inbox import Inbox
+from bicrcl_export.service.review.settings import Settings
+from bicrcl_export.service.review.store import Case, Conflict, Store
+from bicrcl_export.service.review.teacher import Teacher
+from bicrcl_export.service.review.versions import Versions
+from bicrcl_export.service.updating.workspace import DATABASE, Workspace
 
 
 class Desk:

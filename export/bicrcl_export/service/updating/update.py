@@ -27,8 +27,8 @@ from bicrcl.utils.validation import PathLike, checked
 from bicrcl_export.api import settled
 from bicrcl_export.bundle import releases
 from bicrcl_export.options import Request
-from bicrcl_export.updating.options import UpdateOptions
-from bicrcl_export.updating.workspace import Workspace
+from bicrcl_export.service.updating.options import UpdateOptions
+from bicrcl_export.service.updating.workspace import Workspace
 
 STEPS = ("Reading the images", "Learning", "Making a version", "Checking it")
 Result = dict[str, Any]

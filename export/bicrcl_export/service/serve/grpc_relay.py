@@ -16,7 +16,7 @@ from functools import partial
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
-from bicrcl_export.serve.uploads import Refusal, Room, Upload
+from bicrcl_export.service.serve.uploads import Refusal, Room, Upload
 
 DATA, HEADERS, RST_STREAM, SETTINGS, GOAWAY, WINDOW_UPDATE, CONTINUATION = 0, 1, 3, 4, 7, 8, 9
 ACK, END_STREAM, END_HEADERS, PADDED = 1, 1, 4, 8  # flags

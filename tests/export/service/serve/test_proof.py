@@ -9,7 +9,7 @@ import pytest
 import bicrcl
 from bicrcl.errors import CheckFailed
 from bicrcl_export import export
-from bicrcl_export.serve.proof import CYCLE, Proof, answer_of
+from bicrcl_export.service.serve.proof import CYCLE, Proof, answer_of
 from support import write_classes
 
 

@@ -22,17 +22,21 @@ from bicrcl.utils.progress import log
 from bicrcl.utils.storage import remove_abandoned, scratch_folder
 from bicrcl.utils.validation import PathLike
 from bicrcl_export.bundle.locking import recover_if_possible
-from bicrcl_export.serve.install import Triton, ensure_triton, installed_triton
-from bicrcl_export.serve.repository_manager import LOAD_SECONDS, POLL_SECONDS, RepositoryManager
-from bicrcl_export.serve.uploads import MAX_REQUEST_MB, MB
-from bicrcl_export.serve.watchdog import Watchdog
+from bicrcl_export.service.serve.install import Triton, ensure_triton, installed_triton
+from bicrcl_export.service.serve.repository_manager import (
+    LOAD_SECONDS,
+    POLL_SECONDS,
+    RepositoryManager,
+)
+from bicrcl_export.service.serve.uploads import MAX_REQUEST_MB, MB
+from bicrcl_export.service.serve.watchdog import Watchdog
 
 STOP_SECONDS = 10
 WATCH_SECONDS = 0.25
 PR_SET_PDEATHSIG = 1
 PREFIX = "bicrcl-serve-"
 SHARED_MEMORY = Path("/dev/shm")
-RELAY = "bicrcl_export.serve.relay"
+RELAY = "bicrcl_export.service.serve.relay"
 RELAYED = ("http", "grpc")
 
 

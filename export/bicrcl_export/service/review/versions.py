@@ -14,8 +14,8 @@ from bicrcl.runtime.versions import Version, read_index
 from bicrcl.utils.progress import log
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.admission import refusals_of
-from bicrcl_export.review.store import Case, Conflict, Lesson, Store
-from bicrcl_export.updating.workspace import Workspace
+from bicrcl_export.service.review.store import Case, Conflict, Lesson, Store
+from bicrcl_export.service.updating.workspace import Workspace
 
 
 class Rollback(NamedTuple):

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bicrcl.data.sample import Sample
-from bicrcl_export.review.naming import close_to
-from bicrcl_export.review.store import Case, Conflict, Store
+from bicrcl_export.service.review.naming import close_to
+from bicrcl_export.service.review.store import Case, Conflict, Store
 
 CASES = [Case.of(Sample(f"{n}.png", key=bytes([n])), f"P{n % 2}") for n in range(4)]
 CLASSES = ["melanoma", "NV", "basal cell carcinoma", "neutrophil", "ig", "grade 1", "黑色素瘤"]

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from bicrcl.utils.progress import log
-from bicrcl_export.serve.repository_manager import RepositoryManager
+from bicrcl_export.service.serve.repository_manager import RepositoryManager
 
 WATCH_SECONDS = 1
 

@@ -25,12 +25,12 @@ from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.records import image_counts
 from bicrcl.utils.formatting import now
 from bicrcl.utils.progress import log
-from bicrcl_export.review.inbox import Inbox
-from bicrcl_export.review.outcome import outcome_of
-from bicrcl_export.review.settings import Settings
-from bicrcl_export.review.store import Case, Conflict, Lesson, Store
-from bicrcl_export.review.versions import Versions
-from bicrcl_export.updating.update import STEPS, Refused, update
+from bicrcl_export.service.review.inbox import Inbox
+from bicrcl_export.service.review.outcome import outcome_of
+from bicrcl_export.service.review.settings import Settings
+from bicrcl_export.service.review.store import Case, Conflict, Lesson, Store
+from bicrcl_export.service.review.versions import Versions
+from bicrcl_export.service.updating.update import STEPS, Refused, update
 
 INTERRUPTED = "The page was stopped while it was teaching."
 

@@ -23,9 +23,9 @@ from bicrcl.runtime.manifest import EngineRecord
 from bicrcl.runtime.versions import Version
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.configs import read_config, write_configs
-from bicrcl_export.serve.install import Triton
-from bicrcl_export.serve.repository_manager import RepositoryManager
-from bicrcl_export.serve.server import Address, _command, serving
+from bicrcl_export.service.serve.install import Triton
+from bicrcl_export.service.serve.repository_manager import RepositoryManager
+from bicrcl_export.service.serve.server import Address, _command, serving
 from serving import (
     CLIENTS,
     TRITON,
@@ -182,7 +182,7 @@ def test_a_restart_falls_back_and_old_versions_are_unloaded(staged, caplog, monk
         assert f"going back to version 1. {second.graph('encoder')}: damaged" in caplog.text
         second.graph("encoder").write_bytes(whole)
         assert next(server.follow(staged)) == second
-        monkeypatch.setattr("bicrcl_export.serve.repository_manager.DRAIN_SECONDS", 0)
+        monkeypatch.setattr("bicrcl_export.service.serve.repository_manager.DRAIN_SECONDS", 0)
         with pytest.raises(Refused):
             for _ in range(300):
                 server.manager.retire_idle()

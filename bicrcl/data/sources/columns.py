@@ -5,8 +5,8 @@ import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
+from bicrcl.data.checks.labels import MISSING, PART_NAMES, parts_named
 from bicrcl.data.grouping import Grouping
-from bicrcl.data.labels import MISSING, PART_NAMES, parts_named
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import Stack
 from bicrcl.errors import BicrclError, suggestion

@@ -37,7 +37,7 @@ from bicrcl_export.bundle.configs import (
     write_entry,
 )
 from bicrcl_export.bundle.steps import RENEWED, renew_steps
-from bicrcl_export.serve.proof import Answer, Proof
+from bicrcl_export.service.serve.proof import Answer, Proof
 
 LOAD_SECONDS = 300
 POLL_SECONDS = 1
