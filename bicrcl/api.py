@@ -105,7 +105,8 @@ def label_archive(
         raise BicrclError("--out needs Linux or macOS; on Windows, run it under WSL")
     if find_spec("pyarrow") is None:  # the small install has none
         raise BicrclError("--out writes Parquet, which needs: pip install pyarrow")
-    from bicrcl.archive.job import Archive, ArchiveOptions, model_to_go_on_with
+    from bicrcl.archive.job import Archive, model_to_go_on_with
+    from bicrcl.archive.options import ArchiveOptions
     from bicrcl.archive.sources import paths_in
 
     asked, paths = ArchiveOptions(**options), paths_in(images, list_file)

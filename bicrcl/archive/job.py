@@ -5,12 +5,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from bicrcl.archive.backlog import Backlog, scratch_database
 from bicrcl.archive.labeller import Labeller, Workers
+from bicrcl.archive.options import ArchiveOptions
 from bicrcl.archive.parts import Parts, begun_with, open_parts
 from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.series import grouped_rows
@@ -21,7 +20,6 @@ from bicrcl.decisions.groups import group_predictions
 from bicrcl.errors import BicrclError
 from bicrcl.history.records import image_counts
 from bicrcl.runtime.bundle import Bundle
-from bicrcl.runtime.options import AnswerOptions
 from bicrcl.runtime.pictures import report_passed_over
 from bicrcl.runtime.predictor import LocalPredictor
 from bicrcl.runtime.versions import Version, split_version
@@ -29,18 +27,9 @@ from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.hardware import check_device
 from bicrcl.utils.progress import log, progress_bar
-from bicrcl.utils.validation import Flag, PathLike, Text, expected
+from bicrcl.utils.validation import PathLike
 
 MOST_WARNINGS = 20  # about single files; the rows have every cause
-Seconds = Annotated[float, Field(gt=0, le=86_400), expected("a number of seconds, up to a day")]
-
-
-class ArchiveOptions(AnswerOptions):
-    group_by: Text | None = None
-    aggregate: Text | None = None
-    ray: Text | None = None  # "local", or a cluster's address
-    timeout: Seconds = 60  # to decode one image
-    retry: Flag = False  # the images that have failed so far
 
 
 def model_to_go_on_with(path: PathLike, folder: Path) -> PathLike:

@@ -13,12 +13,13 @@ from bicrcl.data.sources.slides import slides_in, tile_at
 from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, CheckFailed
+from bicrcl.maps.options import MapOptions
 from bicrcl.maps.outputs import PLACE, Outputs
 from bicrcl.maps.picture import draw_map
 from bicrcl.maps.tile_map import TileMap
 from bicrcl.slides.files import name_of, slides_among
 from bicrcl.slides.grid import Grid, Place
-from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, needed_side, tile_side
+from bicrcl.slides.scale import needed_side, tile_side
 from bicrcl.slides.slide import Slide, check_extra, naming
 from bicrcl.slides.spacing import share_out
 from bicrcl.slides.tissue import find_tissue, overview
@@ -26,18 +27,9 @@ from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log, progress_bar
 from bicrcl.utils.storage import writable_folder
-from bicrcl.utils.validation import BatchSize, Names, Number, Options
 
 BAND = 16  # rows of tiles that are read column by column, so that few stored tiles decode twice
 Answer = dict[str, Any]
-
-
-class MapOptions(Options):
-    tile_microns: TileMicrons | None = None
-    mpp: MicronsPerPixel | None = None
-    batch_size: BatchSize | None = None
-    positive: Names | None = None
-    threshold: Number | None = None
 
 
 class TileModel(Protocol):
