@@ -1,8 +1,8 @@
-"""A bundle's runtime, on ONNX Runtime or TensorRT. Nothing here imports PyTorch."""
+"""A bundle's runtime, on any of the backends. Nothing here imports PyTorch."""
 
 import io
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from bicrcl.decisions.rules import cascade
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError
 from bicrcl.metrics.falls import Fall
+from bicrcl.runtime.backends import REFERENCE, Backend, EngineBackend, Graph, backend_to_run
 from bicrcl.runtime.manifest import ENGINES, GRAPHS, PROFILE
 from bicrcl.runtime.predictor import LocalPredictor, Predictor
-from bicrcl.runtime.sessions import LoadError, Session, has_cuda
+from bicrcl.runtime.sessions import LoadError, Session
 from bicrcl.runtime.verdicts import falls_until, record_verdict
 from bicrcl.runtime.versions import GRAPH_FILE, Version
 from bicrcl.utils.checksums import read_verified, snapshot
@@ -26,41 +27,35 @@ if TYPE_CHECKING:
     from bicrcl.history.holdings import Holdings
 
 
-class Graph(Protocol):
-    def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]: ...
-
-
 class Bundle(LocalPredictor):
     """Made by `bicrcl.load`. On the CPU, even a bundle for TensorRT runs its ONNX graphs.
 
     Once made, it needs nothing from its folder: it answers as the version that it verified.
     """
 
-    def __init__(self, version: Version, device: str = "auto") -> None:
+    def __init__(
+        self, version: Version, device: str = "auto", backend: Backend | None = None
+    ) -> None:
         check_device(device)
         self.version, self.manifest = version, (manifest := version.manifest)
         self.classes, self.tasks = list(manifest.classes), manifest.tasks
         self.image_size, self.resize = manifest.image_size, settled_resize(manifest.resize)
         self.tile_microns = manifest.tile_microns
-        on_tensorrt = device != "cpu" and manifest.target == "tensorrt"
-        paths = {s: version.graph(s) for s in GRAPHS if not (on_tensorrt and s in ENGINES)}
+        backend = backend or backend_to_run(manifest.target, device)
+        built = ENGINES if isinstance(backend, EngineBackend) else ()
+        paths = {step: version.graph(step) for step in GRAPHS if step not in built}
         version.verify(manifest, but=paths.values())
         graphs = {s: snapshot(path, manifest.sha256[s][GRAPH_FILE]) for s, path in paths.items()}
         self.screening, self.backbone = manifest.screening, manifest.backbone
         self.checksum, self.number, self._profile = manifest.digest, version.number, None
         if expected := manifest.sha256["labels"].get(PROFILE):
             self._profile = read_verified(version.files("labels") / PROFILE, expected)
-        self.graphs: dict[str, Graph] = {
-            step: Session(graph, cores(), split=step == "encoder") for step, graph in graphs.items()
-        }
-        self.device, self.runtime = "cpu", "ONNX Runtime"
-        if on_tensorrt:
-            from bicrcl.runtime.engines import open_engines
-
-            self.graphs |= open_engines(version, manifest.engines)
-            self.device, self.runtime = "cuda", "TensorRT"
-        elif device != "cpu":
-            self._try_cuda(graphs, insist=device == "cuda")
+        self.graphs = {step: REFERENCE.open(step, graph) for step, graph in graphs.items()}
+        if isinstance(backend, EngineBackend):
+            self.graphs |= self._load_engines(backend)
+        elif backend is not REFERENCE and not self._starts(backend, graphs, device == "cuda"):
+            backend = REFERENCE
+        self.device, self.runtime = backend.device, backend.runtime
         if isinstance(heads := self.graphs["heads"], Session):
             heads.open_meanwhile()  # it takes as long to load as the encoder
         self.thread_safe = self.device == "cpu"
@@ -114,32 +109,43 @@ class Bundle(LocalPredictor):
         except LoadError as error:
             raise BicrclError(f"{self.version.graph(step)}: cannot be loaded: {error}") from error
 
-    def _try_cuda(self, graphs: dict[str, PathLike[str] | bytes], insist: bool) -> None:
-        if (self.manifest.precision, self.manifest.target) == ("int8", "onnx"):
+    def _load_engines(self, backend: EngineBackend) -> dict[str, Graph]:
+        version, built = self.version, self.manifest.engines
+        rebuild = f"run `bicrcl-release {version} build` on this machine"
+        if (problem := backend.misfit(built, rebuild)) or not built:
+            raise BicrclError(f"{version}: this {backend.runtime} bundle {problem}")
+        paths = {step: version.engine(step, built.builder) for step in ENGINES}
+        return {
+            step: backend.load(built, path, read_verified(path, built.sha256[step]))
+            for step, path in paths.items()
+        }
+
+    def _starts(
+        self, backend: Backend, graphs: dict[str, PathLike[str] | bytes], insist: bool
+    ) -> bool:
+        """Move the encoder and the heads to `backend`, if it can answer for an image."""
+        manifest, on_cpu, problem = self.manifest, self.graphs, backend.needs
+        if manifest.precision not in backend.precisions:
             if insist:
                 raise BicrclError(
-                    f"{self.version}: its int8 is for a CPU; export for --device cuda"
+                    f"{self.version}: its {manifest.precision} is for a CPU; "
+                    f"export for --device {backend.device}"
                 )
-            return
-        problem = "needs onnxruntime-gpu, installed in place of onnxruntime"
-        if has_cuda():
-            on_cpu, sessions = self.graphs, {s: Session(graphs[s], cores(), True) for s in ENGINES}
-            self.graphs, cause = on_cpu | sessions, ""
+            return False
+        if installed := backend.is_installed():
             try:
-                if all(session.on_gpu for session in sessions.values()):
-                    # With no cuDNN a session opens all the same, and only an image shows it.
-                    blank = np.zeros((1, self.image_size, self.image_size, 3), np.uint8)
-                    self.heads(blank, self.manifest.always_run)
-                    self.device = "cuda"
-                    return
-            except Exception as error:  # ONNX Runtime's errors share no narrower base
-                cause = f" ({' '.join(str(error).split())})"
-            self.graphs = on_cpu
-            problem = (
-                f"ONNX Runtime could not start CUDA{cause}; it needs the libraries from "
-                "pip install 'onnxruntime-gpu[cuda,cudnn]', and a driver as new as they are"
-            )
+                self.graphs = on_cpu | {step: backend.open(step, graphs[step]) for step in ENGINES}
+                # With no cuDNN a session opens all the same, and only an image shows it.
+                blank = np.zeros((1, self.image_size, self.image_size, 3), np.uint8)
+                self.heads(blank, manifest.always_run)
+                return True
+            except Exception as error:  # a runtime's errors share no narrower base
+                self.graphs, cause = on_cpu, " ".join(str(error.__cause__ or error).split())
+            start = f"{backend.runtime} could not start {backend.device.upper()} ({cause})"
+            problem = "; ".join(filter(None, [start, backend.needs_to_start]))
         if insist:
-            raise BicrclError(f"--device cuda: {problem}")
-        if has_cuda() or self.manifest.device == "cuda":
-            log.warning("%s runs on the CPU. For a GPU: %s", self.version, problem)
+            raise BicrclError(f"--device {backend.device}: {problem}")
+        if installed or manifest.backend is backend:
+            other = backend.runtime if backend.device == "cpu" else "a GPU"
+            log.warning("%s runs on the CPU. For %s: %s", self.version, other, problem)
+        return False

@@ -1,4 +1,4 @@
-"""Run a bundle's TensorRT engines."""
+"""Build and run TensorRT engines, with `tensorrt` or `tensorrt-rtx`."""
 
 import importlib
 import math
@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 
 from bicrcl.config import MAX_BATCH_SIZE
-from bicrcl.errors import BicrclError
+from bicrcl.errors import BicrclError, CheckFailed, listing
 from bicrcl.runtime import cuda
-from bicrcl.runtime.manifest import ENGINES, EngineRecord
-from bicrcl.runtime.versions import Version
-from bicrcl.utils.checksums import read_verified
+from bicrcl.utils.hardware import cache_folder
 from bicrcl.utils.progress import log
+from bicrcl.utils.storage import replace_file
 
-BUILDERS = ("tensorrt", "tensorrt-rtx")
+TUNED_BATCH_SIZE = 32
 UNLOADABLE = "TensorRT cannot load it; run bicrcl-release build again"
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -37,28 +36,45 @@ def logger(trt: Any) -> Any:
     return trt.Logger(trt.Logger.ERROR)
 
 
-def open_engines(version: Version, built: EngineRecord | None) -> dict[str, "Engine"]:
-    gpu = cuda.find_gpu()
-    rebuild = f"run `bicrcl-release {version} build` on this machine"
-    trt = import_builder(built.builder) if built and built.builder in BUILDERS else None
-    if gpu is None:
-        problem = "needs an NVIDIA GPU, and none was found; --device cpu runs its ONNX graphs"
-    elif not built:
-        problem = f"has no engines yet; {rebuild}"
-    elif trt is None:
-        problem = f"needs {built.builder}; pip install 'bicrcl[{built.builder}]'"
-    elif (built.version, built.sm) != (trt.__version__, gpu.sm):
-        problem = (
-            f"was built by {built.builder} {built.version} for SM{built.sm}, but this is "
-            f"{trt.__version__} on {gpu.name} (SM{gpu.sm}); {rebuild}"
-        )
-    else:
-        paths = {step: version.engine(step, built.builder) for step in ENGINES}
-        return {
-            step: Engine(trt, path, read_verified(path, built.sha256[step]))
-            for step, path in paths.items()
-        }
-    raise BicrclError(f"{version}: this TensorRT bundle {problem}")
+def knows(trt: Any, sm: int) -> bool:
+    """tensorrt-rtx knows only some kinds of GPU: an H100 is not among them."""
+    return not hasattr(trt, "ComputeCapability") or hasattr(trt.ComputeCapability, f"SM{sm}")
+
+
+def build(trt: Any, graph: Path, learners: int, sm: int) -> bytes:
+    """A strongly typed engine, for up to MAX_BATCH_SIZE images with so many `learners` each."""
+    builder = trt.Builder(logger(trt))
+    # TensorRT 10 needs the flag; from 11 on, every network is strongly typed.
+    typed = getattr(trt.NetworkDefinitionCreationFlag, "STRONGLY_TYPED", None)
+    network = builder.create_network(0 if typed is None else 1 << int(typed))
+    parser = trt.OnnxParser(network, logger(trt))
+    if not parser.parse_from_file(str(graph)):
+        errors = [str(parser.get_error(index)) for index in range(parser.num_errors)]
+        raise CheckFailed(f"{graph}: TensorRT cannot parse it:{listing(errors)}")
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        row = [learners if size < 0 else size for size in tuple(tensor.shape)[1:]]
+        profile.set_shape(tensor.name, *([n, *row] for n in (1, TUNED_BATCH_SIZE, MAX_BATCH_SIZE)))
+    config.add_optimization_profile(profile)
+    config.clear_flag(trt.BuilderFlag.TF32)  # what the graph keeps in fp32 must stay so
+    if hasattr(config, "set_compute_capability"):  # tensorrt-rtx builds for a GPU by name
+        if not knows(trt, sm):
+            raise BicrclError(f"tensorrt-rtx {trt.__version__} cannot build for SM{sm}")
+        config.num_compute_capabilities = 1
+        config.set_compute_capability(getattr(trt.ComputeCapability, f"SM{sm}"), 0)
+    path = cache_folder() / f"{trt.__name__}-{trt.__version__}-sm{sm}.timing"
+    timings = config.create_timing_cache(path.read_bytes() if path.is_file() else b"")
+    if timings is None or not config.set_timing_cache(timings, False):  # damaged, or another GPU's
+        config.set_timing_cache(timings := config.create_timing_cache(b""), False)
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise CheckFailed(f"{graph}: TensorRT cannot build it; its messages are above")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        replace_file(path, bytes(timings.serialize()), path.parent)
+    except OSError as error:
+        log.warning("%s: the timing cache cannot be saved: %s", path, error.strerror)
+    return bytes(plan)
 
 
 def padded(rows: int) -> int:

@@ -11,10 +11,11 @@ from bicrcl.decisions.screening import Screening
 from bicrcl.history.lineage import run_digest, tag_of
 from bicrcl.history.records import TaskRecord
 from bicrcl.metrics.falls import Fall
+from bicrcl.runtime.backends import Backend, EngineRecord, backends_of, builder_of
 
 GRAPHS = ("encoder", "heads", "fusion")
 PROFILE = "profile.npz"  # among the files of the step "labels"
-ENGINES = ("encoder", "heads")  # the graphs that a GPU runs
+ENGINES = ("encoder", "heads")  # the graphs that a backend runs
 # The learners that run on every image.
 ALWAYS_RUN = {"both": [0, 1], "cascade": [0], "conservative": [0]}
 
@@ -76,16 +77,6 @@ class Index:
 
 
 @dataclass(frozen=True)
-class EngineRecord:
-    builder: str
-    version: str
-    gpu: str | None  # the one on which they were checked, as is the error of their features
-    sm: int
-    feature_error: float | None
-    sha256: dict[str, str]
-
-
-@dataclass(frozen=True)
 class Provenance:
     """When a version was made, and from what."""
 
@@ -123,7 +114,7 @@ class Manifest:
     precision: Literal["fp32", "fp16", "int8"]
     learners: Literal["both", "cascade", "conservative"]
     margin: float
-    target: Literal["onnx", "tensorrt"]
+    target: str
     device: Literal["cpu", "cuda"]
     cores: int | None = None  # that its configs are sized for; None is this machine's
     options: dict[str, Any]
@@ -142,6 +133,17 @@ class Manifest:
     engines: EngineRecord | None = None
     check: dict[str, Any] | None = None
     sha256: dict[str, dict[str, str]] = field(default_factory=dict)  # of each step's files
+
+    @property
+    def backend(self) -> Backend:
+        """The one that its graphs were made for."""
+        own = backends_of(self.target)
+        return own.get(self.device) or next(iter(own.values()))
+
+    @property
+    def triton_platform(self) -> str | None:
+        """That of its engines. With None, Triton runs its ONNX graphs."""
+        return builder_of(self.engines.builder).platform if self.engines else None
 
     @property
     def digest(self) -> str:

@@ -28,6 +28,8 @@ def open_on_gpu(
     with contextlib.redirect_stdout(sys.stderr):  # both print what they miss, among our results
         onnxruntime.preload_dlls()
         session = onnxruntime.InferenceSession(graph, options, providers)
+    if CUDA not in session.get_providers():  # it says so only in its log
+        raise LoadError("it fell back to the CPU")
     session.disable_fallback()  # else a pass that fails moves it to the CPU, unknown to us
     return session
 
@@ -46,11 +48,6 @@ class Session:
         self._pool = ThreadPoolExecutor(cores) if split and not gpu else None
         self._open: dict[int, onnxruntime.InferenceSession] = {}
         self._lock = threading.Lock()
-
-    @property
-    def on_gpu(self) -> bool:
-        """Where CUDA cannot start, ONNX Runtime falls back to the CPU with only a log line."""
-        return self._gpu and CUDA in self._session(self._cores).get_providers()
 
     def open_meanwhile(self) -> None:
         """Load it in the background. If that fails, `run` will fail too, and say why."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bicrcl.errors import BicrclError
 from bicrcl.migrations import upgraded_version
+from bicrcl.runtime.backends import builder_of
 from bicrcl.runtime.manifest import Index, Manifest
 from bicrcl.utils.checksums import BUNDLE_MANIFEST, manifest, verify_file, write_manifest
 from bicrcl.utils.validation import PathLike, validated
@@ -120,10 +121,9 @@ class Version:
         return self.files(step) / GRAPH_FILE
 
     def engine(self, step: str, builder: str) -> Path:
-        """Triton's backend cannot load an engine from tensorrt-rtx, so that one stays outside."""
-        if builder == "tensorrt":
-            return self.files(step) / "model.plan"
-        return self.shelf / f"{step}.rtx.plan"
+        """One that Triton cannot load stays outside its repository."""
+        made = builder_of(builder)
+        return (self.files(step) if made.platform else self.shelf) / made.file.format(step=step)
 
     def contents(self, manifest: Manifest) -> dict[str, bytes]:
         """The files that predict, by their paths in the bundle, to be written out elsewhere."""

@@ -18,16 +18,15 @@ from bicrcl.migrations import FORMAT
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.network import operations_per_image
 from bicrcl.run.model import Model
-from bicrcl.runtime import cuda
+from bicrcl.runtime.backends import REFERENCE, EngineBackend, backend_for
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import ALWAYS_RUN, Manifest
-from bicrcl.runtime.sessions import has_cuda
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.hardware import cores
 from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log
 from bicrcl.utils.validation import validated
-from bicrcl_export.bundle.builder import build_engines, builds_for_this_gpu
+from bicrcl_export.bundle.builder import build_engines
 from bicrcl_export.bundle.repository import write_version
 from bicrcl_export.graphs.quantise import allow_for_rounding
 from bicrcl_export.graphs.tracing import copy_graphs, write_encoder, write_heads
@@ -53,9 +52,11 @@ class Selector:
     ) -> None:
         self.screening, self.profile = screening, model.profile
         self.model, self.options, self.scratch, self.number = model, options, scratch, number
+        self.backend = backend_for(options.target, options.device)
+        self.runs_here = not self.backend.lacks()
         self.graph_check = GraphCheck(model)
-        self.int8 = UNMEASURED  # the run measures a CPU's int8, and not TensorRT's
-        if options.target == "onnx":
+        self.int8 = UNMEASURED
+        if self.backend.int8 == "integer":
             earlier = (live and live.check and live.check.get("int8")) or UNMEASURED._asdict()
             self.int8 = plan_int8(
                 model.network.encoder, model.state, options.same_labels, earlier["float_layers"]
@@ -64,10 +65,6 @@ class Selector:
         self.heads: dict[str, AnalyticHeads] = {}  # by precision, as is the next
         self.checked: dict[str, dict[str, Any]] = {}
         self.written: dict[Candidate, Version | CheckFailed] = {}
-        if options.target == "tensorrt":
-            self.runs_here = builds_for_this_gpu()
-        else:
-            self.runs_here = options.device == "cpu" or (has_cuda() and bool(cuda.find_gpu()))
 
     def choose(self, images: ImageSet | None, max_drop: float, kept: Candidate) -> Bundle:
         measured = images is not None and self.runs_here
@@ -142,7 +139,8 @@ class Selector:
                 self.written[candidate] = cause
         if isinstance(version := self.written[candidate], CheckFailed):
             raise version
-        return Bundle(version, self.options.device if self.runs_here else "cpu")
+        backend = self.backend if self.runs_here else REFERENCE
+        return Bundle(version, backend.device, backend)
 
     def _write(self, candidate: Candidate) -> Version:
         """Write it, check its graphs, and build its engines if they can be timed here."""
@@ -153,9 +151,9 @@ class Selector:
         write_version(version, self._describe(candidate), self.profile)
         if candidate.precision not in self.checked:
             self.checked[candidate.precision] = self.graph_check(
-                Bundle(version, "cpu"), heads, self.int8.float_layers
+                Bundle(version, backend=REFERENCE), heads, self.int8.float_layers
             )
-        if self.options.target == "tensorrt" and self.runs_here:
+        if isinstance(self.backend, EngineBackend) and self.runs_here:
             build_engines(version)
         return version
 
@@ -163,18 +161,12 @@ class Selector:
         """Once for each precision. Returns where its graphs are, and the heads that they hold."""
         version, network, int8 = self._version(precision), self.model.network, self.int8
         if precision not in self.heads:
-            write_encoder(
-                network,
-                self.model.state.ranges,
-                int8.float_layers,
-                version,
-                precision,
-                self.options.target,
-            )
+            ranges = self.model.state.ranges
+            write_encoder(network, ranges, int8.float_layers, version, precision, self.backend)
             heads = network.heads
             if precision == "int8":
                 heads = allow_for_rounding(heads, int8.variance)
-            write_heads(heads, network.fusion, version, precision, self.options.target)
+            write_heads(heads, network.fusion, version, precision, self.backend)
             self.heads[precision] = heads
         return version, self.heads[precision]
 

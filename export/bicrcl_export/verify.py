@@ -71,8 +71,8 @@ class GraphCheck:
         if precision == "fp32":
             for found in logits:
                 within("logits", self.logits[: len(found)], found, TOLERANCE)
-        on_cpu = (precision, bundle.manifest.target) == ("int8", "onnx")
-        features = self._rounded(float_layers) if on_cpu else self.features
+        integer = (precision, bundle.manifest.backend.int8) == ("int8", "integer")
+        features = self._rounded(float_layers) if integer else self.features
         error = max(feature_error(features[: len(found)], found) for found in batches)
         if not error <= FEATURE_TOLERANCE[precision]:
             raise CheckFailed(

@@ -108,7 +108,7 @@ def test_a_gpu_with_no_cudnn_is_not_accepted_and_nothing_is_printed(
 
     monkeypatch.setattr(onnxruntime, "InferenceSession", OnGpu)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcudnn"))
-    monkeypatch.setattr("bicrcl.runtime.bundle.has_cuda", lambda: True)
+    monkeypatch.setattr("bicrcl.runtime.sessions.has_cuda", lambda: True)
     with pytest.raises(bicrcl.BicrclError, match=r"libcudnn.*onnxruntime-gpu\[cuda,cudnn\]"):
         bicrcl.load(bundle, device="cuda")
     model = bicrcl.load(bundle)

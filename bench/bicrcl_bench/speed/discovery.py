@@ -13,7 +13,7 @@ from bicrcl.errors import BicrclError, suggestion
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.network import operations_per_image
 from bicrcl.run.model import Model
-from bicrcl.runtime.sessions import has_cuda
+from bicrcl.runtime.backends import backend_for
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.checksums import RUN_MANIFEST
 from bicrcl.utils.progress import log
@@ -22,7 +22,6 @@ from bicrcl_bench.speed.engines import Baseline, Engine, open_bundle, open_run
 from bicrcl_bench.speed.paper_model import is_paper_model, stock_export, stock_int8
 from bicrcl_export import export
 from bicrcl_export.bundle import releases
-from bicrcl_export.bundle.builder import builds_for_this_gpu, find_builder
 
 EAGER = "eager PyTorch fp32"
 OPTIONAL = ("compiled", "stock", "stock-int8", "run", "openvino", "resnet")
@@ -43,13 +42,7 @@ def lacking(options: dict[str, str], device: str) -> str | None:
         return None
     if device != "cuda":
         return NO_GPU
-    if options.get("target") != "tensorrt":
-        return None if has_cuda() else "needs onnxruntime-gpu"
-    if builds_for_this_gpu():
-        return None
-    if find_builder(None):
-        return "tensorrt-rtx cannot build for this GPU; needs bicrcl[tensorrt]"
-    return "needs bicrcl[tensorrt]"
+    return backend_for(options.get("target", "onnx"), device).lacks()
 
 
 def discover_engines(

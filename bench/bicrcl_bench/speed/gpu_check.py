@@ -20,6 +20,7 @@ from bicrcl.learning.features import LONG_PASS
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.network import operations_per_image
 from bicrcl.run.model import Model
+from bicrcl.runtime.backends import TensorRT
 from bicrcl.runtime.predictor import Predictor
 from bicrcl.utils.hardware import cores
 from bicrcl.utils.progress import log
@@ -30,7 +31,6 @@ from bicrcl_bench.speed.latency import BATCH_SIZES, WarmEngine, time_engines
 from bicrcl_bench.speed.samples import bench_folder
 from bicrcl_bench.speed.workers import Worker, cause_of
 from bicrcl_export import export
-from bicrcl_export.bundle.builder import find_builder
 from bicrcl_export.bundle.probes import feature_error
 from bicrcl_export.service.serve.install import find_triton
 from bicrcl_export.service.serve.proof import Proof, answer_of
@@ -211,7 +211,7 @@ class GpuCheck:
     def _served(self) -> str:
         if self.device == "cpu":
             return "ONNX Runtime CPU"
-        engines = not self._lacks("TensorRT fp16") and find_builder(None) == "tensorrt"
+        engines = not self._lacks("TensorRT fp16") and TensorRT().find_builder() == "tensorrt"
         return "TensorRT fp16" if engines else "ONNX Runtime CUDA"
 
     def _export(self, name: str) -> Path:

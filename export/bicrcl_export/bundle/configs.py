@@ -99,7 +99,7 @@ def encoder_shares(cores: int) -> tuple[int, int]:
 
 def render(model: str, version: Version, manifest: Manifest) -> str:
     """The config of one step, or of one entry."""
-    device, engines = manifest.device, manifest.engines
+    device, backend = manifest.device, manifest.backend
     instances, threads = encoder_shares(manifest.cores or cores())
     values = {
         "name": entries(version.name).get(model) or version.step(model),
@@ -115,11 +115,12 @@ def render(model: str, version: Version, manifest: Manifest) -> str:
         "takes_learner": manifest.takes_learner,
         "flags": manifest.has_unfamiliarity,
         "refers": manifest.screening is not None,
-        "has_qdq": (manifest.target, manifest.precision) == ("tensorrt", "int8"),
+        "has_qdq": (manifest.precision, backend.int8) == ("int8", "qdq"),
         "encoder_instances": instances,
         "encoder_threads": threads,
         "gpu": device == "cuda",
-        "plan": engines is not None and engines.builder == "tensorrt",
+        "platform": manifest.triton_platform,
+        "backend": backend.triton_backend,
         "queue": QUEUE[device],
         "decoders": manifest.options["decoders"] or DECODERS[device],
     }

@@ -17,6 +17,7 @@ import numpy as np
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.history.lineage import news
 from bicrcl.history.records import TaskRecord
+from bicrcl.runtime.backends import REFERENCE
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import ENGINES, Provenance
 from bicrcl.runtime.verdicts import failure_of, standing_verdict
@@ -204,7 +205,7 @@ def size(version: Version) -> int:
 
 def _try_out(version: Version) -> None:
     try:
-        bundle = Bundle(version, "cpu")
+        bundle = Bundle(version, backend=REFERENCE)
         scores = bundle.scores(generated_images(1, bundle.image_size))
         if not np.isfinite(scores.probabilities).all():
             raise BicrclError("it gives NaN")

@@ -61,9 +61,9 @@ def _merge_factors(block: Any) -> None:
 
 
 @torch.no_grad()
-def quantise_for_tensorrt(encoder: Encoder, ranges: Ranges) -> Encoder:
-    """The layer after GELU stays float, as no fixed scale suits all of its tokens, and so does a
-    last block that keeps one token."""
+def quantise_in_pairs(encoder: Encoder, ranges: Ranges) -> Encoder:
+    """With Q/DQ pairs. The layer after GELU stays float, as no fixed scale suits all of its
+    tokens, and so does a last block that keeps one token."""
     quantised = encoder.sharing_copy()
     for index, block in enumerate(quantised.blocks):
         after_gelu = block.mlp.fc2 if block.has_plain_mlp else None

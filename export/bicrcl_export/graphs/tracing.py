@@ -11,12 +11,13 @@ from bicrcl.nn.fusion import Fusion
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.network import Network
 from bicrcl.nn.ranges import Ranges
+from bicrcl.runtime.backends import Backend
 from bicrcl.runtime.manifest import ENGINES, GRAPHS
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.progress import log
 from bicrcl_export.graphs.integer_layers import IntegerHeads
 from bicrcl_export.graphs.layers import with_patch_product, with_traced_attention
-from bicrcl_export.graphs.quantise import quantise_for_cpu, quantise_for_tensorrt
+from bicrcl_export.graphs.quantise import quantise_for_cpu, quantise_in_pairs
 from bicrcl_export.graphs.trace_cache import graph_of
 
 LARGE = 100_000  # weights in a matrix that is worth storing small
@@ -28,13 +29,13 @@ def write_encoder(
     float_layers: list[str],
     version: Version,
     precision: str,
-    target: str,
+    backend: Backend,
 ) -> None:
     log.info("Tracing the graphs in %s", precision)
     size = network.encoder.image_size
     pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
     learner = torch.zeros(3, 2, dtype=torch.int32)
-    encoder = _encoder(network.encoder, ranges, float_layers, precision, target)
+    encoder = _encoder(network.encoder, ranges, float_layers, precision, backend)
     model = graph_of(encoder, ["features"], {"pixels": pixels, "learner": learner})
     if precision != "fp32":
         for value in list(model.graph.initializers.values()):
@@ -44,11 +45,11 @@ def write_encoder(
 
 
 def write_heads(
-    heads: AnalyticHeads, fusion: Fusion, version: Version, precision: str, target: str
+    heads: AnalyticHeads, fusion: Fusion, version: Version, precision: str, backend: Backend
 ) -> None:
     learner = torch.zeros(3, 2, dtype=torch.int32)
     features = torch.zeros(3, 2, len(heads.projection))
-    integer = heads.signs and (precision, target) == ("int8", "onnx")
+    integer = heads.signs and (precision, backend.int8) == ("int8", "integer")
     heads = IntegerHeads(heads) if integer else copy.deepcopy(heads)
     # The weights go in as an input, so that one trace serves any number of classes.
     weights, heads.weights, classes = heads.weights, torch.zeros(()), heads.weights.shape[-1]
@@ -56,7 +57,7 @@ def write_heads(
     model = graph_of(heads, ["logits", "unfamiliarity"], inputs, classes, weights=weights)
     if precision != "fp32" and not integer:
         # TensorRT takes an int8 constant only as a quantised weight.
-        stored = "fp16" if target == "tensorrt" else precision
+        stored = "fp16" if backend.int8 == "qdq" else precision
         _store_small(model.graph.initializers["projection"], stored)
     _save(model, version, "heads")
     inputs = {"logits": torch.zeros(3, 2, 5)}
@@ -96,15 +97,14 @@ def _save(model: ir.Model, version: Version, step: str) -> None:
 
 
 def _encoder(
-    encoder: Encoder, ranges: Ranges, float_layers: list[str], precision: str, target: str
+    encoder: Encoder, ranges: Ranges, float_layers: list[str], precision: str, backend: Backend
 ) -> Encoder:
-    tensorrt = target == "tensorrt"
-    encoder = with_traced_attention(encoder, own_operator=not tensorrt)
-    if precision == "int8" and not tensorrt:
+    encoder = with_traced_attention(encoder, backend.own_attention)
+    if precision == "int8" and backend.int8 == "integer":
         return quantise_for_cpu(encoder, ranges, float_layers)
     encoder = with_patch_product(encoder)
     if precision == "int8":
-        return quantise_for_tensorrt(encoder, ranges).in_half_precision(torch.float16)
+        return quantise_in_pairs(encoder, ranges).in_half_precision(torch.float16)
     if precision == "fp16":
         return encoder.folded(torch.float16).in_half_precision(torch.float16)
     return encoder.folded()

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 import bicrcl
-from bicrcl.runtime.engines import BUILDERS
+from bicrcl.runtime.backends import TensorRT
 from bicrcl.runtime.sessions import has_cuda
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
-from bicrcl_export.bundle import builder
 from support import probabilities
 
 pytestmark = pytest.mark.gpu
@@ -32,14 +31,21 @@ def test_onnx_runtime_gives_the_cpus_answers(run, files, tmp_path, precision, le
     assert_the_cpus_answers(tmp_path / "bundle", files, "ONNX Runtime")
 
 
-@pytest.mark.parametrize("name", BUILDERS)
+@pytest.mark.parametrize("builder", TensorRT.builders, ids=lambda builder: builder.name)
 @pytest.mark.parametrize(("precision", "learners"), KINDS)
 def test_engines_give_the_graphs_answers(
-    run, files, tmp_path, monkeypatch, name, precision, learners
+    run, data, files, tmp_path, monkeypatch, builder, precision, learners
 ):
-    monkeypatch.setattr(builder, "BUILDERS", (name,))
-    if not builder.builds_for_this_gpu():
-        pytest.skip(f"{name} is not installed, or cannot build for this GPU")
-    export(run, tmp_path / "bundle", target="tensorrt", precision=precision, learners=learners)
-    assert Version.find(tmp_path / "bundle").manifest.engines.builder == name
+    monkeypatch.setattr(TensorRT, "builders", (builder,))
+    if lack := TensorRT().lacks():
+        pytest.skip(f"{builder.name}: {lack}")
+    export(
+        run,
+        tmp_path / "bundle",
+        target="tensorrt",
+        precision=precision,
+        learners=learners,
+        check=data,
+    )
+    assert Version.find(tmp_path / "bundle").manifest.engines.builder == builder.name
     assert_the_cpus_answers(tmp_path / "bundle", files, "TensorRT")

@@ -12,10 +12,10 @@ import pytest
 import bicrcl
 from bicrcl.errors import BicrclError
 from bicrcl.runtime import cuda
-from bicrcl.runtime.engines import logger
+from bicrcl.runtime.backends import TensorRT
+from bicrcl.runtime.engines import build, logger
 from bicrcl.runtime.manifest import ALWAYS_RUN
 from bicrcl.runtime.versions import Version
-from bicrcl_bench.speed.discovery import lacking
 from bicrcl_export import export
 from bicrcl_export.bundle import builder
 from bicrcl_export.bundle.configs import write_configs
@@ -44,7 +44,8 @@ def bundles(run, train, data, tmp_path_factory):
         "fp32": (default, "conservative"),
     }
     for precision, (model, learners) in made.items():
-        export(model, folder / precision, target="tensorrt", precision=precision, learners=learners)
+        asked = {"target": "tensorrt", "precision": precision, "learners": learners}
+        export(model, folder / precision, **asked, check=data if precision == "int8" else None)
     return {precision: (model, folder / precision) for precision, (model, _) in made.items()}
 
 
@@ -56,7 +57,7 @@ def test_every_graph_builds_for_an_a100(bundles, files, precision, tmp_path, mon
     running = len(ALWAYS_RUN[version.manifest.learners])
     for step in ("encoder", "heads", "fusion"):
         assert {o.domain for o in onnx.load(version.graph(step)).opset_import} == {""}
-        assert len(builder.build(trt, version.graph(step), running, 80)) > 1000
+        assert len(build(trt, version.graph(step), running, 80)) > 1000
     assert (tmp_path / "bicrcl" / f"tensorrt_rtx-{trt.__version__}-sm80.timing").exists()
     limit = {"fp32": 1e-4, "fp16": 3e-3, "int8": 0.03}[precision]
     assert logit_error(model, bicrcl.load(bundle, device="cpu"), files) < limit
@@ -144,7 +145,10 @@ def test_attention_becomes_one_kernel_on_an_a100(train, data, tmp_path):
     write_timm_backbone(tmp_path / "backbone", embed_dim=128, img_size=112, depth=2)
     model = train(data, backbone=tmp_path / "backbone", depth="all", epochs=0)
     export(model, tmp_path / "bundle", target="tensorrt")
-    assert b"_gemm_mha" in Version.find(tmp_path / "bundle").engine("encoder", "rtx").read_bytes()
+    assert (
+        b"_gemm_mha"
+        in Version.find(tmp_path / "bundle").engine("encoder", "tensorrt-rtx").read_bytes()
+    )
 
 
 def test_only_a_cascades_engines_are_told_their_learner(bundles):
@@ -157,7 +161,7 @@ def test_only_a_cascades_engines_are_told_their_learner(bundles):
 
 def test_a_gpu_that_the_builder_does_not_know_is_passed_over(run, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(cuda, "find_gpu", lambda: cuda.Gpu("H100", 90))
-    monkeypatch.setattr(builder, "BUILDERS", ("absent", "tensorrt-rtx"))
+    monkeypatch.setattr(TensorRT, "builders", TensorRT.builders[1:])
     assert export(run, tmp_path / "bundle", target="tensorrt")["engines"] is None
     assert "no engines were built" in caplog.text
-    assert "cannot build for this GPU" in lacking({"target": "tensorrt"}, "cuda")
+    assert "cannot build for this GPU" in TensorRT().lacks()

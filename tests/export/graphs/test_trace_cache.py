@@ -5,6 +5,7 @@ import torch
 from bicrcl.config import Config
 from bicrcl.nn.fusion import Fusion
 from bicrcl.nn.heads import AnalyticHeads
+from bicrcl.runtime.backends import REFERENCE
 from bicrcl.runtime.sessions import Session
 from bicrcl.runtime.versions import Version
 from bicrcl_export.graphs import trace_cache
@@ -35,7 +36,9 @@ def test_other_weights_and_classes_reuse_the_traces(traced, tmp_path):
     for classes in (3, 1, 7):
         heads = AnalyticHeads(8, 8, Config(projection=16), torch.Generator().manual_seed(classes))
         heads.weights = torch.randn(2, 16, classes)
-        write_heads(heads, Fusion(0.1), version := Version(tmp_path, "m", classes), "fp32", "onnx")
+        write_heads(
+            heads, Fusion(0.1), version := Version(tmp_path, "m", classes), "fp32", REFERENCE
+        )
         inputs = {"features": features.numpy(), "learner": learner.numpy()}
         logits, _ = Session(version.graph("heads"), 1).run(inputs)
         torch.testing.assert_close(torch.tensor(logits), heads(features, learner)[0])
