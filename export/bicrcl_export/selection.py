@@ -183,7 +183,7 @@ class Selector:
             "feature_width": model.network.encoder.width,
             "margin": MARGIN,
             "cores": cores(),
-            "options": asdict(options),
+            "options": vars(options),
             "backbone_sha256": model.run.origin.sha256,
             "backbone_licence": model.run.backbone_licence,
             "tasks": [asdict(task) for task in for_bundle(model.tasks)],
@@ -193,5 +193,5 @@ class Selector:
         }
         # It takes the settings and the options that it has a field for.
         return validated(
-            Manifest, asdict(model.config) | asdict(options) | candidate._asdict() | facts
+            Manifest, asdict(model.config) | vars(options) | candidate._asdict() | facts
         )
