@@ -1,17 +1,16 @@
 """The package's verbs. Each imports what it needs when called, to keep start-up short."""
 
 import os
-from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 from bicrcl.data.options import Data
 from bicrcl.errors import BicrclError, naming_missing_packages
-from bicrcl.run.resume import UNFINISHED, begun_with, check_destination
+from bicrcl.runtime.options import LoadOptions
 from bicrcl.utils.checksums import BUNDLE_MANIFEST, RUN_MANIFEST
 from bicrcl.utils.storage import keep_apart
-from bicrcl.utils.validation import Flag, Names, PathLike, Renames, Text, checked, expected
+from bicrcl.utils.validation import PathLike, checked
 
 if TYPE_CHECKING:
     from bicrcl.archive.job import Archive
@@ -19,68 +18,58 @@ if TYPE_CHECKING:
     from bicrcl.runtime.bundle import Bundle
     from bicrcl.runtime.remote import TritonPredictor
 
-Paths = Annotated[PathLike | Sequence[PathLike], expected("a path or a list of paths")]
-
 
 @naming_missing_packages()
 @checked
-def train(
-    data: Data = None,
-    out: PathLike | None = None,
-    *,
-    from_run: PathLike | None = None,
-    merge: Paths | None = None,
-    forget: Data = None,
-    rename: Renames | None = None,
-    retire: Names | None = None,
-    resume: Flag = False,
-    config: PathLike | None = None,
-    device: Text = "auto",
-    **options: Any,
-) -> "Model":
+def train(data: Data = None, out: PathLike | None = None, **options: Any) -> "Model":
     """Learn `data`, from scratch or on top of `from_run`, and save to `out` if given.
 
     The options are those of `bicrcl-train`, such as `tasks`, `test` or `group_by`. Any setting of
     `Config` may be one too, such as `preset`, `backbone` or `epochs`; they beat the `config` file.
     `merge`, `forget`, `rename` and `retire` change `from_run` first, and need no `data`.
     """
-    from bicrcl.run.job import Corrections, Job
+    from bicrcl.run.job import Job
+    from bicrcl.run.options import TrainOptions
+    from bicrcl.run.resume import begun_with, check_destination
 
-    folder, base = (None if path is None else Path(path) for path in (out, from_run))
-    merges = [merge] if isinstance(merge, str | os.PathLike) else list(merge or ())
+    asked, folder = TrainOptions(**options), None if out is None else Path(out)
+    runs, resume = [asked.from_run, *asked.merges], bool(asked.resume)
     if folder is not None:
-        for run in filter(None, [from_run, *merges]):
+        for run in filter(None, runs):
             if folder.resolve().is_relative_to(Path(run).resolve()):
                 raise BicrclError(f"{out}: lies inside {run}, which must not change")
-        if isinstance(receipts := options.get("receipts"), str | os.PathLike):
-            keep_apart(f"--receipts {receipts}", receipts, [folder, from_run, *merges])
-        check_destination(folder, bool(resume))
+        if asked.receipts is not None:
+            keep_apart(f"--receipts {asked.receipts}", asked.receipts, [folder, *runs])
+        check_destination(folder, resume)
     elif resume:
         raise BicrclError("resume needs `out`, the folder of the run to go on with")
-    begun = begun_with(folder) if folder and resume else None
-    job = Job.of(data, base, begun, Corrections(merges, forget, rename, retire), config, options)
+    job = Job.of(data, asked, begun_with(folder) if folder and resume else None)
 
     from bicrcl.run.training import run_job
 
-    return run_job(job, folder, device, bool(resume))
+    return run_job(job, folder, asked.device, resume)
 
 
 @naming_missing_packages()
 @checked
-def load(
-    path: PathLike,
-    *,
-    device: Text = "auto",
-    precision: Text = "auto",
-    backbone: PathLike | None = None,
-) -> "Model | Bundle | TritonPredictor":
+def load(path: PathLike, **options: Any) -> "Model | Bundle | TritonPredictor":
     """Open a run, a bundle (`BUNDLE@3` names a version) or a server's URL.
 
-    For a run, `backbone` says where its backbone has moved to.
+    The options are `device` and, for a run, `precision` and `backbone`: where that has moved to.
     """
-    model = _open(path, device, precision, backbone)
+    model = _open(path, LoadOptions(**options))
     model.location = os.fspath(path)
     return model
+
+
+def load_pair(new: str, old: str | None, asked: LoadOptions) -> tuple[Any, Any]:
+    """Two models to compare. Of a run and a bundle, only the run takes the options for runs."""
+    runs = [path for path in (new, old) if path and (Path(path) / RUN_MANIFEST).is_file()]
+
+    def opened(path: str) -> Any:
+        return load(path, **asked.given() if path in runs or not runs else {"device": asked.device})
+
+    return opened(new), None if old is None else opened(old)
 
 
 @naming_missing_packages()
@@ -91,9 +80,6 @@ def label_archive(
     *,
     out: PathLike,
     list_file: PathLike | None = None,
-    device: Text = "auto",
-    precision: Text = "auto",
-    backbone: PathLike | None = None,
     **options: Any,
 ) -> "Archive":
     """Write a row for each image to the folder `out`, or go on with that, as `--out` does.
@@ -111,21 +97,20 @@ def label_archive(
 
     asked, paths = ArchiveOptions(**options), paths_in(images, list_file)
     if isinstance(model, str | os.PathLike):
-        path, here = model_to_go_on_with(model, Path(out)), "cpu" if asked.ray else device
-        model = load(path, device=here, precision=precision, backbone=backbone)
-    elif precision != "auto" or backbone is not None or (device != "auto" and not asked.ray):
+        here = {"device": "cpu"} if asked.ray else {}
+        model = load(model_to_go_on_with(model, Path(out)), **asked.given(LoadOptions) | here)
+    elif asked.needs_a_run or (asked.device != "auto" and not asked.ray):
         raise BicrclError("a loaded model has its device, precision and backbone; give its path")
-    return Archive(model, Path(out), asked).label(paths, device)
+    return Archive(model, Path(out), asked).label(paths, asked.device)
 
 
-def _open(
-    path: PathLike, device: str, precision: str, backbone: PathLike | None
-) -> "Model | Bundle | TritonPredictor":
+def _open(path: PathLike, asked: LoadOptions) -> "Model | Bundle | TritonPredictor":
+    from bicrcl.run.resume import UNFINISHED
     from bicrcl.runtime.versions import Version, split_version
 
     folder, served = Path(path), isinstance(path, str) and "://" in path
     if served or (split_version(path)[0] / BUNDLE_MANIFEST).is_file():
-        if precision != "auto" or backbone is not None:
+        if asked.needs_a_run:
             raise BicrclError(f"{path}: a bundle's precision and backbone are fixed by its export")
         if served:
             from bicrcl.runtime.remote import TritonPredictor
@@ -133,11 +118,11 @@ def _open(
             return TritonPredictor(str(path))
         from bicrcl.runtime.bundle import Bundle
 
-        return Bundle(Version.find(path), device)
+        return Bundle(Version.find(path), asked.device)
     if (folder / RUN_MANIFEST).is_file():
         from bicrcl.run.model import Model
 
-        return Model.open(folder, device, precision, backbone=backbone)
+        return Model.open(folder, asked.device, asked.precision, backbone=asked.backbone)
     if (folder / UNFINISHED).is_dir():
         raise BicrclError(f"{folder}: is unfinished; bicrcl-train with --resume goes on with it")
     cause = f"holds no {RUN_MANIFEST} or {BUNDLE_MANIFEST}" if folder.exists() else "does not exist"

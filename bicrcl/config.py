@@ -11,8 +11,7 @@ from pydantic import Field
 
 from bicrcl.errors import BicrclError, listing, suggestion
 from bicrcl.utils.hardware import Precision
-from bicrcl.utils.text import read_text
-from bicrcl.utils.validation import Invalid, PathLike, validated
+from bicrcl.utils.validation import Invalid, PathLike, option, validated
 
 MAX_BATCH_SIZE = 64  # of a bundle: of its Triton configs and its TensorRT profiles
 MODEL_NAME = r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}"  # a bundle's, in Triton
@@ -25,6 +24,7 @@ Count = Annotated[int, Field(ge=1, le=LARGEST)]
 Real = Annotated[float, Field(ge=0, le=LARGEST)]
 Positive = Annotated[float, Field(ge=1e-9, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
+Side = Annotated[int, Field(ge=1, le=2048)]
 DepthWord = Literal["all", "two-thirds", "half", "two-fifths", "third"]
 Symmetry = Literal["auto", "all", "flips", "mirror", "none"]
 DEPTH_SHARES = {"all": 1, "two-thirds": 2 / 3, "half": 1 / 2, "two-fifths": 2 / 5, "third": 1 / 3}
@@ -33,12 +33,17 @@ READS = ("read_class_token", "read_mean_token", "read_centre_token")
 
 @dataclass(frozen=True)
 class Config:
-    """The defaults are the paper's preset. docs/training.md explains each setting."""
+    """The defaults are the paper's preset. docs/training.md explains each setting.
 
-    preset: Literal["default", "fast", "paper"] = "paper"
-    backbone: str = "google/vit-base-patch16-224"
-    depth: Count | DepthWord = "all"
-    image_size: Annotated[int, Field(ge=1, le=2048)] | Literal["auto"] = "auto"
+    Each is a keyword of `bicrcl.train`, and one that has an `option` is a flag too.
+    """
+
+    preset: Annotated[Literal["default", "fast", "paper"], option("Base settings.")] = "paper"
+    backbone: Annotated[str, option("A Hugging Face hub name or a folder.", "NAME_OR_FOLDER")] = (
+        "google/vit-base-patch16-224"
+    )
+    depth: Annotated[Count | DepthWord, option("Keep the backbone's first N blocks.", "N")] = "all"
+    image_size: Annotated[Side | Literal["auto"], option("Side of the input.", "PX")] = "auto"
     resize: Literal["pillow", "simd", "auto"] = "pillow"
     tile_microns: Annotated[float, Field(ge=1, le=100_000)] | Literal["none"] = "none"
     read_class_token: tuple[Whole, ...] = (0,)
@@ -75,7 +80,7 @@ class Config:
     gate_deviations: Real = 0.5
 
     merge_megabytes: Whole = 1200
-    seed: Annotated[int, Field(ge=0, le=2**32 - 1)] = 1993
+    seed: Annotated[int, Field(ge=0, le=2**32 - 1), option("1993 unless set.", "N")] = 1993
     precision: Precision = "auto"
 
     def __post_init__(self) -> None:
@@ -178,6 +183,8 @@ def override(config: Config, values: Mapping[str, Any], source: object = None) -
 def read_toml(file: PathLike | None) -> dict[str, Any]:
     if file is None:
         return {}
+    from bicrcl.utils.text import read_text  # it is slow to import
+
     text = read_text(Path(file), MAX_FILE_BYTES)
     try:
         return tomllib.loads(text)

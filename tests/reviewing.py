@@ -37,8 +37,8 @@ def copy_clinic(shared, train, folder):
 
 
 def settings_in(folder):
-    paths = (folder / name for name in ("run", "reference", "work"))
-    return Settings(folder / "bundle", [folder / "incoming"], *paths, r"P\d+(?=_)", device="cpu")
+    paths = {name: folder / name for name in ("bundle", "run", "reference", "work")}
+    return Settings(**paths, sources=[folder / "incoming"], group_by=r"P\d+(?=_)", device="cpu")
 
 
 def until(check):

@@ -4,15 +4,18 @@ from typing import Annotated
 
 from pydantic import Field
 
-from bicrcl.runtime.options import AnswerOptions
-from bicrcl.utils.validation import Flag, Text, expected
+from bicrcl.decisions.options import GroupOptions
+from bicrcl.runtime.options import AnswerOptions, LoadOptions
+from bicrcl.utils.validation import Flag, Options, Text, expected, option
 
 Seconds = Annotated[float, Field(gt=0, le=86_400), expected("a number of seconds, up to a day")]
 
 
-class ArchiveOptions(AnswerOptions):
-    group_by: Text | None = None
-    aggregate: Text | None = None
-    ray: Text | None = None  # "local", or a cluster's address
-    timeout: Seconds = 60  # to decode one image
-    retry: Flag = False  # the images that have failed so far
+class JobOptions(Options):
+    ray: Text | None = option("With --out: run the job on Ray.", "local|ADDRESS")
+    retry: Flag = option("With --out: try the images that have failed again.")
+    timeout: Seconds = option("With --out: the longest that a decode may take.", "SECONDS", 60)
+
+
+class ArchiveOptions(LoadOptions, AnswerOptions, GroupOptions, JobOptions):
+    """With Ray, `device` is that of its workers."""

@@ -11,131 +11,30 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Union, cast, get_args, get_origin
 
 import typer
+from pydantic import create_model
+from pydantic.fields import FieldInfo
 from typer.core import TyperCommand, TyperOption
 
 from bicrcl import __version__
+from bicrcl.data.options import MppOption as MppOption
+from bicrcl.data.options import ReadingOptions
+from bicrcl.data.options import TileMicronsOption as TileMicronsOption
+from bicrcl.decisions.options import BatchSizeOption as BatchSizeOption
 from bicrcl.errors import BicrclError, naming_missing_packages
+from bicrcl.runtime.options import DeviceOption as DeviceOption
 from bicrcl.utils.formatting import for_terminal
-from bicrcl.utils.hardware import Device, Precision, reuse_freed_memory
+from bicrcl.utils.hardware import reuse_freed_memory
+from bicrcl.utils.validation import Invalid, Options
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a bundle, BUNDLE@VERSION or a server's URL.")
 ]
 DATA = "Class folders (perhaps under train/ and test/), a table, Parquet, an .npz or slides."
 DataArgument = Annotated[Path, typer.Argument(metavar="DATA", help=DATA)]
-DeviceOption = Annotated[Device, typer.Option(help="Where to compute.")]
-PrecisionOption = Annotated[
-    Precision, typer.Option(help="For a run. auto: fp32 on a CPU, mixed on a GPU.")
-]
-BackboneOption = Annotated[
-    str | None, typer.Option(metavar="NAME_OR_FOLDER", help="Where a run's backbone has moved to.")
-]
-Reading = dict[str, Any]  # keywords for `read_dataset`
-TileMicronsOption = Annotated[
-    float | None, typer.Option(metavar="112", help="A tile's side in microns. A run keeps it.")
-]
-MppOption = Annotated[
-    float | None,
-    typer.Option(metavar="0.25", help="The slides' microns a pixel, in place of their own."),
-]
-# One for each field of `ReadingOptions`.
-READING_FLAGS = {
-    "images": Annotated[
-        Path | None, typer.Option(help="Where a table's images lie, if not beside it.")
-    ],
-    "image_column": Annotated[
-        str | None, typer.Option(metavar="NAME", help="A table's column of images, if unclear.")
-    ],
-    "label_column": Annotated[
-        str | None, typer.Option(metavar="NAME", help="A table's column of labels, if unclear.")
-    ],
-    "split_column": Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME|folders|none",
-            help="What divides a table into train and test, if unclear.",
-        ),
-    ],
-    "class_level": Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Which level of folders is the classes, from 1."),
-    ],
-    "encoding": Annotated[
-        str | None, typer.Option(metavar="NAME", help="A table's encoding, such as cp1250.")
-    ],
-    "frame": Annotated[
-        str | None,
-        typer.Option(metavar="N|all", help="Where a file has several: one frame, from 0, or all."),
-    ],
-    "masks": Annotated[
-        Literal["skip", "keep"] | None,
-        typer.Option(help="What to do with segmentation masks."),
-    ],
-    "literal_labels": Annotated[
-        bool | None,
-        typer.Option(
-            "--literal-labels", help="Take each label as a class, even a list of findings."
-        ),
-    ],
-    "tile_microns": TileMicronsOption,
-    "mpp": MppOption,
-    "outline_tiles": Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="The most tiles from one outline.")
-    ],
-}
-BatchSizeOption = Annotated[int | None, typer.Option(min=1, help="Images per pass.")]
-TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
-TaskSizesOption = Annotated[str | None, typer.Option(metavar="10,10,6", help="Classes per task.")]
-PresetOption = Annotated[
-    str | None, typer.Option(metavar="default|fast|paper", help="Base settings.")
-]
-ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Beats the preset.")]
-DepthOption = Annotated[int | None, typer.Option(help="Keep the backbone's first N blocks.")]
-ImageSizeOption = Annotated[int | None, typer.Option(metavar="PX", help="Side of the input.")]
-EpochsOption = Annotated[int | None, typer.Option(help="For every task; 0 fits the heads only.")]
-PositiveOption = Annotated[
-    str | None, typer.Option(metavar="A,B", help="The classes for which a patient is referred.")
-]
-ThresholdOption = Annotated[
-    float | None, typer.Option(metavar="P", help="Refer where their probabilities sum to this.")
-]
-AggregateOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="mean|max|top-K",
-        help="How a group's images are pooled. With --threshold: that was set on such groups.",
-    ),
-]
-ForceOption = Annotated[
-    bool, typer.Option("--force", help="Go live in spite of a refusal. The bundle records that.")
-]
-RestoreOption = Annotated[
-    bool,
-    typer.Option("--restore-withdrawn", help="Go live though it holds images since forgotten."),
-]
-SensitivityOption = Annotated[
-    float | None, typer.Option(metavar="95", help="Set the threshold to refer this % of positives.")
-]
-MarginOption = Annotated[
-    float | None, typer.Option(metavar="POINTS", help="The recall that a class may lose; else 5.")
-]
-AllowMissingOption = Annotated[
-    bool, typer.Option("--allow-missing", help="Let the gate pass a class that has no image.")
-]
-NewRecallOption = Annotated[
-    float | None, typer.Option(metavar="PERCENT", help="The recall that a new class must reach.")
-]
-ReportOption = Annotated[Path | None, typer.Option(metavar="FILE.html", help="Write a report.")]
-ReceiptsOption = Annotated[
-    Path | None,
-    typer.Option(metavar="FILE.csv", help="Write a row for each image, to --forget it by later."),
-]
-SkipUnreadableOption = Annotated[
-    bool, typer.Option("--skip-unreadable", help="Go on without the images that cannot be read.")
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -190,7 +89,11 @@ class _Messages(logging.Handler):
 
 
 def reporting(command: Callable[..., None]) -> Callable[..., None]:
-    """Send the log to stderr, and turn a user's mistake into a message and an exit status."""
+    """Make a function a command, `with_flags`.
+
+    The log goes to stderr, and a user's mistake becomes a message and an exit status.
+    """
+    command = with_flags(command)
 
     @functools.wraps(command)
     def wrapper(**options: Any) -> None:
@@ -218,25 +121,127 @@ def reporting(command: Callable[..., None]) -> Callable[..., None]:
     return wrapper
 
 
-def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    """Offer the options for reading DATA in place of the parameter `reading`, which gets them."""
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Offer a flag for each `option` of each parameter that is a model of `Options`.
+
+    The command gets the models, which hold only what was typed. A parameter may also be a single
+    option. The flags for reading DATA come last, and models that share an option share its flag.
+    """
+    parameters = inspect.signature(command).parameters
+    models = {name: model for name, p in parameters.items() if (model := _model_of(p))}
+    offered = {"context": _parameter("context", typer.Context)}
+    fields: dict[str, FieldInfo] = {}
+    for name, parameter in parameters.items():
+        if name in models:
+            own = {k: field for k, field in models[name].model_fields.items() if field.description}
+            offered |= {k: _flag(k, field) for k, field in own.items()}
+            fields |= own
+        else:
+            offered[name] = parameter.replace(kind=parameter.KEYWORD_ONLY)
+    for name in ReadingOptions.model_fields:
+        if name in fields:
+            offered[name] = offered.pop(name)
+    offered["version"] = _parameter("version", VersionOption, False)
 
     @functools.wraps(command)
-    def wrapper(**options: Any) -> None:
-        given = {name: value for name in READING_FLAGS if (value := options.pop(name)) is not None}
-        if given.get("frame", "").isdecimal():
-            given["frame"] = int(given["frame"])
-        command(reading=given, **options)
+    def wrapper(context: Any, **values: Any) -> None:
+        typed = [name for name in fields if context.get_parameter_source(name).name != "DEFAULT"]
+        given = {name: _parsed(values[name], fields[name]) for name in typed}
+        for name, model in models.items():
+            try:
+                made = model(**{k: v for k, v in given.items() if k in model.model_fields})
+            except Invalid as error:
+                problems = (problem.split(" ", 1) for problem in error.args)
+                raise Invalid(*(f"{_name(k, fields[k])} {rest}" for k, rest in problems)) from None
+            values[name] = made if model is parameters[name].annotation else getattr(made, name)
+        command(**{name: values[name] for name in parameters})
 
-    signature, offered = inspect.signature(command), []
-    for parameter in signature.parameters.values():
-        if parameter.name == "reading":
-            for name, kind in READING_FLAGS.items():
-                offered.append(parameter.replace(name=name, annotation=kind, default=None))
-        else:
-            offered.append(parameter)
-    wrapper.__signature__ = signature.replace(parameters=offered)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in offered}
+    wrapper.__signature__ = inspect.Signature([*offered.values()])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {name: parameter.annotation for name, parameter in offered.items()}
+    return wrapper
+
+
+def _model_of(parameter: inspect.Parameter) -> type[Options] | None:
+    """A single option gets a model of its own. None is for a parameter that is typer's."""
+    kind = parameter.annotation
+    if any(isinstance(note, FieldInfo) for note in getattr(kind, "__metadata__", ())):
+        field: Any = {parameter.name: (kind, parameter.default)}
+        return create_model(parameter.name, __base__=Options, **field)
+    return kind if isinstance(kind, type(Options)) else None
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Typer reads numbers, paths and choices. The rest stays text, for the model to judge."""
+    about, members = cast(Any, field.json_schema_extra), _members(field.annotation)
+    kind: Any = str
+    if about["repeated"]:
+        kind = list[str]
+    elif bool in members:
+        kind = bool
+    elif len(members) == 1 and (
+        members[0] in (int, float, Path) or get_origin(members[0]) is Literal
+    ):
+        kind = members[0]
+    flag = typer.Option(_name(name, field), metavar=about["metavar"], help=field.description)
+    default = inspect.Parameter.empty if field.is_required() else field.default
+    return _parameter(name, Annotated[kind | None, flag], default)
+
+
+def _parsed(value: Any, field: FieldInfo) -> Any:
+    """Commas part a list, and digits are a number unless the option also takes any text."""
+
+    def item(text: str, kind: Any) -> int | str:
+        members = _members(kind)
+        return int(text) if int in members and str not in members and text.isdecimal() else text
+
+    if not isinstance(value, str):
+        return value
+    if get_origin(first := _members(field.annotation)[0]) is list:
+        return [item(part.strip(), *get_args(first)) for part in value.split(",")]
+    return item(value, field.annotation)
+
+
+def _members(kind: Any) -> list[Any]:
+    """The types that a union allows, without None and without their annotations."""
+    if get_origin(kind) is Annotated:
+        return _members(get_args(kind)[0])
+    if get_origin(kind) in (Union, UnionType):
+        return [member for part in get_args(kind) for member in _members(part)]
+    return [] if kind is NoneType else [kind]
+
+
+def _name(name: str, field: FieldInfo) -> str:
+    return cast(Any, field.json_schema_extra)["flag"] or f"--{name.replace('_', '-')}"
+
+
+def _parameter(name: str, kind: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
+
+
+# Only the benchmarks use the rest.
+Reading = dict[str, Any]  # keywords for `read_dataset`
+BackboneOption = Annotated[
+    str | None, typer.Option(metavar="NAME_OR_FOLDER", help="Where a run's backbone has moved to.")
+]
+TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
+TaskSizesOption = Annotated[str | None, typer.Option(metavar="10,10,6", help="Classes per task.")]
+PresetOption = Annotated[
+    str | None, typer.Option(metavar="default|fast|paper", help="Base settings.")
+]
+ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Beats the preset.")]
+DepthOption = Annotated[int | None, typer.Option(help="Keep the backbone's first N blocks.")]
+ImageSizeOption = Annotated[int | None, typer.Option(metavar="PX", help="Side of the input.")]
+EpochsOption = Annotated[int | None, typer.Option(help="For every task; 0 fits the heads only.")]
+
+
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """The parameter `reading` gets the options for reading DATA, as keywords."""
+
+    @functools.wraps(command)
+    def wrapper(reading: ReadingOptions, **options: Any) -> None:
+        command(reading=reading.given(), **options)
+
+    command.__annotations__["reading"] = ReadingOptions
     return wrapper
 
 

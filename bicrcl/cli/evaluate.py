@@ -7,10 +7,11 @@ from typing import Annotated, Any
 from typer import Option
 
 import bicrcl
+from bicrcl.api import load_pair
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError, CheckFailed, listing
 from bicrcl.evaluation.options import Request
-from bicrcl.utils.checksums import RUN_MANIFEST
+from bicrcl.runtime.options import LoadOptions
 from bicrcl.utils.formatting import for_terminal, natural, number, ranged, table
 from bicrcl.utils.storage import check_output_file
 
@@ -27,68 +28,33 @@ app = common.new_app()
 
 @app.command(epilog="Example: bicrcl-eval run2 blood/ --against run --report report.html")
 @common.reporting
-@common.reads_data
 def main(
     model: common.ModelArgument,
     data: common.DataArgument,
+    *,
     as_json: common.JsonOption = False,
     against: Annotated[
         str | None, Option(metavar="OLD", help="Exit 1 if a class that OLD knows got worse.")
     ] = None,
-    margin: common.MarginOption = None,
-    allow_missing: common.AllowMissingOption = False,
-    new_recall: common.NewRecallOption = None,
-    run: Annotated[
-        Path | None,
-        Option(
-            "--run", metavar="RUN", help="A bundle's or server's run, to tell learnt images by."
-        ),
-    ] = None,
-    keep_learnt: Annotated[
-        bool, Option("--keep-learnt", help="Also score the images that MODEL has learnt.")
-    ] = False,
-    positive: common.PositiveOption = None,
-    sensitivity: common.SensitivityOption = None,
-    threshold: common.ThresholdOption = None,
-    group_by: Annotated[
-        str | None,
-        Option(
-            metavar="COLUMN",
-            help="Score groups. Or a pattern in the path, a DICOM keyword, or `slide`.",
-        ),
-    ] = None,
-    aggregate: common.AggregateOption = None,
+    asked: Request,
     suspects: Annotated[
         Path | None,
         Option(
             metavar="FILE.csv", help="List a run's training images, likeliest mislabelled first."
         ),
     ] = None,
-    report: common.ReportOption = None,
-    thumbnails: Annotated[
-        int, Option(min=0, metavar="N", help="Show the N worst mistakes in it: patient data.")
-    ] = 0,
-    *,
-    reading: common.Reading,
-    batch_size: common.BatchSizeOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "auto",
-    backbone: common.BackboneOption = None,
-    version: common.VersionOption = False,
+    loading: LoadOptions,
 ) -> None:
     """Score MODEL on DATA's test part, or on all of DATA if it has no parts."""
-    asked = dict(locals())
-    options = {name: asked[name] for name in Request.model_fields if name in asked} | reading
-    Request(**options).check(against is not None)  # before the models are loaded
-    for_runs = {"precision": precision, "backbone": backbone}
+    asked.check(against is not None)  # before the models are loaded
     if suspects is not None:
-        if as_json or any(x is not None for x in (against, report, positive, group_by)):
+        if as_json or against is not None or {"report", "positive", "group_by"} & {*asked.given()}:
             raise BicrclError("--suspects scores nothing, so give it a call of its own")
         check_output_file(suspects, ".csv")
-        _list_suspects(_load([model], device, **for_runs)[0], data, reading, suspects)
+        _list_suspects(bicrcl.load(model, **loading.given()), data, asked.reading(), suspects)
         return
-    new, old = _load([model, against], device, **for_runs)
-    result = new.evaluate(data, against=old, **options)
+    new, old = load_pair(model, against, loading)
+    result = new.evaluate(data, against=old, **asked.given())
     comparison = result.get("against")
     print(json.dumps(result) if as_json else _describe(result))
     problems = []
@@ -101,18 +67,7 @@ def main(
         raise CheckFailed("\n".join(problems))
 
 
-def _load(paths: list[str | None], device: str, **for_runs: Any) -> list[Any]:
-    """Of a run and a bundle, only the run takes `for_runs`. With no run, they are an error."""
-    runs = [path for path in paths if path and (Path(path) / RUN_MANIFEST).is_file()]
-    return [
-        None
-        if path is None
-        else bicrcl.load(path, device=device, **(for_runs if path in runs or not runs else {}))
-        for path in paths
-    ]
-
-
-def _list_suspects(model: Any, data: Path, reading: common.Reading, file: Path) -> None:
+def _list_suspects(model: Any, data: Path, reading: dict[str, Any], file: Path) -> None:
     if not hasattr(model, "suspects"):
         raise BicrclError("--suspects needs a run: only that knows which images it has learnt")
     suspects = model.suspects(data, file, **reading)

@@ -10,6 +10,8 @@ from typer import Argument, Option
 import bicrcl
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError, CheckFailed
+from bicrcl.maps.options import MapOptions
+from bicrcl.runtime.options import LoadOptions
 from bicrcl.utils.formatting import for_terminal, table
 from bicrcl.utils.progress import log
 
@@ -22,25 +24,14 @@ def main(
     model: common.ModelArgument,
     slides: Annotated[list[Path], Argument(metavar="SLIDE...", help="Whole slides, or folders.")],
     out: Annotated[Path, Option(metavar="FOLDER", help="For NAME.csv, .geojson and .png.")],
-    mpp: common.MppOption = None,
-    tile_microns: common.TileMicronsOption = None,
+    options: MapOptions,
+    loading: LoadOptions,
     as_json: common.JsonOption = False,
-    positive: common.PositiveOption = None,
-    threshold: common.ThresholdOption = None,
-    batch_size: common.BatchSizeOption = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "auto",
-    backbone: common.BackboneOption = None,
-    version: common.VersionOption = False,
 ) -> None:
     """Label the tissue of whole slides, tile by tile, and print each class's area."""
-    asked = dict(locals())
+    from bicrcl.maps.mapping import Mapper, named_slides
 
-    from bicrcl.maps.mapping import MapOptions, Mapper, named_slides
-
-    options = MapOptions(**{name: asked[name] for name in MapOptions.model_fields})
-    named = named_slides(slides)
-    predictor = bicrcl.load(model, device=device, precision=precision, backbone=backbone)
+    named, predictor = named_slides(slides), bicrcl.load(model, **loading.given())
     unmapped = tiles = 0
     for summary in Mapper(predictor, options).map_all(named, out):
         if "error" in summary:

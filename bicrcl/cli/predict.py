@@ -9,9 +9,12 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import bicrcl
+from bicrcl.archive.options import JobOptions
 from bicrcl.cli import common
 from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
+from bicrcl.decisions.options import GroupOptions
 from bicrcl.errors import BicrclError, CheckFailed
+from bicrcl.runtime.options import LoadOptions, PredictionOptions
 from bicrcl.utils.formatting import for_terminal, natural, number, table
 from bicrcl.utils.progress import log
 
@@ -36,60 +39,29 @@ def main(
         Path | None,
         Option(metavar="FOLDER", help="Write Parquet here, or go on with the job that is here."),
     ] = None,
-    ray: Annotated[
-        str | None, Option(metavar="local|ADDRESS", help="With --out: run the job on Ray.")
-    ] = None,
-    retry: Annotated[
-        bool, Option("--retry", help="With --out: try the images that have failed again.")
-    ] = False,
-    timeout: Annotated[
-        float | None,
-        Option(metavar="SECONDS", help="With --out: the longest that a decode may take; else 60."),
-    ] = None,
+    *,
+    job: JobOptions,
     as_json: common.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
-    gather: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Copy the unfamiliar images here, to label.")
-    ] = None,
-    explain: Annotated[
-        Path | None, Option(metavar="FOLDER", help="Write a heat map over each image here.")
-    ] = None,
     summary: Annotated[
         bool, Option("--summary", help="Compare them all with the training images instead.")
     ] = False,
-    group_by: Annotated[
-        str | None,
-        Option(
-            metavar="PATTERN", help="One line a patient: a pattern in the path, or a DICOM keyword."
-        ),
-    ] = None,
-    aggregate: common.AggregateOption = None,
-    positive: common.PositiveOption = None,
-    threshold: common.ThresholdOption = None,
-    batch_size: common.BatchSizeOption = None,
-    frame: Annotated[
-        str | None,
-        Option(metavar="N|all", help="Where a file has several: one frame, from 0, or all."),
-    ] = None,
-    device: common.DeviceOption = "auto",
-    precision: common.PrecisionOption = "auto",
-    backbone: common.BackboneOption = None,
-    version: common.VersionOption = False,
+    groups: GroupOptions,
+    asked: PredictionOptions,
+    loading: LoadOptions,
 ) -> None:
     """Label images: one line each, in the order given, or with --out a row each."""
+    group_by, options = groups.group_by, asked.given()
     if as_json and as_csv:
         raise BicrclError("choose --json or --csv, not both")
     if summary and (as_csv or group_by is not None):
         raise BicrclError(
             "--summary is one answer for all the images; leave out --csv and --group-by"
         )
-    if aggregate is not None and group_by is None:
-        raise BicrclError("--aggregate needs --group-by")
-    job = {"ray": ray, "retry": retry or None, "timeout": timeout}
-    job = {name: value for name, value in job.items() if value is not None}
-    if out is None and job:
-        raise BicrclError(f"--{next(iter(job))} needs --out FOLDER")
-    if out is not None and (gather or explain):
+    groups.check_groups()
+    if out is None and job.given():
+        raise BicrclError(f"--{next(iter(job.given()))} needs --out FOLDER")
+    if out is not None and options.keys() & {"gather", "explain"}:
         raise BicrclError(
             "--gather and --explain do not go with --out; pick the images from its rows, and give "
             "those with --list"
@@ -97,16 +69,10 @@ def main(
     if out is not None and as_csv and group_by is None:
         raise BicrclError("--out writes Parquet and prints a summary; leave out --csv")
 
-    loading: dict[str, Any] = {"device": device, "precision": precision, "backbone": backbone}
-    options: dict[str, Any] = {"positive": positive, "threshold": threshold}
-    options |= {
-        "batch_size": batch_size,
-        "frame": int(frame) if frame and frame.isdecimal() else frame,
-    }
     answers: Iterable[Any]
     archive = None
     if out is not None:
-        options |= loading | job | {"group_by": group_by, "aggregate": aggregate}
+        options |= job.given() | groups.given() | loading.given()
         try:
             archive = bicrcl.label_archive(
                 model, paths or (), out=out, list_file=list_file, **options
@@ -123,20 +89,20 @@ def main(
 
         # The folders that are named are checked before the first answer. A list is a stream.
         named = [file for path in paths or () for file in expand_folder(path)]
-        files, predictor = paths_in(named, list_file), bicrcl.load(model, **loading)
-        options |= {"gather": gather, "explain": explain, "pass_over": True}
+        files, predictor = paths_in(named, list_file), bicrcl.load(model, **loading.given())
+        options["pass_over"] = True
         if summary:
             answers = [predictor.summarise(files, **options)]
         elif group_by is not None:
-            answers = predictor.predict_groups(files, group_by, aggregate, **options)
+            answers = predictor.predict_groups(files, group_by, groups.aggregate, **options)
         else:
             answers = predictor.stream(files, **options)
 
     show: Callable[[Answer], None]
     show = _print_json if as_json else _print_summary if summary else _print_plain
     if as_csv:
-        columns = GROUP_COLUMNS if group_by else FRAME_COLUMNS if frame == "all" else COLUMNS
-        refers = threshold is not None or predictor.screening is not None
+        columns = GROUP_COLUMNS if group_by else FRAME_COLUMNS if asked.frame == "all" else COLUMNS
+        refers = asked.threshold is not None or predictor.screening is not None
         numbered = predictor.number is not None
         show = csv_writer(sys.stdout, columns, predictor.classes, refers, numbered)
     read, failed = _print_all(answers, show)

@@ -10,35 +10,54 @@ from pydantic import Field
 from bicrcl.errors import listing
 from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, tile_side
 from bicrcl.utils.progress import log
-from bicrcl.utils.validation import Flag, Options, PathLike, Text, expected
+from bicrcl.utils.validation import Flag, Options, Ordinal, PathLike, Text, expected, option
 
 Masks = Literal["skip", "keep"]
-Frames = Annotated[
-    Annotated[int, Field(ge=0)] | Literal["all"], expected('a whole number from 0, or "all"')
-]
+Frames = Annotated[Ordinal | Literal["all"], expected('a whole number from 0, or "all"')]
 Count = Annotated[int, Field(ge=1), expected("a whole number from 1")]
 Data = Any  # a path, or images and labels in memory
+FrameOption = Annotated[
+    Frames | None, option("Where a file has several: one frame, from 0, or all.", "N|all")
+]
+GROUP_BY = "The patient of each image: a table's column, a DICOM keyword, or a pattern in the path."
+GroupByOption = Annotated[Text | None, option(GROUP_BY, "COLUMN|PATTERN")]
+TileMicronsOption = Annotated[
+    TileMicrons | None, option("A tile's side in microns. A run keeps it.", "112")
+]
+MppOption = Annotated[
+    MicronsPerPixel | None, option("The slides' microns a pixel, in place of their own.", "0.25")
+]
 
 
 class ReadingOptions(Options):
-    """Every default is None, so that --resume can tell what a call leaves out."""
-
-    images: PathLike | None = None
-    image_column: Text | None = None
-    label_column: Text | None = None
-    split_column: Text | None = None  # or "folders" for those in the paths, or "none"
-    class_level: Count | None = None
-    encoding: Text | None = None
-    frame: Frames | None = None
-    masks: Masks | None = None
-    literal_labels: Flag = None
-    tile_microns: TileMicrons | None = None
-    mpp: MicronsPerPixel | None = None
-    outline_tiles: Count | None = None
+    images: PathLike | None = option("Where a table's images lie, if not beside it.", "FOLDER")
+    image_column: Text | None = option("A table's column of images, if unclear.", "NAME")
+    label_column: Text | None = option("A table's column of labels, if unclear.", "NAME")
+    split_column: Text | None = option(
+        "What divides a table into train and test, if unclear.", "NAME|folders|none"
+    )
+    class_level: Count | None = option("Which level of folders is the classes, from 1.", "N")
+    encoding: Text | None = option("A table's encoding, such as cp1250.", "NAME")
+    frame: FrameOption = None
+    masks: Masks | None = option("What to do with segmentation masks.")
+    literal_labels: Flag = option("Take each label as a class, even a list of findings.")
+    tile_microns: TileMicronsOption = None
+    mpp: MppOption = None
+    outline_tiles: Count | None = option("The most tiles from one outline.", "N")
 
     def reading(self) -> dict[str, Any]:
         """Keywords for `read_dataset`, without the fields of a subclass."""
         return {name: getattr(self, name) for name in ReadingOptions.model_fields}
+
+
+class LessonOptions(ReadingOptions):
+    """For DATA that is to be learnt."""
+
+    group_by: GroupByOption = None
+    skip_unreadable: Flag = option("Go on without the images that cannot be read.")
+    receipts: PathLike | None = option(
+        "Write a row for each image, to --forget it by later.", "FILE.csv"
+    )
 
 
 class Reading(ReadingOptions):

@@ -1,12 +1,10 @@
 """What `bicrcl-map`, or a model's `map`, can be asked."""
 
-from bicrcl.slides.scale import MicronsPerPixel, TileMicrons
-from bicrcl.utils.validation import BatchSize, Names, Number, Options
+from bicrcl.data.options import MppOption, TileMicronsOption
+from bicrcl.decisions.options import BatchSizeOption, ReferralOptions
 
 
-class MapOptions(Options):
-    tile_microns: TileMicrons | None = None
-    mpp: MicronsPerPixel | None = None
-    batch_size: BatchSize | None = None
-    positive: Names | None = None
-    threshold: Number | None = None
+class MapOptions(ReferralOptions):
+    batch_size: BatchSizeOption = None
+    tile_microns: TileMicronsOption = None
+    mpp: MppOption = None

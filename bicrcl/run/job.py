@@ -1,12 +1,11 @@
 """One call of `bicrcl.train`, settled with no PyTorch, and what makes two calls the same job."""
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import reduce
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,24 +15,11 @@ from bicrcl.data.options import Data
 from bicrcl.data.receipts import images_to_forget
 from bicrcl.errors import BicrclError
 from bicrcl.history.labels import Changes, plan_changes
-from bicrcl.run.manifest import (
-    continued_config,
-    stored_config,
-    with_changes,
-    with_stated_scale,
-)
-from bicrcl.run.scenario import DataOptions, Scenario, ScenarioBuilder, absolute
+from bicrcl.run.manifest import continued_config, stored_config, with_changes, with_stated_scale
+from bicrcl.run.options import DataOptions, SettingOptions, TrainOptions, absolute
+from bicrcl.run.scenario import Scenario, ScenarioBuilder
 from bicrcl.utils.checksums import read_run_manifest
-from bicrcl.utils.validation import Invalid, Names, PathLike, Renames, unknown_option, validated
-
-
-class Corrections(NamedTuple):
-    """What a call asks to have done to its base."""
-
-    merge: Sequence[PathLike] = ()
-    forget: Data = None
-    rename: Renames | None = None
-    retire: Names | None = None
+from bicrcl.utils.validation import validated
 
 
 @dataclass(frozen=True)
@@ -49,24 +35,12 @@ class Job:
     call: dict[str, Any]  # for a later call's `begun`. It names files, so no finished run keeps it
 
     @classmethod
-    def of(
-        cls,
-        data: Data,
-        base: Path | None,
-        begun: dict[str, Any] | None,
-        asked: Corrections,
-        file: PathLike | None,
-        options: dict[str, Any],
-    ) -> "Job":
+    def of(cls, data: Data, asked: TrainOptions, begun: dict[str, Any] | None) -> "Job":
         """What the call leaves out comes from the one that had `begun` this job, if any."""
-        names = DataOptions.model_fields.keys() - {"tile_microns"}  # the run keeps that one
-        offered = [*sorted(names), *asdict(Config()), "epochs"]
-        if unknown := [unknown_option(name, offered) for name in options if name not in offered]:
-            raise Invalid(*unknown)
-        settings = {key: value for key, value in options.items() if key not in names}
-        about_data = {k: v for k, v in options.items() if k in names and v is not None}
+        file, settings = asked.config, asked.given(SettingOptions)
+        about_data, merge, forget = asked.given(DataOptions), asked.merges, asked.forget
+        base = None if asked.from_run is None else Path(asked.from_run)
         changes: Changes = {}
-        merge, forget = asked.merge, asked.forget
         if begun:
             about_data, changes = begun["options"] | about_data, begun.get("changes", {})
             base = base or (Path(begun["from_run"]) if begun["from_run"] else None)
@@ -86,12 +60,9 @@ class Job:
         config = reduce(with_stated_scale, map(stored_config, merges), config)
         if relabels:
             changes = plan_changes([*dict.fromkeys(chain(*known))], asked.rename, asked.retire)
-        about_data.pop("tile_microns", None)
-        given, builder, images = (
-            DataOptions(**about_data, tile_microns=config.tile_side),
-            None,
-            None,
-        )
+        about_data.pop("tile_microns", None)  # the run keeps that one
+        given = DataOptions(**about_data, tile_microns=config.tile_side)
+        builder = None
         if data is not None:
             builder = ScenarioBuilder(data, given, config.seed)
         elif base is None or not (changes or merges or forget is not None):
@@ -104,8 +75,7 @@ class Job:
             if idle := [k for k, v in about_data.items() if k not in used and v is not None]:
                 flag = min(idle).replace("_", "-")
                 raise BicrclError(f"--{flag} needs DATA to learn; bicrcl-eval scores a run")
-        if forget is not None:
-            images = images_to_forget(forget, given.reading())
+        images = None if forget is None else images_to_forget(forget, given.reading())
         call = {
             "config": asdict(config),
             "options": (builder.options if builder else given).as_json(),

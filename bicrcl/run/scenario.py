@@ -1,11 +1,10 @@
 """What one call is to learn: its tasks, its images read once, and its risks named."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,14 +15,14 @@ from bicrcl.data.datasets import read_dataset
 from bicrcl.data.frames import without_blank_frames
 from bicrcl.data.holdout import by_patient, hold_out
 from bicrcl.data.imageset import ImageSet, known_images
-from bicrcl.data.options import Data, ReadingOptions
+from bicrcl.data.options import Data
 from bicrcl.data.scanning import scan_images
 from bicrcl.errors import BicrclError, suggestion
 from bicrcl.history.records import TaskRecord, image_counts
+from bicrcl.run.options import DataOptions, absolute
 from bicrcl.utils.names import check_names, composed
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import check_output_file
-from bicrcl.utils.validation import Flag, Number, PathLike, Text, expected
 
 HOLDOUT = 0.2
 FEW_IMAGES = 10
@@ -38,27 +37,6 @@ class Scenario:
     offered: ImageSet  # the training images, with those that count no second time
     receipts: Path | None
     test_trunks: dict[Any, Any] = field(default_factory=dict)  # kept from task to task
-
-
-class DataOptions(ReadingOptions):
-    """The options of `bicrcl-train` that are about one call's data, not about the model."""
-
-    tasks: Annotated[int, expected("a whole number")] | None = None
-    task_sizes: Annotated[list[int], expected("a list of whole numbers")] | None = None
-    class_order: Annotated[list[str | int], expected("a list of names")] | None = None
-    test: Data = None
-    holdout: Number | None = None
-    group_by: Text | None = None
-    skip_unreadable: Flag = None
-    receipts: PathLike | None = None
-
-    def as_json(self) -> dict[str, Any]:
-        return dict(self) | {k: absolute(getattr(self, k)) for k in ("images", "test", "receipts")}
-
-
-def absolute(data: Data) -> str | None:
-    """Data in memory has no path, and must be given again."""
-    return str(Path(data).absolute()) if isinstance(data, str | os.PathLike) else None
 
 
 class ScenarioBuilder:
@@ -81,8 +59,6 @@ class ScenarioBuilder:
             dataset.check_undivided()
         self.test = dataset.parts.get("test") if options.test is None else other.part("test")
         self.holdout = holdout = options.holdout
-        if holdout is not None and not 0 <= holdout < 1:
-            raise BicrclError(f"--holdout is a share between 0 and 1, such as 0.2, not {holdout}")
         if holdout and self.test is not None:
             raise BicrclError(f"{other.path}: already gives test images, so leave out --holdout")
         if options.group_by is not None and self.test is None:

@@ -1,31 +1,51 @@
-"""What one call to a model asks for, and the rule by which that call then decides."""
+"""How a model is opened, what one call to it asks for, and the rule by which that call decides."""
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from bicrcl.data.options import Frames
-from bicrcl.decisions.answers import Batch
-from bicrcl.decisions.screening import Aggregate, chosen_screening, positive_classes
+from bicrcl.data.options import FrameOption
+from bicrcl.decisions.options import BatchSizeOption, ReferralOptions
 from bicrcl.errors import BicrclError
-from bicrcl.utils.validation import BatchSize, Flag, Names, Number, Options, PathLike
+from bicrcl.utils.hardware import Device, Precision
+from bicrcl.utils.validation import Flag, Options, PathLike, option
+
+if TYPE_CHECKING:
+    from bicrcl.decisions.answers import Batch
+    from bicrcl.decisions.screening import Aggregate
+
+DeviceOption = Annotated[Device, option("Where to compute.")]
+BackboneOption = Annotated[
+    PathLike | None, option("Where a run's backbone has moved to.", "NAME_OR_FOLDER")
+]
+
+
+class LoadOptions(Options):
+    device: DeviceOption = "auto"
+    precision: Precision = option("For a run. auto: fp32 on a CPU, mixed on a GPU.", default="auto")
+    backbone: BackboneOption = None
+
+    @property
+    def needs_a_run(self) -> bool:
+        return self.precision != "auto" or self.backbone is not None
 
 
 class Rule(NamedTuple):
     positive: list[str]
-    pooling: Aggregate
-    blank: Batch  # it has no rows, but says what answers, and with which threshold
+    pooling: "Aggregate"
+    blank: "Batch"  # it has no rows, but says what answers, and with which threshold
 
 
-class AnswerOptions(Options):
+class AnswerOptions(ReferralOptions):
     """The flags of `bicrcl-predict` that every way of asking takes."""
 
-    batch_size: BatchSize | None = None
-    frame: Frames | None = None  # which to take from a path that holds several
-    positive: Names | None = None
-    threshold: Number | None = None  # in place of the model's own
+    batch_size: BatchSizeOption = None
+    frame: FrameOption = None
 
-    def rule(self, model: Batch, aggregate: str | None = None, grouped: bool = False) -> Rule:
+    def rule(self, model: "Batch", aggregate: str | None = None, grouped: bool = False) -> Rule:
         """`model` is a batch with no rows. Groups may be ranked by classes with no threshold."""
+        # It imports NumPy, which --help does without.
+        from bicrcl.decisions.screening import Aggregate, chosen_screening, positive_classes
+
         own = model.screening
         positive = own.positive if own else []
         if self.positive is not None:
@@ -39,6 +59,6 @@ class AnswerOptions(Options):
 
 
 class PredictionOptions(AnswerOptions):
-    gather: PathLike | None = None  # a folder for copies of the unfamiliar images
-    explain: PathLike | None = None  # a folder for heat maps
+    gather: PathLike | None = option("Copy the unfamiliar images here, to label.", "FOLDER")
+    explain: PathLike | None = option("Write a heat map over each image here.", "FOLDER")
     pass_over: Flag = False  # objects with no picture get no answer even if they are named

@@ -22,7 +22,7 @@ STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
 
 
 class Invalid(BicrclError):
-    """Its arguments are the problems, one for each value."""
+    """Its arguments are the problems, one for each value. Most begin with the value's name."""
 
     def __str__(self) -> str:
         return "; ".join(self.args)
@@ -48,11 +48,30 @@ def _plain(value: Any) -> Any:
     return [*map(_plain, value)] if several else value
 
 
+def option(
+    text: str,
+    metavar: str | None = None,
+    default: Any = None,
+    *,
+    flag: str | None = None,
+    repeated: bool = False,
+) -> Any:
+    """A field of `Options` that the commands offer too, with what `--help` says about it.
+
+    It is the field's default, or it annotates a type that several models share. A `default` of
+    `...` makes it required. `flag` replaces its name, and a `repeated` flag gives a list.
+    """
+    about: dict[str, Any] = {"metavar": metavar, "flag": flag, "repeated": repeated}
+    return Field(default, description=text, json_schema_extra=about)
+
+
 PathLike = Annotated[str | os.PathLike[str], expected("a path")]
 Text = Annotated[str, expected("a string")]
 Flag = Annotated[bool | Literal[0, 1] | None, expected("True or False")]
 Number = Annotated[float, expected("a number")]
 BatchSize = Annotated[int, Field(ge=1), expected("a whole number, at least 1")]
+Percent = Annotated[float, Field(ge=0, le=100), expected("a percentage, up to 100")]
+Points = Annotated[float, Field(ge=0, allow_inf_nan=False), expected("a number of points from 0")]
 Ordinal = Annotated[int, Field(ge=0), expected("a whole number from 0")]
 Names = Annotated[str | Sequence[str | int], expected("a class's name or a list of names")]
 Renames = Annotated[
@@ -76,13 +95,23 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class Options(pydantic.BaseModel):
-    """Keywords that several functions take. A wrong one is a BicrclError."""
+    """The keywords of a function, and the flags of its command. A wrong one is a BicrclError.
+
+    None stands for an option that is left out.
+    """
 
     model_config = STRICT | pydantic.ConfigDict(extra="forbid", frozen=True, defer_build=True)
 
     def __init__(self, **options: Any) -> None:
-        with _in_words(list(type(self).model_fields)):
-            super().__init__(**options)
+        names = list(type(self).model_fields)
+        given = {k: v for k, v in options.items() if v is not None or k not in names}
+        with _in_words(names):
+            super().__init__(**given)
+
+    def given(self, part: type["Options"] | None = None) -> dict[str, Any]:
+        """Those that the call did not leave out. With `part`, only those that it has too."""
+        names = self.model_fields_set & (part or type(self)).model_fields.keys()
+        return {name: value for name, value in self if name in names}
 
 
 def validated(kind: type[T], values: Mapping[str, Any]) -> T:
@@ -95,10 +124,6 @@ def validated(kind: type[T], values: Mapping[str, Any]) -> T:
 
 
 _adapter = functools.cache(pydantic.TypeAdapter)
-
-
-def unknown_option(name: object, known: Iterable[str]) -> str:
-    return f"unknown option {name!r}; {suggestion(name, (k for k in known if k != 'self'))}"
 
 
 @contextmanager
@@ -122,7 +147,7 @@ def _problem(place: object, details: list[Any], names: list[str]) -> str:
         case "missing_argument":
             return f"missing a required argument: {name!r}"
         case "extra_forbidden" | "unexpected_keyword_argument":
-            return unknown_option(name, names)
+            return f"unknown option {name!r}; {suggestion(name, (n for n in names if n != 'self'))}"
         case "unexpected_positional_argument" | "multiple_argument_values":
             return f"{reprlib.repr(given)} is one argument too many"
     kinds = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in details)

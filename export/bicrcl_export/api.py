@@ -8,7 +8,7 @@ from bicrcl.errors import BicrclError, naming_missing_packages
 from bicrcl.runtime.versions import live_version
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.storage import check_output, check_output_file
-from bicrcl.utils.validation import PathLike, checked, validated
+from bicrcl.utils.validation import PathLike, checked
 from bicrcl_export.options import Options, Request
 from bicrcl_export.threshold import completed
 
@@ -37,7 +37,7 @@ def export(run: Any, out: PathLike, **options: Any) -> dict[str, Any]:
 def settled(asked: Request, out: Path) -> tuple[Request, Options]:
     """With what an update inherits. A wrong call is refused here, before the run is opened."""
     asked.check_together()
-    stored, live = asked.stored(), live_version(out) if asked.update else None
+    stored, live = asked.given(Options), live_version(out) if asked.update else None
     if asked.single:
         check_output_file(out, ".onnx")
         if out.exists():
@@ -53,7 +53,8 @@ def settled(asked: Request, out: Path) -> tuple[Request, Options]:
         raise BicrclError(f"{out}: already exists; --update adds a version to this bundle")
     else:
         check_output(out)
-    options = validated(Options, stored)
+    options = Options(**stored)
+    options.check_runtime()
     if (options.target, options.precision) == ("tensorrt", "int8") and asked.check is None:
         raise BicrclError(
             "int8 for TensorRT needs --check DATA, as nothing else measures what it does to the "

@@ -49,7 +49,7 @@ def export_model(
     def choose(scratch: Path, number: int) -> Version:
         screening = threshold.screening if threshold else None
         selector = Selector(model, options, scratch, number, screening, like)
-        kept = options.kept_from(like, asked.stored()) if like else UNDECIDED
+        kept = options.kept_from(like, asked.given()) if like else UNDECIDED
         bundle = selector.choose(checked, asked.max_drop, kept)
         chosen, manifest = bundle.version, bundle.version.manifest
         made = Candidate(manifest.precision, manifest.learners)

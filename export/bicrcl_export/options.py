@@ -1,17 +1,18 @@
 """What an export is asked for, and the kinds of bundle that would answer it."""
 
-import math
-import re
 from collections.abc import Container
-from dataclasses import dataclass, fields, replace
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
+
+from pydantic import Field
 
 from bicrcl.config import MODEL_NAME
 from bicrcl.data.options import Data, ReadingOptions
+from bicrcl.decisions.options import ThresholdOptions
 from bicrcl.errors import BicrclError
-from bicrcl.evaluation.options import ThresholdOptions
+from bicrcl.runtime.options import BackboneOption
+from bicrcl.utils import validation
 from bicrcl.utils.hardware import Device
-from bicrcl.utils.validation import Flag, Number, PathLike, Text
+from bicrcl.utils.validation import Flag, Ordinal, Percent, Points, expected, option
 
 if TYPE_CHECKING:
     from bicrcl.runtime.manifest import Manifest
@@ -19,7 +20,14 @@ if TYPE_CHECKING:
 BundlePrecision = Literal["auto", "fp32", "fp16", "int8"]
 Target = Literal["onnx", "tensorrt"]
 LearnersOption = Literal["auto", "both", "cascade", "conservative"]
-MAX_DECODERS = 256
+ModelName = Annotated[
+    str, Field(pattern=f"^{MODEL_NAME}$"), expected("a string of up to 64 letters, digits, _ and -")
+]
+Decoders = Annotated[int, Field(ge=1, le=256), expected("a whole number from 1 to 256")]
+DecodersOption = Annotated[Decoders | None, option("Triton's processes that decode images.", "N")]
+ForceOption = Annotated[Flag, option("Go live in spite of a refusal. The bundle records that.")]
+RestoreOption = Annotated[Flag, option("Go live though it holds images since forgotten.")]
+KeepOption = Annotated[Ordinal, option("The versions that pruning keeps for rolling back.", "N")]
 
 
 class Candidate(NamedTuple):
@@ -39,25 +47,20 @@ def refusals(manifest: "Manifest") -> dict[Candidate, str]:
     return {Candidate(c["precision"], c["learners"]): c["refused"] for c in tried if c["refused"]}
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(validation.Options):
     """A version stores these, and an update inherits each that it does not set."""
 
-    precision: BundlePrecision = "auto"
-    target: Target = "onnx"
-    learners: LearnersOption = "auto"
-    device: Device = "auto"
-    decoders: int | None = None
-    name: str = "bicrcl"
-    same_labels: float = 99  # the percentage of the run's labels that int8 must be expected to keep
+    precision: BundlePrecision = option(
+        "Of the encoder. auto: int8 on a CPU, fp16 on a GPU.", default="auto"
+    )
+    target: Target = option("The runtime.", default="onnx")
+    learners: LearnersOption = option("Which learners run.", default="auto")
+    device: Device = option("Where the bundle will serve.", default="auto")
+    decoders: DecodersOption = None
+    name: ModelName = option("The Triton model's name.", "NAME", "bicrcl")
+    same_labels: Percent = option("Of the run's labels, for int8 to keep.", "PERCENT", 99)
 
-    def __post_init__(self) -> None:
-        if not re.fullmatch(MODEL_NAME, self.name):
-            raise BicrclError(f"--name {self.name!r}: use up to 64 letters, digits, '_' and '-'")
-        if self.decoders is not None and self.decoders not in range(1, MAX_DECODERS + 1):
-            raise BicrclError(f"--decoders must be from 1 to {MAX_DECODERS}, not {self.decoders}")
-        if not 0 <= self.same_labels <= 100:
-            raise BicrclError(f"--same-labels is a percentage, up to 100, not {self.same_labels}")
+    def check_runtime(self) -> None:
         if (self.target, self.device) == ("tensorrt", "cpu"):
             raise BicrclError("--target tensorrt needs --device cuda, not cpu")
         if (self.precision, self.target, self.device) == ("int8", "onnx", "cuda"):
@@ -69,7 +72,7 @@ class Options:
             return self
         needs_gpu = self.target == "tensorrt" or self.precision == "fp16"
         gpu = needs_gpu or (gpu_here and self.precision != "int8")
-        return replace(self, device="cuda" if gpu else "cpu")
+        return self.model_copy(update={"device": "cuda" if gpu else "cpu"})
 
     def kept_from(self, live: "Manifest", asked: Container[str]) -> Candidate:
         """What an update keeps of the choices that were made for `live`; "auto" for the rest.
@@ -79,7 +82,8 @@ class Options:
         precision: str = live.precision
         learners: str = live.learners
         if (self.device, self.target) != (live.device, live.target):
-            usual = replace(self, precision="auto").candidates(None, False)[0].precision
+            unset = self.model_copy(update={"precision": "auto"})
+            usual = unset.candidates(None, False)[0].precision
             refused = usual in {candidate.precision for candidate in refusals(live)}
             precision = "fp32" if precision == "fp32" or refused else "auto"
             learners = "both" if learners == "both" else "auto"
@@ -125,33 +129,20 @@ class Options:
         return [Candidate(precision, kind) for precision in precisions for kind in learners]
 
 
-class Request(ReadingOptions, ThresholdOptions):
-    """One call of `bicrcl-export`. The first seven are `Options`, which a version stores."""
+class Request(ReadingOptions, ThresholdOptions, Options):
+    """One call of `bicrcl-export`."""
 
-    precision: Text | None = None
-    target: Text | None = None
-    learners: Text | None = None
-    device: Text | None = None
-    decoders: Any = None
-    name: Text | None = None
-    same_labels: Number | None = None
-    check: Data = None
-    max_drop: Number = 0.5
-    no_threshold: Flag = False
-    single: Flag = False
-    update: Flag = False
-    stage: Flag = False
-    force: Flag = False
-    restore_withdrawn: Flag = False
-    backbone: PathLike | None = None
-
-    def stored(self) -> dict[str, Any]:
-        given = {field.name: getattr(self, field.name) for field in fields(Options)}
-        return {name: value for name, value in given.items() if value is not None}
+    no_threshold: Flag = option("With --update: the new version does not refer.")
+    check: Data = option("Take the fastest bundle that keeps its accuracy here.", "DATA")
+    max_drop: Points = option("The accuracy that --check may give up.", "POINTS", 0.5)
+    single: Flag = option("Write one .onnx file, from pixels to probabilities.")
+    update: Flag = option("Add a version to BUNDLE, with the live one's options.")
+    stage: Flag = option("With --update: wait for bicrcl-release promote.")
+    force: ForceOption = None
+    restore_withdrawn: RestoreOption = None
+    backbone: BackboneOption = None
 
     def check_together(self) -> None:
-        if not 0 <= self.max_drop < math.inf:
-            raise BicrclError(f"--max-drop must be a number of points from 0, not {self.max_drop}")
         if self.stage and not self.update:
             raise BicrclError("--stage needs --update: a bundle's first version is always live")
         if (self.force or self.restore_withdrawn) and (self.stage or not self.update):

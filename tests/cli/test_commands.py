@@ -51,7 +51,7 @@ def test_eval_of_run_and_bundle_match_training(run, bundle, data):
 
 
 def test_eval_says_what_it_left_out(bundle, tmp_path):
-    write_classes(tmp_path, ["ant", "gnu"], 2)
+    write_classes(tmp_path, ["ant", "gnu"], 2, "unlearnt")
     (tmp_path / "ant" / "bad.png").touch()
     done = command("bicrcl-eval", bundle, tmp_path, "--json", status=1)
     (result,) = json_lines(done)

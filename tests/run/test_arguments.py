@@ -13,7 +13,7 @@ from bicrcl import BicrclError
         ("train", {"from_run": ["a", "b"]}, "from_run must be a path"),
         ("train", {"config": {"epochs": 1}}, "config must be a path"),
         ("train", {"resume": "no"}, "resume must be True or False"),
-        ("train", {"device": 0}, "device must be a string"),
+        ("train", {"device": 0}, "device must be 'auto', 'cpu' or 'cuda', not 0"),
         ("train", {"rename": [("a", "b")]}, "rename must be"),
         ("train", {"epochs": {(1, 2): 3}}, "epochs must be"),
         ("load", {}, "missing a required argument: 'path'"),

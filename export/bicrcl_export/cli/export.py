@@ -7,8 +7,7 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.utils.formatting import for_terminal, number, table
-from bicrcl.utils.hardware import Device
-from bicrcl_export.options import BundlePrecision, LearnersOption, Target
+from bicrcl_export.options import Request
 
 app = common.new_app()
 RUNNING = {
@@ -20,77 +19,29 @@ RUNNING = {
 
 @app.command(epilog="Example: bicrcl-export run --out bundle --check blood/")
 @common.reporting
-@common.reads_data
 def main(
     run: Annotated[Path, Argument(metavar="RUN", help="A run from bicrcl-train.")],
     out: Annotated[Path, Option(metavar="BUNDLE", help="The bundle's folder.")],
-    precision: Annotated[
-        BundlePrecision | None, Option(help="Of the encoder. auto: int8 on a CPU, fp16 on a GPU.")
-    ] = None,
-    target: Annotated[Target | None, Option(help="The runtime; onnx unless set.")] = None,
-    learners: Annotated[LearnersOption | None, Option(help="Which learners run.")] = None,
-    device: Annotated[Device | None, Option(help="Where the bundle will serve.")] = None,
-    check: Annotated[
-        Path | None,
-        Option(metavar="DATA", help="Take the fastest bundle that keeps its accuracy here."),
-    ] = None,
-    *,
-    reading: common.Reading,
-    max_drop: Annotated[float, Option(help="Points of accuracy that --check may give up.")] = 0.5,
-    same_labels: Annotated[
-        float | None,
-        Option(metavar="PERCENT", help="Of the run's, for int8 to keep; 99 unless set."),
-    ] = None,
-    name: Annotated[str | None, Option(help="The Triton model's name; bicrcl unless set.")] = None,
-    decoders: Annotated[int | None, Option(help="Triton's processes that decode images.")] = None,
-    positive: common.PositiveOption = None,
-    sensitivity: common.SensitivityOption = None,
-    threshold: common.ThresholdOption = None,
-    group_by: Annotated[
-        str | None, Option(metavar="COLUMN", help="With --sensitivity: count groups, as in eval.")
-    ] = None,
-    aggregate: Annotated[
-        str | None,
-        Option(metavar="mean|max|top-K", help="If the threshold is for groups: their aggregate."),
-    ] = None,
-    no_threshold: Annotated[
-        bool, Option("--no-threshold", help="With --update: the new version does not refer.")
-    ] = False,
-    single: Annotated[
-        bool, Option("--single", help="Write one .onnx file, from pixels to probabilities.")
-    ] = False,
-    update: Annotated[
-        bool, Option("--update", help="Add a version to BUNDLE, with the live one's options.")
-    ] = False,
-    stage: Annotated[
-        bool, Option("--stage", help="With --update: wait for bicrcl-release promote.")
-    ] = False,
-    force: common.ForceOption = False,
-    restore_withdrawn: common.RestoreOption = False,
-    backbone: common.BackboneOption = None,
-    version: common.VersionOption = False,
+    asked: Request,
 ) -> None:
     """Turn a run into ONNX graphs and a Triton model repository, checked against PyTorch."""
-    options = dict(locals()) | reading  # they have the names of `export`'s own
-    del options["reading"], options["version"]
-
     from bicrcl.runtime.versions import Version
     from bicrcl_export.api import export
     from bicrcl_export.bundle.releases import size
 
-    made = export(**options)
+    made = export(run, out, **asked.given())
     print(_describe_check(made["check"]))
     print(f"Chose {made['precision']} for {made['device']}, with {RUNNING[made['learners']]}")
     if made["engines"]:
         print(describe_engines(made["engines"]))
     for line in describe_threshold(made):
         print(line)
-    if single:
+    if asked.single:
         print(f"Saved {out}: {len(made['classes'])} classes, {out.stat().st_size / 1e6:.1f} MB")
         return
     saved = Version(out, made["options"]["name"], made["version"])
     state = "live"
-    if stage:
+    if asked.stage:
         gate = f"bicrcl-eval {saved} DATA --against {out}"
         state = f"staged; check it with `{gate}`, then run `bicrcl-release {out} promote`"
     print(

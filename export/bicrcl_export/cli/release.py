@@ -9,6 +9,7 @@ from bicrcl.cli import common
 from bicrcl.errors import BicrclError
 from bicrcl.utils.formatting import for_terminal, table, tally
 from bicrcl_export.cli.export import describe_engines
+from bicrcl_export.options import ForceOption, KeepOption, RestoreOption
 
 app = common.new_app()
 
@@ -29,9 +30,9 @@ def main(
         bool,
         Option("--gated", help="promote: only if it passed bicrcl-eval --against the live one."),
     ] = False,
-    force: common.ForceOption = False,
-    restore_withdrawn: common.RestoreOption = False,
-    keep: Annotated[int, Option(min=0, help="prune: versions to keep for rolling back.")] = 1,
+    force: ForceOption = None,
+    restore_withdrawn: RestoreOption = None,
+    keep: KeepOption = 1,
     builder: Annotated[
         Literal["tensorrt", "tensorrt-rtx"] | None, Option(help="build: else the first installed.")
     ] = None,
@@ -39,7 +40,6 @@ def main(
         int | None, Option(help="build: the compute capability; else this GPU's, or 80 (A100).")
     ] = None,
     as_json: common.JsonOption = False,
-    version: common.VersionOption = False,
 ) -> None:
     """List a bundle's versions, build TensorRT engines, change which is live, or mend old ones."""
     from bicrcl.runtime.versions import split_version

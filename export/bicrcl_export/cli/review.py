@@ -12,8 +12,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from bicrcl.cli import common
+from bicrcl.data.options import ReadingOptions
 from bicrcl.errors import BicrclError
-from bicrcl_export.cli.update import ReferenceOption, RunOption, WorkOption
+from bicrcl_export.service.updating.options import Places, TeachingOptions
 
 app = common.new_app()
 
@@ -22,28 +23,16 @@ app = common.new_app()
     epilog="Example: bicrcl-review bundle incoming/ --run run --reference reference/ --work review"
 )
 @common.reporting
-@common.reads_data
 def main(
     bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle to review and teach.")],
     sources: Annotated[
         list[Path], Argument(metavar="IMAGES...", help="Incoming images, or folders to watch.")
     ],
-    run: RunOption,
-    reference: ReferenceOption,
-    work: WorkOption,
-    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 is any free one.")] = 8700,
-    group_by: Annotated[
-        str | None,
-        Option(metavar="PATTERN", help="Finds the patient in a path; else DICOM's PatientID."),
-    ] = None,
-    margin: common.MarginOption = None,
-    new_recall: common.NewRecallOption = None,
-    allow_missing: common.AllowMissingOption = False,
     *,
-    reading: common.Reading,
-    device: common.DeviceOption = "auto",
-    backbone: common.BackboneOption = None,
-    version: common.VersionOption = False,
+    places: Places,
+    port: Annotated[int, Option(min=0, max=65535, help="On 127.0.0.1; 0 is any free one.")] = 8700,
+    teaching: TeachingOptions,
+    reading: ReadingOptions,
 ) -> None:
     """Serve a local page on which to review images, label them and teach the bundle.
 
@@ -54,10 +43,8 @@ def main(
     from bicrcl_export.service.review.server import serving
     from bicrcl_export.service.review.settings import Settings
 
-    gate = margin, new_recall, allow_missing
-    settings = Settings(
-        bundle, sources, run, reference, work, group_by, *gate, device, backbone, reading
-    )
+    options = places.given() | teaching.given()
+    settings = Settings(bundle=bundle, sources=sources, reading=reading.given(), **options)
     with serving(settings, port) as (link, desk), contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(f"Open {link}", flush=True)

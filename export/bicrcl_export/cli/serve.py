@@ -9,13 +9,10 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import CheckFailed
-from bicrcl_export.options import MAX_DECODERS
+from bicrcl_export.options import DecodersOption
 from bicrcl_export.service.serve.uploads import MAX_REQUEST_MB
 
 app = common.new_app()
-DecodersOption = Annotated[
-    int | None, Option(min=1, max=MAX_DECODERS, help="Processes that decode images.")
-]
 TritonOption = Annotated[
     Path | None,
     Option(metavar="FOLDER", help="An installed Triton; else one for the CPU, from PyPI."),
@@ -37,7 +34,6 @@ def main(
         int, Option(min=1, max=2000, help="A larger request is refused.")
     ] = MAX_REQUEST_MB,
     triton: TritonOption = None,
-    version: common.VersionOption = False,
 ) -> None:
     """Serve a bundle from NVIDIA's Triton, and follow its live version. Ctrl-C stops it."""
     from bicrcl_export.service.serve.server import Address, serving
