@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from bicrcl.errors import BicrclError, naming_missing_packages
+from bicrcl.runtime.backends import backend_for, backends_of
 from bicrcl.runtime.versions import live_version
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.storage import check_output, check_output_file
@@ -47,17 +48,17 @@ def settled(asked: Request, out: Path) -> tuple[Request, Options]:
     elif live:
         if stored.get("name", live.name) != live.name:
             raise BicrclError(f"{out}: its model is {live.name}, and an update cannot rename it")
-        gpu = {"device": "cuda"} if asked.target == "tensorrt" else {}
-        stored = live.manifest.options | gpu | stored
+        device, *others = backends_of(asked.target)
+        stored = live.manifest.options | ({} if others else {"device": device}) | stored
     elif (out / BUNDLE_MANIFEST).exists():
         raise BicrclError(f"{out}: already exists; --update adds a version to this bundle")
     else:
         check_output(out)
     options = Options(**stored)
-    options.check_runtime()
-    if (options.target, options.precision) == ("tensorrt", "int8") and asked.check is None:
+    backend = backend_for(options.target, options.device, options.precision)
+    if (options.precision, backend.int8) == ("int8", "qdq") and asked.check is None:
         raise BicrclError(
-            "int8 for TensorRT needs --check DATA, as nothing else measures what it does to the "
-            "labels; or choose --precision fp16"
+            f"int8 for {backend.runtime} needs --check DATA, as nothing else measures what it does "
+            "to the labels; or choose --precision fp16"
         )
     return completed(asked, live), options

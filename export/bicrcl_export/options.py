@@ -9,16 +9,16 @@ from bicrcl.config import MODEL_NAME
 from bicrcl.data.options import Data, ReadingOptions
 from bicrcl.decisions.options import ThresholdOptions
 from bicrcl.errors import BicrclError
+from bicrcl.runtime.backends import backend_for, targets
 from bicrcl.runtime.options import BackboneOption
 from bicrcl.utils import validation
 from bicrcl.utils.hardware import Device
-from bicrcl.utils.validation import Flag, Ordinal, Percent, Points, expected, option
+from bicrcl.utils.validation import Flag, Ordinal, Percent, Points, Text, expected, option
 
 if TYPE_CHECKING:
     from bicrcl.runtime.manifest import Manifest
 
 BundlePrecision = Literal["auto", "fp32", "fp16", "int8"]
-Target = Literal["onnx", "tensorrt"]
 LearnersOption = Literal["auto", "both", "cascade", "conservative"]
 ModelName = Annotated[
     str, Field(pattern=f"^{MODEL_NAME}$"), expected("a string of up to 64 letters, digits, _ and -")
@@ -53,26 +53,17 @@ class Options(validation.Options):
     precision: BundlePrecision = option(
         "Of the encoder. auto: int8 on a CPU, fp16 on a GPU.", default="auto"
     )
-    target: Target = option("The runtime.", default="onnx")
+    target: Text = option("The runtime.", "|".join(targets()), "onnx")
     learners: LearnersOption = option("Which learners run.", default="auto")
     device: Device = option("Where the bundle will serve.", default="auto")
     decoders: DecodersOption = None
     name: ModelName = option("The Triton model's name.", "NAME", "bicrcl")
     same_labels: Percent = option("Of the run's labels, for int8 to keep.", "PERCENT", 99)
 
-    def check_runtime(self) -> None:
-        if (self.target, self.device) == ("tensorrt", "cpu"):
-            raise BicrclError("--target tensorrt needs --device cuda, not cpu")
-        if (self.precision, self.target, self.device) == ("int8", "onnx", "cuda"):
-            raise BicrclError("int8 on a GPU needs --target tensorrt; or choose --precision fp16")
-
     def on(self, gpu_here: bool) -> "Options":
         """With the device settled: by the other options, or else by this machine."""
-        if self.device != "auto":
-            return self
-        needs_gpu = self.target == "tensorrt" or self.precision == "fp16"
-        gpu = needs_gpu or (gpu_here and self.precision != "int8")
-        return self.model_copy(update={"device": "cuda" if gpu else "cpu"})
+        backend = backend_for(self.target, self.device, self.precision, gpu_here)
+        return self.model_copy(update={"device": backend.device})
 
     def kept_from(self, live: "Manifest", asked: Container[str]) -> Candidate:
         """What an update keeps of the choices that were made for `live`; "auto" for the rest.
@@ -110,10 +101,9 @@ class Options(validation.Options):
             precisions: list[str] = [self.precision]
         elif kept.precision != "auto":
             precisions = list(dict.fromkeys([kept.precision, "fp32"]))
-        elif measured and self.target == "tensorrt":
-            precisions = ["fp16", "int8", "fp32"]
         else:
-            precisions = ["int8" if cpu else "fp16", "fp32"]
+            fast = backend_for(self.target, self.device).fast
+            precisions = [*(fast if measured else fast[:1]), "fp32"]
         if radical_cost is None:
             learners = ["conservative"]
         elif self.learners != "auto":
@@ -148,7 +138,7 @@ class Request(ReadingOptions, ThresholdOptions, Options):
         if (self.force or self.restore_withdrawn) and (self.stage or not self.update):
             flag = "--force" if self.force else "--restore-withdrawn"
             raise BicrclError(f"{flag} is for a version that goes live: --update, without --stage")
-        if self.single and (self.update or self.target == "tensorrt" or self.learners == "cascade"):
+        if self.single and (self.update or self.target != "onnx" or self.learners == "cascade"):
             raise BicrclError("--single is one ONNX graph: it has no versions, engines or cascade")
         self.check_level()
         if self.sensitivity and self.check is None:

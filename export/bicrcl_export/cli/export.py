@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bicrcl.cli import common
+from bicrcl.runtime.backends import builder_of
 from bicrcl.utils.formatting import for_terminal, number, table
 from bicrcl_export.options import Request
 
@@ -73,7 +74,7 @@ def describe_engines(built: dict[str, Any]) -> str:
         text += "; they have not run, as no such GPU is here"
     else:
         text += f"; on {built['gpu']} their features are within {built['feature_error']:.2%}"
-    if built["builder"] != "tensorrt":
+    if not builder_of(built["builder"]).platform:
         text += ". Triton cannot load this builder's engines, and will run the ONNX graphs"
     return text
 

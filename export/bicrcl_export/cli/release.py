@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError
+from bicrcl.runtime.backends import EngineBackend, backend_for, builders
 from bicrcl.utils.formatting import for_terminal, table, tally
 from bicrcl_export.cli.export import describe_engines
 from bicrcl_export.options import ForceOption, KeepOption, RestoreOption
@@ -34,7 +35,7 @@ def main(
     restore_withdrawn: RestoreOption = None,
     keep: KeepOption = 1,
     builder: Annotated[
-        Literal["tensorrt", "tensorrt-rtx"] | None, Option(help="build: else the first installed.")
+        str | None, Option(metavar="|".join(builders()), help="build: else the first installed.")
     ] = None,
     sm: Annotated[
         int | None, Option(help="build: the compute capability; else this GPU's, or 80 (A100).")
@@ -82,11 +83,10 @@ def _table(rows: list[dict[str, Any]]) -> str:
             lines.append([row["version"], row["state"], "-", "-", "damaged", "-", "-", "-", "-"])
             continue
         runtime = row["device"]
-        if row["target"] == "tensorrt":
-            built = row["engines"]
-            runtime = (
-                "{builder} {version}, SM{sm}".format(**built) if built else "tensorrt, unbuilt"
-            )
+        if isinstance(backend_for(row["target"]), EngineBackend):
+            runtime = f"{row['target']}, unbuilt"
+            if row["engines"]:
+                runtime = "{builder} {version}, SM{sm}".format(**row["engines"])
         kind = [row["precision"], row["learners"], runtime, f"{row['bytes'] / 1e6:.1f}"]
         notes = [str(Verdict(**row["gate"]))] if row["gate"] else []
         gate = "; ".join(notes + ["forced live"] * bool(row["forced"])) or "-"
