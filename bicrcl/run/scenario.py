@@ -108,14 +108,15 @@ class ScenarioBuilder:
     def _check_labels(self, known: list[str]) -> None:
         labels, where = self.train.classes, f"{self.name}, with the classes already learnt"
         self.dataset.check_numbering(known)
+        stated = self.dataset.reading.class_level is not None
+        if self.in_folders and not (stated or self.train.samples[0].slide):
+            check_lone_class(self.train, known)
         if self.dataset.reading.literal_labels:
             check_names(labels, where, [*known, *labels])
             return
         if known:
             check_names(labels, where, known)
             check_meaning(labels, where, known)
-        if self.in_folders and not self.train.samples[0].slide:
-            check_lone_class(self.train, known)
         if len({*known, *labels}) == 1:
             log.warning("%s: %r is the only class, so no answer can be wrong", self.name, *labels)
 

@@ -162,7 +162,7 @@ def test_training_refuses_a_wrapper_as_its_only_class(tmp_path):
     write_classes(tmp_path / "scans", ["ant", "bee"], 1)
     with pytest.raises(BicrclError, match="if the classes are ant, bee"):
         build(tmp_path)
-    assert build(tmp_path, literal_labels=True).tasks == [["scans"]]
+    assert build(tmp_path, class_level=1).tasks == [["scans"]]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
