@@ -65,6 +65,8 @@ def test_the_candidates_of_an_unchecked_update(bundle, live, where, refused, ask
         ({"max_drop": "1"}, "max_drop must be a number"),
         ({"frame": "0"}, "frame must be a whole number"),
         ({"label_column": 2}, "label_column must be a string"),
+        ({"name": "a\n"}, "name must be a string of up to 64 letters"),
+        ({"same_labels": 101}, "same_labels must be a percentage"),
         ({"name": 2}, "name must be a string"),
     ],
 )

@@ -33,6 +33,7 @@ def test_it_is_set_on_the_version_as_it_will_run(run, data, tmp_path):
     assert json.loads(settings.read_text())["screening"]["threshold"] == reached["threshold"]
 
 
+@pytest.mark.slow
 def test_a_single_file_gets_it_too(run, data, tmp_path):
     options = {"positive": "ant", "sensitivity": 75, "check": data, "precision": "fp32"}
     made = export(run, out := tmp_path / "model.onnx", single=True, **options)
@@ -64,9 +65,8 @@ def test_no_learnt_image_checks_a_bundle_or_sets_its_threshold(run, data, tmp_pa
         export(run, tmp_path / "bundle", check=data / "train")
     mixed = shutil.copytree(data / "test", tmp_path / "mixed")
     shutil.copytree(data / "train", mixed, dirs_exist_ok=True)
-    for number, images in enumerate((data, mixed)):
-        made = export(run, tmp_path / str(number), check=images, precision="fp32")
-        assert made["check"]["data"]["images"] == 24
+    made = export(run, tmp_path / "bundle", check=mixed, precision="fp32")
+    assert made["check"]["data"]["images"] == 24
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from bicrcl import BicrclError
     ("verb", "options", "cause"),
     [
         ("train", {"taks": 2}, "did you mean 'tasks'"),
+        ("train", {"learning_rat": 1}, "did you mean 'learning_rate'"),
+        ("train", {"holdout": 1}, "holdout must be a share between 0 and 1"),
         ("train", {"out": 3}, "out must be a path, not 3"),
         ("train", {"from_run": ["a", "b"]}, "from_run must be a path"),
         ("train", {"config": {"epochs": 1}}, "config must be a path"),
