@@ -19,7 +19,7 @@ class GateOptions(Options):
 
     def gate(self) -> dict[str, Any]:
         """Those that were given, without the fields of a subclass."""
-        return {k: v for k, v in self.given(GateOptions).items() if v is not False}
+        return {k: v for k, v in self.given(GateOptions).items() if v or k != "allow_missing"}
 
 
 class Request(ReadingOptions, ThresholdOptions, GateOptions):
