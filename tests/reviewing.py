@@ -9,6 +9,7 @@ from PIL import Image
 import bicrcl
 import bicrcl_export
 from bicrcl_export.service.review.settings import Settings
+from bicrcl_export.service.updating.options import TeachingOptions
 from support import picture, write_classes
 
 KNOWN, NEW = ["ant", "bee", "cat"], "heron"
@@ -37,8 +38,9 @@ def copy_clinic(shared, train, folder):
 
 
 def settings_in(folder):
-    paths = {name: folder / name for name in ("bundle", "run", "reference", "work")}
-    return Settings(**paths, sources=[folder / "incoming"], group_by=r"P\d+(?=_)", device="cpu")
+    paths = (folder / name for name in ("run", "reference", "work"))
+    teaching = TeachingOptions(group_by=r"P\d+(?=_)", device="cpu")
+    return Settings(folder / "bundle", [folder / "incoming"], *paths, teaching)
 
 
 def until(check):

@@ -43,8 +43,7 @@ def main(
     from bicrcl_export.service.review.server import serving
     from bicrcl_export.service.review.settings import Settings
 
-    options = places.given() | teaching.given()
-    settings = Settings(bundle=bundle, sources=sources, reading=reading.given(), **options)
+    settings = Settings(bundle, sources, teaching=teaching, reading=reading.given(), **dict(places))
     with serving(settings, port) as (link, desk), contextlib.suppress(KeyboardInterrupt):
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(f"Open {link}", flush=True)

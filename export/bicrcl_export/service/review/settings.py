@@ -1,21 +1,30 @@
 """What `bicrcl-review` was started with."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-
-from pydantic import Field
 
 from bicrcl_export.service.updating.options import Places, TeachingOptions
 
 
-class Settings(TeachingOptions, Places):
+@dataclass(frozen=True)
+class Settings:
     bundle: Path
     sources: list[Path]  # the incoming images, and folders of them
-    reading: dict[str, Any] = Field(default_factory=dict)  # how to read `reference`
+    run: Path
+    reference: Path
+    work: Path
+    teaching: TeachingOptions
+    reading: dict[str, Any] = field(default_factory=dict)  # how to read `reference`
+
+    def __getattr__(self, name: str) -> Any:
+        """The options of `teaching`, such as `margin`, read as its own."""
+        return getattr(self.teaching, name)
 
     @property
     def frame(self) -> int | None:
         return self.reading.get("frame")
 
     def for_update(self) -> dict[str, Any]:
-        return self.given(Places) | self.given(TeachingOptions) | self.reading
+        places = {name: getattr(self, name) for name in Places.model_fields}
+        return places | self.teaching.given() | self.reading
