@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from bicrcl.utils.formatting import for_terminal
 
-FOR_TRAINING = {"torch", "timm", "safetensors", "huggingface_hub", "yaml", "matplotlib"}
+FOR_TRAINING = {"torch", "timm", "huggingface_hub", "yaml", "matplotlib"}
 FOR_TRAINING |= {"onnx", "onnx_ir", "onnxscript", "cryptography"}
 
 
