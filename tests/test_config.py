@@ -77,7 +77,7 @@ def test_every_setting_is_documented():
     assert [f.name for f in fields(Config) if f"`{f.name}`" not in page] == []
 
 
-@pytest.mark.parametrize("depth", ["all", "two-thirds"])
+@pytest.mark.parametrize("depth", ["two-thirds", pytest.param("all", marks=pytest.mark.slow)])
 def test_a_run_accepts_the_config_that_trained_it(backbone, data, tmp_path, depth):
     words = {"depth": depth, "image_size": "auto", "projection": "auto", "resize": "auto"}
     file = toml(tmp_path, "epochs = 0\n" + "".join(f'{k} = "{v}"\n' for k, v in words.items()))
