@@ -5,10 +5,10 @@ import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from bicrcl.archive.sources import File, as_text
-from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 
 SMALLEST_CHUNK = 8
 PATIENCE = 0.5  # seconds to wait for a slow list
@@ -17,17 +17,14 @@ PATIENCE = 0.5  # seconds to wait for a slow list
 @contextmanager
 def scratch_database() -> Iterator[sqlite3.Connection]:
     """It spills to a file with no name, so memory stays flat and a kill leaves nothing behind."""
-    database = sqlite3.connect("", check_same_thread=False)
-    try:
+    cause = "the job's index cannot be written to the temporary folder"
+    advice = "make room or set TMPDIR, and the same command goes on where it stopped"
+    with (
+        closing(sqlite3.connect("", check_same_thread=False)) as database,
+        blaming(cause, sqlite3.OperationalError, advice=advice),
+    ):
         database.execute("PRAGMA journal_mode = OFF")
         yield database
-    except sqlite3.OperationalError as error:
-        raise BicrclError(
-            f"the job's index cannot be written to the temporary folder: {error}; make room or set "
-            "TMPDIR, and the same command goes on where it stopped"
-        ) from error
-    finally:
-        database.close()
 
 
 class Backlog:

@@ -22,6 +22,7 @@ import numpy as np
 from bicrcl.archive.sources import File
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, decode, dicom_tag, frame_count, looks_like_an_image, memory
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.hardware import reuse_freed_memory
 
 TRIES = 2  # a decoder may also die, or be held up, through no fault of its file
@@ -104,19 +105,16 @@ class Decoder:
         # It finds its modules where this process does, and leaves the cores to the model.
         settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
         settings |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        try:
-            with theirs, self._lock:
-                if self._closed:
-                    raise CancelledError
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    env=os.environ | settings,
-                    start_new_session=True,  # out of the reach of Ctrl-C
-                )
-        except OSError as error:
-            raise BicrclError(f"a decoder's process cannot start: {error}") from error
+        with blaming("a decoder's process cannot start"), theirs, self._lock:
+            if self._closed:
+                raise CancelledError
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                env=os.environ | settings,
+                start_new_session=True,  # out of the reach of Ctrl-C
+            )
         with suppress(OSError, EOFError):
             self._socket.sendall(pickle.dumps(self.reading))
             pickle.load(self._replies)

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from bicrcl.archive.backlog import Backlog, scratch_database
-from bicrcl.archive.labeller import Labeller, Workers
+from bicrcl.archive.cluster import Cluster
+from bicrcl.archive.labeller import Labeller
 from bicrcl.archive.options import ArchiveOptions
 from bicrcl.archive.parts import Parts, begun_with, open_parts
 from bicrcl.archive.rows import Rows, Settings
@@ -124,17 +125,15 @@ class Archive:
         if rest := self.summary["images"] + self.summary["failed"] - grouped:
             log.warning("%d images are in no group; their rows have no `group`", rest)
 
-    def _workers(self, base: str, device: str) -> Workers:
+    def _workers(self, base: str, device: str) -> Labeller | Cluster:
         asked, model = self._asked, self.model
         arguments = self._settings, base, asked.timeout, asked.batch_size
         if asked.ray is None:
             return Labeller(model, *arguments)
-        from bicrcl.archive.cluster import Cluster
-
         assert isinstance(model, Bundle)
         return Cluster(asked.ray, model, device, arguments)
 
-    def _retry(self, parts: Parts, workers: Workers) -> None:
+    def _retry(self, parts: Parts, workers: Labeller | Cluster) -> None:
         """Each part is replaced in one step, so that no image is ever without its row."""
         for path in parts.paths():
             if parts.read(path, []).sums.failed:

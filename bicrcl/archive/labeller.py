@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, as_completed, wait
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Any
 
 import pyarrow as pa
 
@@ -23,17 +23,6 @@ from bicrcl.utils.iterators import chunks
 MOST_DECODERS = 16
 
 
-class Workers(Protocol):
-    count: int
-    largest_chunk: int  # in files
-
-    def stream(self, work: Iterable[list[File]]) -> Iterator[Rows]: ...
-
-    def label(self, files: list[File]) -> Rows: ...
-
-    def close(self) -> None: ...
-
-
 class Labeller:
     """Each thread has a decoder, and scores one batch while the decoders make the next."""
 
@@ -49,7 +38,7 @@ class Labeller:
         self.schema = settings.schema(model.classes, model.number is not None)
         self.batch_size = batch_size or min(model.batch_size, MAX_BATCH_SIZE)
         self.count = min(max(cores(), 2), MOST_DECODERS)
-        # A chunk is done as a whole, and a loop may have hundreds of frames.
+        # In files. A chunk is done as a whole, and a loop may have hundreds of frames.
         self.largest_chunk = 16 if settings.frame == "all" else max(128, 2 * self.batch_size)
         keyword = settings.grouping.keyword if settings.grouping else None
         self._reading = Reading(

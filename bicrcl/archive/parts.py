@@ -20,6 +20,7 @@ from bicrcl.archive.rows import Rows, Settings
 from bicrcl.data.folders import entries
 from bicrcl.decisions.drift import Sums
 from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import manifest, write_manifest
 from bicrcl.utils.storage import LOCK, replace_file, writable_folder
 from bicrcl.utils.validation import validated
@@ -30,6 +31,7 @@ NOTES = b"bicrcl"  # a part's metadata
 # A part is written after this many seconds: soon at first, and then twice as late each time.
 FIRST_WAIT, LONGEST_WAIT = 0.5, 60
 MOST_ROWS, MOST_BYTES = 20_000, 32 * 2**20
+GO_ON = "once it can, the same command goes on where it stopped"
 
 
 def begun_with(folder: Path) -> tuple[Settings, str] | None:
@@ -44,7 +46,7 @@ def begun_with(folder: Path) -> tuple[Settings, str] | None:
 def open_parts(folder: Path, settings: Settings) -> Iterator["Parts"]:
     """As the only writer. However the block ends, the rows that it added are written."""
     with ExitStack() as stack:
-        with _writing(writable_folder(folder)):
+        with blaming(f"{writable_folder(folder)}: cannot be written", advice=GO_ON):
             if (names := {entry.name for entry in entries(folder)}) and JOB not in names:
                 raise BicrclError(f"{folder}: holds other files; choose another output folder")
             try:
@@ -80,17 +82,6 @@ def _settle(folder: Path, settings: Settings) -> str:
     if begun != (settings, base):
         write_manifest(folder / JOB, {"settings": asdict(settings), "base": base})
     return base
-
-
-@contextmanager
-def _writing(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BicrclError(
-            f"{folder}: cannot be written: {error.strerror or error}; once it can, the same "
-            "command goes on where it stopped"
-        ) from error
 
 
 class Parts:
@@ -157,7 +148,7 @@ class Parts:
         table = rows.table.replace_schema_metadata({NOTES: json.dumps(notes)})
         sink = pa.BufferOutputStream()
         pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
-        with _writing(self.folder):
+        with blaming(f"{self.folder}: cannot be written", advice=GO_ON):
             replace_file(path, sink.getvalue().to_pybytes(), self.folder)
 
     def _numbered(self) -> dict[int, Path]:

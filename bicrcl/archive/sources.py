@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from bicrcl.data.folders import files_under, visible
 from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 
 STDIN = "-"
 TRIED = 1000  # lines, of which one must name a file that exists
@@ -111,15 +112,11 @@ def _paths(source: str | os.PathLike[str], name: str, beside: str) -> Iterator[s
 
 def _lines(source: str | os.PathLike[str], name: str) -> Iterator[str]:
     try:
-        with _opened(source) as file:
+        with blaming(name), _opened(source) as file:
             head = file.peek(4)
-            encoding = next(
-                (kind for mark, kind in MARKS.items() if head.startswith(mark)), "utf-8"
-            )
+            encoding = MARKS.get(head[:4]) or MARKS.get(head[:2], "utf-8")
             text = io.TextIOWrapper(file, encoding, "surrogateescape")
             yield from iter(lambda: text.readline(LONGEST_LINE), "")
-    except OSError as error:
-        raise BicrclError(f"{name}: {error.strerror or error}") from error
     except UnicodeError:
         raise BicrclError(f"{name}: damaged {encoding} text; save the list as UTF-8") from None
 

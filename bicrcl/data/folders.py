@@ -16,6 +16,7 @@ from urllib.parse import unquote
 
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images import looks_like_an_image
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log
 
@@ -35,10 +36,8 @@ def visible(folder: str | Path) -> Iterator[os.DirEntry[str]]:
 
 def entries(folder: str | Path) -> list[os.DirEntry[str]]:
     """The visible ones, sorted by name."""
-    try:
+    with blaming(folder):
         return sorted(visible(folder), key=lambda entry: entry.name)
-    except OSError as error:
-        raise BicrclError(f"{folder}: {error.strerror}") from error
 
 
 def is_folder(entry: os.DirEntry[str]) -> bool:

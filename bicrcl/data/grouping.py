@@ -11,6 +11,7 @@ from pathlib import Path
 from bicrcl.data.sample import Sample, as_sample
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images import dicom_tag
+from bicrcl.utils.blame import blaming
 
 NAMED = "group"  # the bracket (?P<group>...)
 SHOWN = 3  # images, in a refusal
@@ -133,11 +134,8 @@ class Grouping:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        try:
+        with blaming(f"--group-by '{self.rule}': not a regular expression", re.error):
             return re.compile(self.rule)
-        except re.error as error:
-            cause = f"not a regular expression: {error}"
-            raise BicrclError(f"--group-by '{self.rule}': {cause}") from error
 
     @cached_property
     def _brackets(self) -> Sequence[int]:

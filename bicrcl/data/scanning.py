@@ -4,9 +4,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 from PIL import Image
@@ -16,6 +14,7 @@ from bicrcl.data.loading import image_of
 from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError, listing
 from bicrcl.images import ImageError, dicom_tag, memory, picture_of, read_file
+from bicrcl.images.files import opened, remembered
 from bicrcl.images.formats import HEAD, is_dicom
 from bicrcl.utils.iterators import map_ahead
 from bicrcl.utils.progress import log, progress_bar
@@ -92,38 +91,32 @@ def _scan(sample: Sample) -> tuple[Sample, list[str]] | ImageError:
                 doubts.append("it decodes to nearly one colour")
             key, patient = _key(picture), None
             if isinstance(image, str | os.PathLike):
-                status = Path(image).stat()
-                file_hash, first, patient = _whole_file(
-                    Path(image), status.st_size, status.st_mtime_ns
-                )
+                with opened(image) as file:
+                    file_hash, first, patient = _whole_file(file)
                 if key != first:
                     file_hash = _digest(file_hash, b"%d" % (frame or 0))
             else:
                 content = picture if isinstance(image, Image.Image) else image
                 file_hash = _digest(content if isinstance(content, bytes) else content.tobytes())
                 if sample.is_file and isinstance(image, bytes):
-                    patient = _patient(Path(str(sample)), image)
+                    patient = _patient(image, image)
+            blank = faint and sample.is_file and frame is not None and bool(picture.getcolors(1))
             found: dict[str, Any] = {"key": key, "file_hash": file_hash, "patient": patient}
-            found["blank"] = (
-                faint and sample.is_file and frame is not None and bool(picture.getcolors(1))
-            )
-            return replace(sample, size=picture.size, **found), doubts
+            return replace(sample, size=picture.size, blank=blank, **found), doubts
     except ImageError as error:
         return ImageError(str(error))  # without its traceback, which holds the whole image
 
 
-@lru_cache(64)
-def _whole_file(path: Path, *stamp: int) -> tuple[bytes, bytes, str | None]:
+@remembered
+def _whole_file(file: BinaryIO) -> tuple[bytes, bytes, str | None]:
     """Its hash, its first frame's key and its patient: once for all the frames of a long loop."""
-    with path.open("rb") as file:
-        head = file.read(HEAD)
-        file.seek(0)
-        file_hash = hashlib.file_digest(file, "sha256").digest()[:16]
-    return file_hash, _key(picture_of(path, 0)), _patient(path, head)
+    file_hash = hashlib.file_digest(cast(Any, file), "sha256").digest()[:16]
+    file.seek(0)
+    return file_hash, _key(picture_of(file.name, 0)), _patient(file.name, file.read(HEAD))
 
 
-def _patient(path: Path, head: bytes) -> str | None:
-    return dicom_tag(path, "PatientID") or "" if is_dicom(head) else None
+def _patient(image: str | bytes, head: bytes) -> str | None:
+    return dicom_tag(image, "PatientID") or "" if is_dicom(head) else None
 
 
 def _key(picture: Image.Image) -> bytes:

@@ -3,20 +3,18 @@
 Export copies this folder into the Triton repository, so it imports nothing else from the package.
 """
 
-import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from types import ModuleType
 
 import numpy as np
 from PIL import Image, ImageOps
 
-from . import memory, simd
+from . import memory, pillow, simd
 from .files import MAX_PIXELS, ImageError, NoPicture, looks_like_an_image, opened, read_file
 from .formats import HEAD, SUFFIXES, is_dicom, is_tiff
 from .intensity import Warn, from_array, to_grey_or_rgb
-from .pillow import count_with_pillow, read_with_pillow
 
 __all__ = [
     "SUFFIXES",
@@ -61,33 +59,19 @@ def frame_count(image: ImageLike) -> int:
     if not isinstance(image, str | os.PathLike | bytes):
         return 1
     with _as_image_errors(), opened(image) as file:
-        if is_dicom(head := file.read(HEAD)):
-            from .dicom import count_dicom_frames
-
-            return count_dicom_frames(file)
-        if is_tiff(head):
-            from .tiff import count_tiff_frames
-
-            return count_tiff_frames(file)
-        return count_with_pillow(file, head)
+        return _reader(file.read(HEAD)).count_frames(file)
 
 
-def dicom_tag(path: str | os.PathLike[str], keyword: str) -> str | None:
+def dicom_tag(image: str | os.PathLike[str] | bytes, keyword: str) -> str | None:
     """One top-level attribute, such as PatientID, read without the pixels.
 
     None if it is blank or missing, or the file is damaged or is no DICOM file.
     """
-    try:
-        if not Path(path).is_file():
-            return None
-        with Path(path).open("rb") as file:
-            if not is_dicom(file.read(HEAD)):
-                return None
-            from .dicom import read_tag
-
-            return read_tag(file, keyword)
-    except Exception:  # pydicom raises many types; the decoder will name the damage
-        return None
+    # pydicom raises many types; the decoder will name the damage.
+    with suppress(Exception), opened(image) as file:
+        if is_dicom(head := file.read(HEAD)):
+            return _reader(head).read_tag(file, keyword)
+    return None
 
 
 def _resized(image: ImageLike, size: int, resize: str, warn: Warn, frame: int | None) -> np.ndarray:
@@ -133,30 +117,24 @@ def _open(image: ImageLike, frame: int | None) -> Image.Image:
         return from_array(image)
     if not isinstance(image, str | os.PathLike | bytes):
         raise ImageError(f"expected a path, bytes, PIL image or array, not {type(image).__name__}")
-    if frame is not None and (picture := _frame_alone(image, frame)):
-        return picture
+    if frame is not None:
+        with opened(image) as file:
+            reader = _reader(file.read(HEAD))
+            if reader is not pillow and (picture := reader.read_frame(file, frame)):
+                return picture
     data = read_file(image)
-    # DICOM comes first: its preamble may hold a TIFF header.
-    if is_dicom(data):
-        from .dicom import read_dicom
-
-        return read_dicom(data, frame)
-    if is_tiff(data):
-        from .tiff import read_tiff
-
-        return read_tiff(io.BytesIO(data), frame)
-    return read_with_pillow(data, frame)
+    return _reader(data).read(data, frame)
 
 
-def _frame_alone(image: str | os.PathLike[str] | bytes, frame: int) -> Image.Image | None:
-    """Without reading the file's other frames. None if it has none, or they cannot be parted."""
-    with opened(image) as file:
-        if is_dicom(head := file.read(HEAD)):
-            from .dicom import read_dicom_frame
+def _reader(head: bytes) -> ModuleType:
+    """Each has `count_frames` and `read`. The first two are slow to import, and can `read_frame`
+    without the file's others."""
+    if is_dicom(head):  # it comes first, as its preamble may hold a TIFF header
+        from . import dicom
 
-            return read_dicom_frame(file, frame)
-        if is_tiff(head):
-            from .tiff import read_tiff_frame
+        return dicom
+    if is_tiff(head):
+        from . import tiff
 
-            return read_tiff_frame(file, frame)
-    return None
+        return tiff
+    return pillow

@@ -67,7 +67,7 @@ class Layout(NamedTuple):
     fragments: Sequence[int] = ()  # where each frame starts, if it is compressed in one piece
 
 
-def read_dicom(data: bytes, frame: int | None) -> Image.Image:
+def read(data: bytes, frame: int | None) -> Image.Image:
     with _without_quotes():
         _check_deflated(data)
         file = read_partial(io.BytesIO(data), force=True, specific_tags=TAGS)
@@ -78,7 +78,7 @@ def read_dicom(data: bytes, frame: int | None) -> Image.Image:
         return _shown(file, index, _overrides(file, index))
 
 
-def read_dicom_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
+def read_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
     """Only that frame's bytes are read. None if it has no others, or they cannot be parted."""
     with _without_quotes():
         layout = _layout(stream)
@@ -95,7 +95,7 @@ def read_dicom_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
         return _shown(file, 0, layout.overrides[min(index, len(layout.overrides) - 1)])
 
 
-def count_dicom_frames(stream: BinaryIO) -> int:
+def count_frames(stream: BinaryIO) -> int:
     with _without_quotes():
         layout = _layout(stream)
         if _is_slide(layout.header):

@@ -7,7 +7,7 @@ import stat
 import threading
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import BinaryIO, TypeVar
@@ -125,6 +125,15 @@ def _check_kind(head: bytes, length: int, suffix: str) -> None:
         raise ImageError(WHOLE_SLIDE)
     if not is_flat(head) and (name := lacking_format(head, suffix)):
         raise unsupported(name)
+
+
+def head_of(path: Path, length: int = HEAD) -> bytes:
+    """The first bytes of any file. It has none if it cannot be read, or is no regular file."""
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(length)
+    return b""
 
 
 def looks_like_an_image(path: str) -> bool:

@@ -25,14 +25,15 @@ class _Animation(threading.local):
 _animation = _Animation()
 
 
-def count_with_pillow(file: BinaryIO, head: bytes) -> int:
-    if head.startswith((b"GIF", b"\x89PNG", b"RIFF")):
+def count_frames(file: BinaryIO) -> int:
+    file.seek(0)
+    if file.read(4).startswith((b"GIF", b"\x89PNG", b"RIFF")):
         with suppress(OSError, ValueError):  # the decoder will name the cause
             return getattr(Image.open(file, formats=FORMATS), "n_frames", 1)
     return 1
 
 
-def read_with_pillow(data: bytes, frame: int | None) -> Image.Image:
+def read(data: bytes, frame: int | None) -> Image.Image:
     try:
         return _read(data, frame)
     except ImageError:

@@ -48,14 +48,14 @@ class Place(NamedTuple):
     skipped: int = 0  # bytes of the slices before it, where one page holds a whole stack
 
 
-def count_tiff_frames(stream: BinaryIO) -> int:
+def count_frames(stream: BinaryIO) -> int:
     places, slide = _known_places(stream)
     if slide:
         raise ImageError(WHOLE_SLIDE)
     return len(places)
 
 
-def read_tiff_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
+def read_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
     """None if the file has no others."""
     places, slide = _known_places(stream)
     if len(places) == 1:
@@ -64,8 +64,8 @@ def read_tiff_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
         return _read(file, stream, _pick(places, slide, frame))
 
 
-def read_tiff(stream: BinaryIO, frame: int | None) -> Image.Image:
-    with _tiff_file(stream) as file:
+def read(data: bytes, frame: int | None) -> Image.Image:
+    with _tiff_file(stream := io.BytesIO(data)) as file:
         return _read(file, stream, _pick(*_places(file), frame))
 
 

@@ -13,8 +13,10 @@ from typing import Any
 from PIL import Image, PngImagePlugin
 
 from bicrcl.errors import BicrclError
-from bicrcl.slides.files import MAP_MARK, starts_with
+from bicrcl.images.files import head_of
+from bicrcl.slides.files import MAP_MARK
 from bicrcl.slides.slide import Slide
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import checksum
 from bicrcl.utils.storage import flush_tree, remove_abandoned, scratch_folder
 
@@ -42,8 +44,8 @@ class Outputs:
         """NAME.geojson is also what a pathologist's outlines are called."""
         record = self._record()
         ours = {
-            self.table: starts_with(self.table, ",".join([*PLACE, "path", "label"])),
-            self.regions: starts_with(self.regions, MAP_MARK),
+            self.table: head_of(self.table).startswith(",".join([*PLACE, "path,label"]).encode()),
+            self.regions: head_of(self.regions).startswith(MAP_MARK.encode()),
             self.picture: bool(record),
         }
         for file, is_ours in ours.items():
@@ -57,16 +59,13 @@ class Outputs:
     @contextmanager
     def drafts(self) -> Iterator["Outputs"]:
         """Files to write, which take the place of these once the block has finished."""
-        try:
+        with blaming(f"{self.table}: cannot be written"):
             remove_abandoned(".map-*.partial", self.folder)
             with scratch_folder(".map-", ".partial", self.folder) as scratch:
                 yield (draft := Outputs(scratch, self.name))
                 flush_tree(scratch)
                 for file in (draft.table, draft.regions, draft.picture):
                     file.replace(self.folder / file.name)
-        except OSError as error:
-            cause = error.strerror or error
-            raise BicrclError(f"{self.table}: cannot be written: {cause}") from error
 
     def save_picture(
         self, picture: Image.Image, slide: Slide, recipe: str | None, summary: dict[str, Any]

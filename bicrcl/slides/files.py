@@ -62,14 +62,6 @@ def outlines_of(files: list[Path]) -> Path | None:
     return next(filter(Path.is_file, beside), None)
 
 
-def starts_with(file: Path, mark: str) -> bool:
-    try:
-        with file.open("rb") as content:
-            return content.read(len(mark)) == mark.encode()
-    except OSError:
-        return False
-
-
 def _series(path: Path) -> str | None:
     """Of a level of a DICOM slide."""
     if path.suffix.lower() in (".dcm", ".dicom") and dicom_tag(path, "SOPClassUID") == DICOM_SLIDE:

@@ -12,6 +12,7 @@ from shapely.errors import ShapelyError
 from shapely.geometry import shape
 
 from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.names import composed
 from bicrcl.utils.text import read_text
 
@@ -19,6 +20,7 @@ from bicrcl.utils.text import read_text
 NOT_DRAWN = {"detection", "tile", "cell", "tmaCore", "tma_core", "root", "TMACoreObject"}
 NOT_DRAWN |= {"PathDetectionObject", "PathTileObject", "PathCellObject", "PathRootObject"}
 FRAME = "Region*"  # QuPath's class for an area to work in, which says nothing of its tissue
+MALFORMED = (ShapelyError, AttributeError, LookupError, TypeError, ValueError, OverflowError)
 
 
 class Outline(NamedTuple):
@@ -29,18 +31,10 @@ class Outline(NamedTuple):
 def read_outlines(file: Path, passed_over: Counter[str]) -> list[Outline]:
     """`passed_over` counts the other objects, by the words that follow their number."""
     try:
-        features = list(_features(json.loads(read_text(file))))
-        found = [_outline(feature, passed_over) for feature in features]
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise BicrclError(f"{file}: not valid JSON: {error}") from error
-    except (
-        ShapelyError,
-        AttributeError,
-        LookupError,
-        TypeError,
-        ValueError,
-        OverflowError,
-    ) as error:
+        with blaming(f"{file}: not valid JSON", json.JSONDecodeError, RecursionError):
+            features = list(_features(json.loads(read_text(file))))
+            found = [_outline(feature, passed_over) for feature in features]
+    except MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise BicrclError(f"{file}: not GeoJSON as QuPath exports it: {cause}") from error
     return [outline for outline in found if outline]

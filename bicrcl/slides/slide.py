@@ -3,7 +3,7 @@
 import math
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
@@ -17,6 +17,7 @@ from bicrcl.images import ImageError
 from bicrcl.images.files import check_size
 from bicrcl.images.formats import is_tiff
 from bicrcl.slides.pyramid import Box, Pyramid
+from bicrcl.utils.blame import blaming
 
 OPEN_SLIDES = 32
 ENLARGEMENT = 1.1  # a level that is this much too coarse still serves, for a quarter of the work
@@ -98,13 +99,9 @@ def check_extra() -> None:
         raise BicrclError("whole slides need an extra: pip install 'bicrcl[slides]'")
 
 
-@contextmanager
-def naming(path: object) -> Iterator[None]:
+def naming(path: object) -> AbstractContextManager[None]:
     """For the faults of a whole slide, which no single tile can report."""
-    try:
-        yield
-    except ImageError as error:
-        raise BicrclError(f"{path}: {error}") from error
+    return blaming(path, ImageError)
 
 
 @contextmanager

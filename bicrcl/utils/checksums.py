@@ -13,6 +13,7 @@ from typing import Any
 
 from bicrcl.errors import BicrclError
 from bicrcl.migrations import FORMAT, upgraded_run
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.storage import read_json, replace_file
 from bicrcl.utils.validation import Invalid, PathLike  # noqa: F401
 
@@ -34,10 +35,8 @@ def verify_file(path: Path, expected: str) -> None:
 
 def read_verified(path: Path, expected: str) -> bytes:
     """Text may have either kind of line end: git's `autocrlf` changes them, and no meaning."""
-    try:
+    with blaming(f"{path}: is missing or unreadable"):
         forms = [content := path.read_bytes()]
-    except OSError as error:
-        raise BicrclError(f"{path}: is missing or unreadable: {error.strerror}") from error
     if path.suffix in (".py", ".json"):
         forms += [unix := content.replace(b"\r\n", b"\n"), unix.replace(b"\n", b"\r\n")]
     if any(hashlib.sha256(form).hexdigest() == expected for form in forms):

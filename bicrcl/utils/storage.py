@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 
 LOCK, MARK = ".bicrcl-lock", ".bicrcl-scratch"
 
@@ -46,10 +47,8 @@ def keep_apart(name: str, path: str | os.PathLike[str], others: Iterable[object]
 
 
 def write_output_file(path: Path, content: bytes, private: bool = False) -> None:
-    try:
+    with blaming(f"{path}: cannot be written"):
         replace_file(path, content, path.parent, private)
-    except OSError as error:
-        raise BicrclError(f"{path}: cannot be written: {error.strerror}") from error
 
 
 @contextmanager
@@ -57,7 +56,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
     """Yield a draft folder, which takes the name `folder` once the block has finished."""
     check_output(folder)
     target = folder.resolve()
-    try:
+    with blaming(f"{folder}: cannot be written"):
         target.parent.mkdir(parents=True, exist_ok=True)
         remove_abandoned(".*.partial", target.parent)
         with scratch_folder(f".{target.name}.", ".partial", target.parent) as scratch:
@@ -66,8 +65,6 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
             flush_tree(draft)
             draft.rename(target)
         _flush(target.parent)
-    except OSError as error:
-        raise BicrclError(f"{folder}: cannot be written: {error.strerror or error}") from error
 
 
 def replace_file(path: Path, content: bytes, scratch: Path, private: bool = False) -> None:
@@ -101,22 +98,16 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    try:
+    with blaming(path), blaming(f"{path}: not valid JSON", ValueError, RecursionError):
         content = json.loads(path.read_bytes())
-    except OSError as error:
-        raise BicrclError(f"{path}: {error.strerror}") from error
-    except (ValueError, RecursionError) as error:
-        raise BicrclError(f"{path}: not valid JSON: {error}") from error
     if not isinstance(content, dict):
         raise BicrclError(f"{path}: expected a JSON object")
     return content
 
 
 def writable_folder(folder: Path) -> Path:
-    try:
+    with blaming(f"{folder}: cannot be made a folder"):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BicrclError(f"{folder}: cannot be made a folder: {error.strerror}") from error
     if not os.access(folder, os.W_OK):
         raise BicrclError(f"{folder}: is not writable")
     return folder
@@ -130,15 +121,13 @@ def numbered_paths(folder: Path, stem: str, suffix: str) -> Iterator[Path]:
 
 def copy_once(file: Path, folder: Path) -> None:
     """Nothing is overwritten, and a file that an earlier call copied is not added again."""
-    try:
+    with blaming(f"{file}: cannot be copied into {folder}"):
         for copy in numbered_paths(folder, file.stem, file.suffix):
             if not os.path.lexists(copy):
                 replace_file(copy, file.read_bytes(), folder)
                 return
             if copy.is_file() and filecmp.cmp(file, copy, shallow=False):
                 return
-    except OSError as error:
-        raise BicrclError(f"{file}: cannot be copied into {folder}: {error.strerror}") from error
 
 
 @contextmanager

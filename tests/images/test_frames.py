@@ -79,7 +79,7 @@ def test_a_frame_by_itself_equals_that_frame_of_the_whole_file(monkeypatch):
         try:
             last = frame_count(path) - 1
             with monkeypatch.context() as patch:
-                patch.setattr("bicrcl.images._frame_alone", lambda *_: None)
+                patch.setattr("bicrcl.images.dicom.read_frame", lambda *_: None)
                 whole = picture_of(path, last)
         except ImageError:
             continue

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import defaultdict
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,13 +14,7 @@ from bicrcl.data.checks.labels import (
     part_among,
     parts_named,
 )
-from bicrcl.data.folders import (
-    entries,
-    files_under,
-    find_images,
-    holds_images,
-    is_folder,
-)
+from bicrcl.data.folders import entries, files_under, find_images, holds_images, is_folder
 from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import Entry
 from bicrcl.data.options import Reading
@@ -30,6 +23,7 @@ from bicrcl.data.sources.tables import read_table
 from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images import looks_like_an_image
+from bicrcl.images.files import head_of
 from bicrcl.utils.names import words
 from bicrcl.utils.progress import log
 
@@ -121,14 +115,12 @@ def _is_label_file(file: Path | os.DirEntry[str]) -> bool:
 
 def _is_export(table: Path | None) -> bool:
     """By how those tools begin theirs. Other files have those names too."""
-    if table is None or not table.is_file():
+    if table is None:
         return False
     sign = (
         rb'"labels"\s*:\s*{' if table.suffix == ".json" else rb"(?s)^PAR1|^.{,4096}\bfile_?name\b"
     )
-    with suppress(OSError), table.open("rb") as file:
-        return bool(re.search(sign, file.read(2**20).replace(b"\0", b"")))
-    return False
+    return bool(re.search(sign, head_of(table, 2**20).replace(b"\0", b"")))
 
 
 def _unwrapped(path: Path, reading: Reading, is_part: bool = False) -> Path:

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -17,6 +17,7 @@ from bicrcl.data.sample import Sample
 from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images.files import MAX_PIXELS
+from bicrcl.utils.blame import blaming
 
 
 class ImageArray:
@@ -55,7 +56,7 @@ class ImageArray:
 
 def read_npz(path: Path) -> dict[str, ImageSet]:
     """Images and labels of each part. A class's name is its number."""
-    with _archive(path) as archive:
+    with _as_damage(path), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
     parts = {}
     for part in ("train", "val", "test"):
@@ -113,18 +114,12 @@ def _image_shape(stream: IO[bytes], name: str) -> tuple[int, ...]:
     return shape
 
 
-@contextmanager
-def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except BicrclError:
-        raise
-    except Exception as error:  # zipfile and NumPy raise many types for a damaged file
-        raise BicrclError(f"{path}: cannot be read as a MedMNIST file: {error}") from error
+def _as_damage(path: Path) -> AbstractContextManager[None]:
+    """zipfile and NumPy raise many types for a damaged file."""
+    return blaming(f"{path}: cannot be read as a MedMNIST file", Exception)
 
 
 @contextmanager
 def _member(path: Path, key: str) -> Iterator[IO[bytes]]:
-    with _archive(path) as archive, archive.open(f"{key}.npy") as stream:
+    with _as_damage(path), zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as stream:
         yield stream

@@ -17,6 +17,7 @@ from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratc
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike, picture_of
 from bicrcl.images.files import MAX_BYTES
+from bicrcl.utils.blame import blaming
 
 BATCH_BYTES = 2**26
 
@@ -47,13 +48,10 @@ class ImageColumn:
 
     def _unpacked(self) -> Iterator[tuple[int, int] | str]:
         start = self._scratch.length
-        try:
-            with _opened(self.path) as file:
-                for cell in _cells(file, self.name):
-                    yield self._scratch.add(data) if (data := _bytes_in(cell)) else as_text(cell)
-                    _check_length(self._scratch.length - start, MAX_UNPACKED_BYTES)
-        except BicrclError as error:
-            raise BicrclError(f"{self.path}: {error}") from None
+        with blaming(self.path, BicrclError), _opened(self.path) as file:
+            for cell in _cells(file, self.name):
+                yield self._scratch.add(data) if (data := _bytes_in(cell)) else as_text(cell)
+                _check_length(self._scratch.length - start, MAX_UNPACKED_BYTES)
 
 
 def parquet_table(path: Path, reading: Reading, finder: Finder, scratch: Scratch) -> Table:
@@ -95,16 +93,12 @@ def _opened(path: Path) -> Iterator[Any]:
         from pyarrow import parquet
     except ImportError:
         raise BicrclError("Parquet needs pyarrow; `pip install pyarrow` adds it") from None
-    try:
-        with (
-            path.open("rb") as source,
-            parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file,
-        ):
-            yield file
-    except BicrclError:
-        raise
-    except Exception as error:  # pyarrow raises many types for a damaged file
-        raise BicrclError(f"cannot be read as a Parquet file: {error}") from error
+    with (
+        blaming("cannot be read as a Parquet file", Exception),  # pyarrow raises many types
+        path.open("rb") as source,
+        parquet.ParquetFile(source, buffer_size=2**20, pre_buffer=False) as file,
+    ):
+        yield file
 
 
 def _is_image(field: Any) -> bool:

@@ -15,6 +15,7 @@ from bicrcl.data.options import Reading
 from bicrcl.data.sources.columns import IMAGE_NAMES, Row, Table, is_header, part_of, plain
 from bicrcl.errors import BicrclError
 from bicrcl.images import SUFFIXES
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.text import text_rows
 
 SEPARATORS = ",;\t|"
@@ -201,15 +202,13 @@ def workbook_table(path: Path, reading: Reading) -> Table:
     """The one visible sheet that lists images."""
     import openpyxl
 
-    try:
+    with blaming("cannot be read as an .xlsx workbook", Exception):  # openpyxl raises many types
         with zipfile.ZipFile(path) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise ValueError(f"it unpacks to over {MAX_UNPACKED_BYTES:,} bytes")
         with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(file, read_only=True, data_only=True)
             sheets = {s.title: [*_rows(s)] for s in book.worksheets if s.sheet_state == "visible"}
-    except Exception as error:  # openpyxl raises many types for a damaged file
-        raise BicrclError(f"cannot be read as an .xlsx workbook: {error}") from error
     tables = {
         name: found for name, rows in sheets.items() if (found := _below_header(rows, reading))
     }

@@ -18,6 +18,7 @@ from bicrcl.data.options import Reading
 from bicrcl.data.sample import Region, Sample
 from bicrcl.data.sources.layout import TABLES
 from bicrcl.errors import BicrclError, listing
+from bicrcl.images.files import head_of
 from bicrcl.slides import files
 from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.scale import needed_side
@@ -124,7 +125,8 @@ def tile_at(grid: Grid, row: int, column: int) -> Sample:
 def _drawn_outlines(own: list[Path]) -> Path | None:
     """A map that was written beside its slide holds a model's answers, which are no labels."""
     file = files.outlines_of(own)
-    is_map = file and files.starts_with(file, files.MAP_MARK) and file.with_suffix(".csv").exists()
+    is_ours = file and head_of(file).startswith(files.MAP_MARK.encode())
+    is_map = file and is_ours and file.with_suffix(".csv").exists()
     return None if is_map else file
 
 

@@ -15,8 +15,10 @@ from bicrcl.data.sources.columns import HELD, Table
 from bicrcl.data.sources.parquet import parquet_table
 from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError, listing
-from bicrcl.images.formats import HEAD, kind_of_document
+from bicrcl.images.files import head_of
+from bicrcl.images.formats import kind_of_document
 from bicrcl.slides.slide import Slide, naming
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.progress import log
 from bicrcl.utils.text import read_text
 
@@ -24,7 +26,7 @@ from bicrcl.utils.text import read_text
 def read_table(path: Path, reading: Reading, scratch: Scratch | None = None) -> list[Entry]:
     """Relative paths start at `reading.images`, or else beside the file."""
     finder, suffix = Finder(Path(reading.images or path.parent)), path.suffix.lower()
-    kind = _kind(path)
+    kind = kind_of_document(head_of(path))
     parquet = kind == "a Parquet file" or suffix == ".parquet"
     workbook = suffix in (".xlsx", ".xlsm")
     if suffix in (".xls", ".ods", ".numbers"):
@@ -99,25 +101,10 @@ def _tile(entry: Entry, finder: Finder) -> Entry | None:
     return entry._replace(image=tile)
 
 
-def _kind(path: Path) -> str | None:
-    """What it is, if its first bytes show that it is no text."""
-    try:
-        if not path.is_file():
-            return None
-        with path.open("rb") as file:
-            return kind_of_document(file.read(HEAD))
-    except OSError as error:
-        raise BicrclError(f"{path}: {error.strerror}") from error
-
-
 @contextmanager
 def _naming(where: object) -> Iterator[None]:
-    try:
+    with blaming(where, BicrclError), blaming("not a valid table", csv.Error, RecursionError):
         yield
-    except (csv.Error, RecursionError) as error:
-        raise BicrclError(f"{where}: not a valid table: {error}") from error
-    except BicrclError as error:
-        raise BicrclError(f"{where}: {error}") from None
 
 
 def _entries(table: Table, reading: Reading) -> Iterator[tuple[int, Entry]]:

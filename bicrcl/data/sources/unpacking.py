@@ -7,7 +7,7 @@ import weakref
 from functools import cached_property
 from typing import IO
 
-from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 
 MAX_IMAGES = 20_000_000
 MAX_UNPACKED_BYTES = 2**36  # a part; MedMNIST's largest, at 224 px, is 14 GB
@@ -27,14 +27,9 @@ class Scratch:
 
     def add(self, data: bytes) -> tuple[int, int]:
         """Its length and place, as `read` takes them."""
-        try:
+        with blaming(tempfile.gettempdir(), advice="set TMPDIR to unpack elsewhere"):
             self.file.write(data)
             self.file.flush()
-        except OSError as error:
-            folder = tempfile.gettempdir()
-            raise BicrclError(
-                f"{folder}: {error.strerror}; set TMPDIR to unpack elsewhere"
-            ) from None
         self.length += len(data)
         return len(data), self.length - len(data)
 

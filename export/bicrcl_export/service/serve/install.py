@@ -20,6 +20,7 @@ import filelock
 
 from bicrcl.errors import BicrclError
 from bicrcl.images import simd
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.hardware import cache_folder
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import replace_file
@@ -94,14 +95,12 @@ def ensure_triton(install: bool = True) -> Triton:
     triton = Triton(root / "server" / "pytriton" / "tritonserver", _environment(root), 0, QUIET)
     if not install and not (root / "complete").exists():
         raise BicrclError("no Triton is installed")
-    try:
+    with blaming(f"{cache}: cannot set up Triton", advice="set XDG_CACHE_HOME"):
         cache.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(cache / f"{name}.lock"):
             if not ((root / "complete").exists() and (root / INTERPRETER).exists()):
                 _install(root, triton, pins)
             _install_backend(triton)
-    except OSError as error:
-        raise BicrclError(f"{cache}: cannot set up Triton: {error}; set XDG_CACHE_HOME") from error
     return triton
 
 

@@ -17,6 +17,7 @@ from typing import Any
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.runtime.client import Client
 from bicrcl.runtime.versions import Version, read_index, split_version, stamp
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import remove_abandoned, scratch_folder
@@ -263,14 +264,9 @@ def _check_ports(address: Address) -> None:
 
 
 def _listen(address: Address, service: str) -> socket.socket:
-    port = address.ports[service]
-    try:
+    port, advice = address.ports[service], f"choose another --{service}-port or --host"
+    with blaming(f"cannot listen on {address.host}:{port}", advice=advice):
         return socket.create_server((address.host, port), backlog=socket.SOMAXCONN)
-    except OSError as error:
-        raise BicrclError(
-            f"cannot listen on {address.host}:{port}: {error.strerror}; "
-            f"choose another --{service}-port or --host"
-        ) from error
 
 
 def _wait_until_up(process: subprocess.Popen[bytes], client: Client, version: Version) -> None:
