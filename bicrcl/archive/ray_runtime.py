@@ -13,10 +13,10 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 from urllib.parse import urlsplit
 
 from bicrcl.errors import BicrclError
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.hardware import cores
 from bicrcl.utils.storage import remove_abandoned, scratch_folder
 
@@ -38,21 +38,28 @@ LONGEST_FOLDER = 16  # letters: Ray's sockets lie below it, and a socket's path 
 
 
 @contextmanager
-def privately() -> Iterator[Any]:
+def privately(**variables: str) -> Iterator[Any]:
     """The module `ray`. A node that it starts within this block stays on this machine."""
-    with patch.dict(os.environ, PRIVATE):
+    with ExitStack() as undo:
+        undo.callback(os.environ.update, dict(os.environ))
+        undo.callback(os.environ.clear)
+        os.environ.update(PRIVATE | variables)
         try:
             import ray
             import ray.data
         except ModuleNotFoundError as error:
             raise BicrclError("--ray needs Ray Data: pip install 'bicrcl[ray]'") from error
-        # Ray has no public setting for either. If it renames one, `patch` fails and nothing starts.
-        with (
-            patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # if imported earlier
-            # This is the process that asks the clouds.
-            patch("ray._private.node.Node.start_api_server"),
-        ):
-            yield ray
+        # PRIVATE API OF RAY, which has no setting for either. If one is gone, nothing may start.
+        with blaming(f"--ray: Ray {ray.__version__} cannot be kept private", AttributeError):
+            for owner, name, value in (
+                # The program may have imported Ray before `PRIVATE` was set.
+                (ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+                # Every head starts this process, even with no dashboard, and it asks the clouds.
+                (ray._private.node.Node, "start_api_server", lambda *_, **__: None),
+            ):
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+        yield ray
 
 
 @contextmanager
@@ -70,9 +77,7 @@ def node_options(cpus: int, model_bytes: int = 0) -> Iterator[tuple[dict[str, An
 @contextmanager
 def connected(address: str, model_bytes: int) -> Iterator[Any]:
     with ExitStack() as stack:
-        if address == LOCAL:
-            stack.enter_context(patch.dict(os.environ, OWN_CLUSTER))
-        ray = stack.enter_context(privately())
+        ray = stack.enter_context(privately(**OWN_CLUSTER if address == LOCAL else {}))
         # Or it would print a warning about Ray Data's own actors. `privately` undoes this.
         os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
         if ray.is_initialized():
@@ -87,10 +92,9 @@ def connected(address: str, model_bytes: int) -> Iterator[Any]:
         elif address != "auto":
             _check_reachable(address)
         stack.callback(ray.shutdown)
-        try:
+        failures = OSError, RuntimeError, ValueError, ray.exceptions.RayError
+        with blaming(f"--ray {address}", *failures):
             ray.init(address, **options)
-        except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
-            raise BicrclError(f"--ray {address}: {error}") from error
         stack.callback(logging.getLogger("ray.data").setLevel, logging.getLogger("ray.data").level)
         logging.getLogger("ray.data").setLevel(logging.CRITICAL)
         yield ray
@@ -101,13 +105,10 @@ def _check_reachable(address: str) -> None:
     try:
         if "://" in address or not (found := urlsplit(f"//{address}")).hostname or not found.port:
             raise ValueError
-        socket.create_connection((found.hostname, found.port), timeout=10).close()
+        with blaming(f"--ray {address}: cannot be reached"):
+            socket.create_connection((found.hostname, found.port), timeout=10).close()
     except ValueError:
         raise BicrclError(
             f"--ray takes local, auto or the head's HOST:PORT, not {address!r}; run the command on "
             "one of the cluster's nodes"
-        ) from None
-    except OSError as error:
-        raise BicrclError(
-            f"--ray {address}: cannot be reached: {error.strerror or error}"
         ) from None

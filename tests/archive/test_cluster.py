@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import os
 import shutil
 import socket
 import sys
@@ -12,12 +13,27 @@ import pytest
 import bicrcl
 from archives import long_list, rows_of
 from bicrcl import BicrclError
+from bicrcl.archive.ray_runtime import privately
 from bicrcl_bench.speed.archive_jobs import TOLERANCE, Job, cluster_here, difference, rows_in
 
 
 def is_loopback(address):
     found = ipaddress.ip_address(address.ip)
     return (getattr(found, "ipv4_mapped", None) or found).is_loopback
+
+
+def test_the_process_that_asks_the_clouds_is_disabled_or_else_nothing_starts(monkeypatch):
+    """No node is started here."""
+    from ray._private.node import Node
+
+    real, before = Node.start_api_server, dict(os.environ)
+    with privately(RAY_AUTH_MODE="token"):
+        assert Node.start_api_server(None, include_dashboard=False) is None
+        assert os.environ["RAY_USAGE_STATS_ENABLED"] == "0"
+    assert Node.start_api_server is real and os.environ == before
+    monkeypatch.delattr(Node, "start_api_server")
+    with pytest.raises(BicrclError, match="cannot be kept private"), privately():
+        pass
 
 
 def test_local_stays_on_this_machine_and_either_way_resumes_the_other(bundle, files, tmp_path):
