@@ -61,7 +61,7 @@ class Dataset:
 
     def check_undivided(self) -> None:
         """Before all of it is learnt. A table's paths may show parts that it has no column for."""
-        if self.reading.split_column or self.reading.literal_labels or "all" not in self.parts:
+        if self.reading.split_column or "all" not in self.parts:
             return
         if len(sides := sorted(set(_sides(self.parts["all"])))) > 1:
             raise BicrclError(
@@ -94,7 +94,7 @@ def read_dataset(
     `group_by` is a table's column, a DICOM keyword, or a pattern to find in each image's path.
     """
     if isinstance(data, ImageSet):  # it has been read and checked already
-        return Dataset(NAME, {"all": data}, Reading(literal_labels=True))
+        return Dataset(NAME, {"all": data}, Reading(literal_labels=True, split_column="none"))
     options = ReadingOptions(images=images, **reading)
     grouping = None if group_by is None else Grouping(group_by)
     how, unnamed = Reading(**dict(options), group_by=group_by, for_scoring=for_scoring), False

@@ -16,7 +16,7 @@ from bicrcl.utils.progress import log
 
 Tree = dict[tuple[str, ...], list[str]]  # each folder's images, by the names that lead to it
 NEARLY_ALL = 0.9
-INSIST = "or pass --literal-labels if it is a class"
+INSIST = "or pass --class-level 1 if it is a class"
 _PERSON = re.compile(r"(patient|pat|pt|subject|subj|sub|case|participant)[\W_]*(id)?[\W_]*\d", re.I)
 _SOURCE = re.compile(
     r"(study|series|slide|scan|exam|visit|session|sample|id|day|fold)[\W_]*\d", re.I
@@ -59,7 +59,7 @@ def without_copies(path: Path, tree: Tree, reading: Reading) -> Tree:
         if not all(are_copies(*pair) for pair in twins.items()):
             raise BicrclError(
                 f"{path / top}: holds the same classes as {path}, with other images; give it as "
-                "DATA, or move it out to read the rest, or pass --class-level 1 if it is a class"
+                f"DATA, or move it out to read the rest, {INSIST}"
             )
         reading.leave_out(path, [*twins], f"in {top}/, which is a copy")
         tree = {folders: found for folders, found in tree.items() if folders[0] != top}

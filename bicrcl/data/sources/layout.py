@@ -36,7 +36,7 @@ ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 def read_folder(path: Path, reading: Reading) -> list[Entry]:
     if shards := _shards(path):
         return _read_shards(path, shards, reading)
-    path = path if reading.literal_labels else _unwrapped(path, reading)
+    path = _unwrapped(path, reading)
     parts: dict[str, Path] = {}
     others = []
     for folder in _folders(path):
@@ -52,7 +52,7 @@ def read_folder(path: Path, reading: Reading) -> list[Entry]:
         reading.note(f"nothing from {', '.join(others[:5])}")
     found: list[Entry] = []
     for name, folder in parts.items():
-        folder = folder if reading.literal_labels else _unwrapped(folder, reading, is_part=True)
+        folder = _unwrapped(folder, reading, is_part=True)
         rows = _listed(folder, path, reading) or _read_classes(folder, name, reading)
         found += (row._replace(part=name) for row in rows)
     return found
@@ -132,7 +132,9 @@ def _unwrapped(path: Path, reading: Reading, is_part: bool = False) -> Path:
             break
         (current,) = inner
         wraps = is_container(current.name) and _only_folders_in(current)
-        if wraps or _parts_in(current) or _is_export(_label_file(current)):
+        # Parts with no folders inside them may lie in the one class.
+        parts = [p for p in _parts_in(current) if _folders(p) or not reading.class_level]
+        if wraps or parts or _is_export(_label_file(current)):
             found = current
     if found != path:
         reading.note(f"from inside {found.relative_to(path.parent if is_part else path)}")
@@ -178,7 +180,7 @@ def _read_classes(path: Path, part: str, reading: Reading) -> list[Entry]:
             files += (found := find_images(Path(entry)))
             if not found:
                 log.warning("%s: holds no images, so it is not a class", entry.path)
-            elif not (reading.literal_labels or reading.class_level):
+            elif not reading.class_level:
                 _check_class(Path(entry))
         elif entry.is_symlink() and not Path(entry).exists():
             raise BicrclError(f"{entry.path}: is a link that leads nowhere")
@@ -198,7 +200,7 @@ def _read_tree(path: Path, files: list[str], part: str, reading: Reading) -> lis
     folders_of = cache(lambda folder: Path(folder).relative_to(path).parts)
     for file in files:
         tree[folders_of(file.rpartition(os.sep)[0])].append(file)
-    if not (reading.class_level or reading.literal_labels):
+    if not reading.class_level:
         tree = without_copies(path, tree, reading)
         check_level(path, tree)
     level = reading.class_level or 1
@@ -208,8 +210,7 @@ def _read_tree(path: Path, files: list[str], part: str, reading: Reading) -> lis
     reading.leave_out(path, above, "in no class folder")
     reading.note(f"classes from the folders at level {level}")
     sides = {f: part_among(f[: level - 1] + f[level:]) or "train" for f in deep}
-    whole = part != "all" or reading.literal_labels or reading.split_column == "none"
-    if whole or {*sides.values()} == {"train"}:
+    if part != "all" or reading.split_column == "none" or {*sides.values()} == {"train"}:
         sides = dict.fromkeys(deep, part)
     else:
         reading.note("parts from the folders within")

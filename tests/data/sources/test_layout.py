@@ -39,7 +39,11 @@ def test_folders_that_are_no_classes(root, patterns, cause):
     write(root, *patterns)
     with pytest.raises(BicrclError, match=cause):
         read_dataset(root)
-    found = classes(root, literal_labels=True, masks="keep")["all"]
+    if "name parts" not in cause:  # which is of the labels' text
+        with pytest.raises(BicrclError, match=f"{cause}.*--class-level 1"):
+            read_dataset(root, literal_labels=True)
+    flags = {"class_level": 1, "split_column": "none", "masks": "keep", "literal_labels": True}
+    found = classes(root, **flags)["all"]
     assert found == sorted(path.name for path in root.iterdir() if path.is_dir())
 
 
@@ -102,3 +106,15 @@ def test_class_folders_stay_the_classes_beside_a_table_that_adds_nothing(root, h
 def test_parts_within_the_classes(root):
     found = read_dataset(tree(root, "a/train", "a/test", "b/Training", "b/Testing", "c"))
     assert {name: len(part) for name, part in found.parts.items()} == {"train": 6, "test": 4}
+
+
+def test_literal_labels_says_nothing_of_the_folders(root):
+    tree(root, "data/unknown/train", "data/unknown/test", "data/b/train")
+    assert classes(root, literal_labels=True) == {"train": ["b", "unknown"], "test": ["unknown"]}
+
+
+def test_a_lone_class_may_hold_its_parts(root):
+    assert classes(tree(root, "a/train", "a/test"), class_level=1) == {
+        "train": ["a"],
+        "test": ["a"],
+    }

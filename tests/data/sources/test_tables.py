@@ -110,7 +110,7 @@ def test_parts_that_only_the_paths_show(tmp_path):
         (tmp_path / path).touch()
     frame = pandas.DataFrame({"image": FILES, "dx": LABELS})
     with pytest.raises(BicrclError, match="--split-column folders"):
-        read_dataset(frame, tmp_path).check_undivided()
+        read_dataset(frame, tmp_path, literal_labels=True).check_undivided()
     read_dataset(frame, tmp_path, split_column="none").check_undivided()
     assert labels(frame, images=tmp_path, split_column="folders") == DIVIDED
 
