@@ -15,10 +15,9 @@ import numpy as np
 
 from bicrcl.data.folders import files_under
 from bicrcl.data.grouping import Grouping
-from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import decode_ahead
 from bicrcl.data.sample import Sample
-from bicrcl.data.scanning import scan_images
+from bicrcl.data.scanning import scanned
 from bicrcl.decisions.ranking import Pool, Seen, sought
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, looks_like_an_image
@@ -27,6 +26,7 @@ from bicrcl.runtime.versions import Version, stamp
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log
+from bicrcl_export.service.following import successor
 from bicrcl_export.service.review.settings import Settings
 from bicrcl_export.service.review.store import Case, Store
 
@@ -79,8 +79,8 @@ class Inbox:
     def follow(self) -> None:
         """Change to the bundle's live version, if that is another."""
         with self._following:
-            live, model = Version.find(self.settings.bundle), self.view.model
-            if (live.number, live.manifest.digest) != (model.number, model.checksum):
+            model = self.view.model
+            if live := successor(self.settings.bundle, model.number, model.checksum):
                 self.view, self.unread = self._open(live), len(self._files)
 
     def case(self, name: str) -> Case | None:
@@ -236,8 +236,8 @@ class Inbox:
                 files[str(sample)] = files[str(sample)]._replace(error=str(found))
             else:
                 pixels[sample] = found
-        (scanned,) = scan_images([ImageSet([*pixels], [""] * len(pixels))], skip_unreadable=True)
-        cases = {s: Case.of(s, patients.get(str(s), s.patient or None)) for s in scanned.samples}
+        keyed = [sample for sample in scanned([*pixels]) if sample.key]
+        cases = {s: Case.of(s, patients.get(str(s), s.patient or None)) for s in keyed}
         scores = model.scores(np.stack([pixels[sample] for sample in cases])) if cases else None
         with self._lock:
             self.store.keep_out(cases.values())

@@ -65,7 +65,10 @@ def as_the_last(reply: bytes) -> bytes:
 
 
 class Upstream(asyncio.Protocol):
-    """A connection to Triton, for one request at a time. httptools calls the `on_` methods."""
+    """A connection to Triton, for one request at a time. httptools calls the `on_` methods.
+
+    Requests go in HTTP/1.1, in which Triton states the length of every reply.
+    """
 
     transport: Any
     _reply: asyncio.Future[tuple[bytes, bool]]
@@ -73,7 +76,6 @@ class Upstream(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport, self._parser = transport, httptools.HttpResponseParser(self)
         self._parts: list[bytes] = []
-        self._has_length = self._ends_by_closing = False
         self._reply = asyncio.Future()
 
     def send(self, request: Request) -> asyncio.Future[tuple[bytes, bool]]:
@@ -92,22 +94,15 @@ class Upstream(asyncio.Protocol):
         except httptools.HttpParserError:
             self.transport.abort()
 
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._has_length |= name.lower() in (b"content-length", b"transfer-encoding")
-
-    def on_headers_complete(self) -> None:
-        self._ends_by_closing = not self._has_length
-
     def on_message_complete(self) -> None:
         if not (keep_alive := self._parser.should_keep_alive()):
             self.transport.close()
         self._reply.set_result((b"".join(self._parts), keep_alive))
-        self._parts, self._has_length, self._ends_by_closing = [], False, False
+        self._parts = []
 
     def connection_lost(self, exc: Exception | None) -> None:
         if not self._reply.done():
-            is_whole = self._ends_by_closing and exc is None
-            self._reply.set_result((b"".join(self._parts) if is_whole else reply_to(GONE), False))
+            self._reply.set_result((reply_to(GONE), False))
 
 
 class Pool:

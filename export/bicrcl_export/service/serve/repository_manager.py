@@ -11,6 +11,7 @@ import fnmatch
 import io
 import shutil
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -53,6 +54,15 @@ class _Retiring:
     since: float = 0
 
 
+def polling(seconds: float) -> Iterator[None]:
+    """For a loop that asks Triton again and again, and gives up after so long."""
+    deadline = time.monotonic() + seconds
+    yield
+    while time.monotonic() < deadline:
+        time.sleep(0.05)
+        yield
+
+
 class RepositoryManager:
     """With no `gpus`, a bundle that was made for one gets configs for the CPU."""
 
@@ -68,11 +78,9 @@ class RepositoryManager:
 
     def place(self, version: Version) -> None:
         """Before Triton first starts."""
-        manifest = version.manifest
         # For every batch, ONNX Runtime's backend would otherwise allocate and free GPU memory,
         # which waits for the whole GPU. TensorRT's has buffers of its own.
-        engines = manifest.engines is not None and manifest.engines.builder == "tensorrt"
-        self.gpu_pool = self.gpus > 0 and not engines
+        self.gpu_pool = self.gpus > 0 and not version.manifest.triton_platform
         self._copy(version)
 
     def withdraw(self, version: Version) -> None:
@@ -83,9 +91,12 @@ class RepositoryManager:
             shutil.rmtree(self.repository / model, ignore_errors=True)
         self._write_trials(version)
 
+    def copy_of(self, version: Version) -> Version:
+        return Version(self.root, version.name, version.number)
+
     def prepare_proof(self, version: Version) -> Future[Proof]:
         """In the background, from the copy's own graphs, while Triton loads them too."""
-        copied = Version(self.root, version.name, version.number)
+        copied = self.copy_of(version)
         pool = ThreadPoolExecutor(1)
         proof = pool.submit(lambda: Proof(Bundle(copied, "cpu"), copied.manifest.precision))
         pool.shutdown(wait=False)
@@ -95,16 +106,17 @@ class RepositoryManager:
         """Give a loaded version the public names, if it passes the proof."""
         self._prove(version, proof)
         self._point_at(version)
-        deadline = time.monotonic() + LOAD_SECONDS
-        while time.monotonic() < deadline and not self._is_public(version):
-            time.sleep(0.05)
+        self._wait_until_public(version)
 
     def swap(self, version: Version) -> None:
         """While Triton runs. On an error the live version stays."""
         if version in self._failed:
             self._remove(version)
+        is_loaded = version.number in self._configs
+        if is_loaded and self.copy_of(version).manifest.digest != version.manifest.digest:
+            raise BicrclError(f"{version}: has been replaced by another; start the server again")
         try:
-            if version.number not in self._configs:
+            if not is_loaded:
                 self._wait_until_unloaded(version)
                 self._copy(version)
             self._write_trials(version)
@@ -220,20 +232,20 @@ class RepositoryManager:
 
     def _ask(self, model: str, pixels: np.ndarray) -> Answer:
         """A full queue is no fault: the version may still be answering its last clients."""
-        files, deadline = [*map(_png, pixels)], time.monotonic() + LOAD_SECONDS
-        while True:
+        files = [*map(_png, pixels)]
+        for _ in polling(LOAD_SECONDS):
             try:
                 return self.client.infer(files, model)
             except Refused as error:
-                if "queue" not in error.cause or time.monotonic() > deadline:
+                if "queue" not in error.cause:
                     raise
-                time.sleep(0.05)
+        return self.client.infer(files, model)
 
     def _wait_until_loaded(self, version: Version) -> None:
         trials = {_trial(version, entry) for entry in entries(version.name)}
-        deadline, progress, tried = time.monotonic() + LOAD_SECONDS, time.monotonic(), set()
-        while (now := time.monotonic()) < deadline:
-            states = self._states(version)
+        progress, tried = time.monotonic(), set()
+        for _ in polling(LOAD_SECONDS):
+            now, states = time.monotonic(), self._states(version)
             waiting = [model for model in states if model.get("state") != "READY"]
             if not waiting and trials <= {model["name"] for model in states}:
                 return
@@ -245,28 +257,24 @@ class RepositoryManager:
             failed = [model for model in waiting if model["name"] in tried and _has_failed(model)]
             if failed or now - progress > NOTICE_SECONDS:
                 raise CheckFailed(f"Triton cannot load {version}: {_cause(failed or waiting)}")
-            time.sleep(0.05)
         raise CheckFailed(f"Triton did not load {version} within {LOAD_SECONDS} s")
 
     def _wait_until_unloaded(self, version: Version) -> None:
         """If a step of an earlier copy is still loaded, a new one that fails would look ready."""
-        deadline = time.monotonic() + DRAIN_SECONDS
-        while time.monotonic() < deadline and _of(
-            version, self.client.call("models/stats")["model_stats"]
-        ):
-            time.sleep(0.1)
+        for _ in polling(DRAIN_SECONDS):
+            if not _of(version, self.client.call("models/stats")["model_stats"]):
+                return
 
     def _states(self, version: Version) -> list[dict[str, Any]]:
         return _of(version, self.client.call("repository/index", b"{}"))
 
-    def _is_public(self, version: Version) -> bool:
+    def _wait_until_public(self, version: Version) -> None:
         """Asked with no image, which the metrics would count."""
-        try:
-            for model in entries(version.name).values():
-                self.client.call(f"models/{model}/versions/{version.number}")
-        except Refused:
-            return False
-        return True
+        for _ in polling(LOAD_SECONDS):
+            with contextlib.suppress(Refused):
+                for model in entries(version.name).values():
+                    self.client.call(f"models/{model}/versions/{version.number}")
+                return
 
     def _point_at(self, version: Version) -> None:
         for entry, model in entries(version.name).items():

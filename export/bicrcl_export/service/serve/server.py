@@ -23,11 +23,13 @@ from bicrcl.utils.progress import log
 from bicrcl.utils.storage import remove_abandoned, scratch_folder
 from bicrcl.utils.validation import PathLike
 from bicrcl_export.bundle.locking import recover_if_possible
+from bicrcl_export.service.following import successor
 from bicrcl_export.service.serve.install import Triton, ensure_triton, installed_triton
 from bicrcl_export.service.serve.repository_manager import (
     LOAD_SECONDS,
     POLL_SECONDS,
     RepositoryManager,
+    polling,
 )
 from bicrcl_export.service.serve.uploads import MAX_REQUEST_MB, MB
 from bicrcl_export.service.serve.watchdog import Watchdog
@@ -130,7 +132,8 @@ class Server:
             if (now := stamp(index)) != seen:
                 seen = now
                 try:
-                    if (wanted := Version.find(path)) != self.live:
+                    checksum = self.manager.copy_of(self.live).manifest.digest
+                    if wanted := successor(path, self.live.number, checksum):
                         self.manager.swap(wanted)
                         yield wanted
                 except (OSError, BicrclError) as error:
@@ -271,13 +274,10 @@ def _listen(address: Address, service: str) -> socket.socket:
 
 def _wait_until_up(process: subprocess.Popen[bytes], client: Client, version: Version) -> None:
     """Triton opens its ports once it has loaded the whole repository, and stops if it cannot."""
-    deadline = time.monotonic() + LOAD_SECONDS
-    while process.poll() is None:
-        try:
+    for _ in polling(LOAD_SECONDS):
+        if process.poll() is not None:
+            raise CheckFailed(f"{version}: Triton stopped while loading it; its messages are above")
+        with contextlib.suppress(BicrclError):
             client.call("")
             return
-        except BicrclError as error:
-            if time.monotonic() > deadline:
-                raise CheckFailed(f"Triton did not answer within {LOAD_SECONDS} s") from error
-        time.sleep(0.05)
-    raise CheckFailed(f"{version}: Triton stopped while loading it; its messages are above")
+    raise CheckFailed(f"Triton did not answer within {LOAD_SECONDS} s")

@@ -165,6 +165,7 @@ def test_mending_keeps_what_was_tuned(name, tmp_path):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_format_1_is_served_untouched_and_updated_to_fp16(run, files, tmp_path):
     bundle = shutil.copytree(FIXTURES / "format1" / "bundle", tmp_path / "bundle")
     before, old = contents(bundle), Version.find(bundle)

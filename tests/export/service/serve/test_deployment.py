@@ -61,7 +61,7 @@ def test_the_dockerfile_is_pinned_and_copies_what_exists():
 
 
 def test_serving_and_releasing_need_none_of_the_packages_for_training():
-    modules = ["cli.serve", "cli.release", "serve.server", "bundle.builder"]
+    modules = ["cli.serve", "cli.release", "service.serve.server", "bundle.builder"]
     modules = [f"bicrcl_export.{name}" for name in modules]
     modules += ["bicrcl.cli.predict", "bicrcl.cli.evaluate", "bicrcl.evaluation.scoring"]
     script = f"import sys; sys.modules.update(dict.fromkeys({FOR_TRAINING}))\n"

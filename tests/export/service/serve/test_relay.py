@@ -25,7 +25,7 @@ class Echo(http.server.BaseHTTPRequestHandler):
             self.server.held.append(body)
             self.server.go.wait()
         if self.path == "/closes":
-            self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nall")
+            self.wfile.write(b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\nhalf")
         if self.path in ("/dies", "/closes"):
             self.close_connection = True
             return
@@ -97,7 +97,7 @@ def test_every_form_of_request_gets_through():
         assert to_the_end(connect(post("/a", b"x", "Connection: close\r\n"))).endswith(b"None x")
         assert reply_on(connect(b"\x16\x03\x01 not HTTP"))[0] == 400
         assert to_the_end(connect(b"GET /old HTTP/1.0\r\n\r\n")).endswith(b"GET /old None ")
-        assert reply_on(connect(post("/closes"))) == (200, b"all")
+        assert reply_on(connect(post("/closes")))[0] == 503
         assert reply_on(connect(b"GET / HTTP/1.1\r\nX-Note: " + b"endless" * 2**18))[0] == 400
         assert reply_on(connect(post("/dies")))[0] == 503
 

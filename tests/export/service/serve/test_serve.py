@@ -267,10 +267,11 @@ def test_a_url_is_a_model(ports, bundle, data, files, tmp_path):
     )
     for key in ("path", "label", "error"):
         assert [r.get(key) for r in served] == [r.get(key) for r in local]
-    scores = [
-        command("bicrcl-eval", model, data, "--json").stdout for model in (url(ports), bundle)
-    ]
-    assert scores[0] == scores[1]
+    (served,), (local,) = (
+        json_lines(command("bicrcl-eval", model, data, "--json")) for model in (url(ports), bundle)
+    )
+    assert (served.pop("learnt"), local.pop("learnt")) == (None, 0)  # a server cannot tell
+    assert served == local
     served, local = (
         bicrcl.load(model).predict(some_pixels(70, 50), 99) for model in (url(ports), bundle)
     )
@@ -366,6 +367,7 @@ def test_the_bench_sweeps_concurrency(ports, data):
     assert steps["encoder"]["mean_batch"] == 2 and steps["encoder"]["compute_ms"] > 0
 
 
+@pytest.mark.slow
 def test_the_bench_times_the_pipeline_alone(bundle):
     flags = ["--pipeline-only", "--concurrency", 4, "--requests", 200, *TRITON_FLAGS, "--json"]
     before = contents(bundle)
@@ -428,6 +430,7 @@ def test_the_server_outlives_a_step_but_not_the_command_and_the_next_clears_up(
     assert list(tmp_path.glob("bicrcl*")) == [stranger]
 
 
+@pytest.mark.slow
 def test_real_blood_cells_from_training_to_triton(real_data, tmp_path):
     options = {"depth": 3, "image_size": 96, "epochs": 1, "projection": 512, "symmetry": "none"}
     options |= {"adapter_images": 48, "read_class_token": [0], "read_mean_token": [1]}

@@ -23,6 +23,7 @@ from bicrcl.runtime.manifest import EngineRecord
 from bicrcl.runtime.versions import Version
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.configs import read_config, write_configs
+from bicrcl_export.service.following import successor
 from bicrcl_export.service.serve.install import Triton
 from bicrcl_export.service.serve.repository_manager import RepositoryManager
 from bicrcl_export.service.serve.server import Address, _command, serving
@@ -122,6 +123,7 @@ def make_stale(version):
     config.write_text(config.read_text().replace('"onnxruntime"', python))
 
 
+@pytest.mark.slow
 def test_a_stale_backend_is_refused_at_the_start(staged):
     make_stale(Version.find(staged))
     with (
@@ -201,6 +203,17 @@ def test_a_bundle_for_a_gpu_is_recast_only_for_a_triton_without_one(staged, tmp_
     assert (
         "KIND_GPU" in (manager.repository / "bicrcl_encoder_v1" / "config.pbtxt").read_text()
     ) == gpu
+
+
+def test_another_version_under_a_loaded_number_is_noticed_and_refused(
+    bundle, screening_bundle, tmp_path
+):
+    loaded, other = Version.find(bundle), Version.find(screening_bundle)
+    assert successor(bundle, 1, loaded.manifest.digest) is None
+    assert successor(screening_bundle, 1, loaded.manifest.digest) == other
+    (manager := RepositoryManager(tmp_path, Client("http://127.0.0.1:1"), 0, None)).place(loaded)
+    with pytest.raises(bicrcl.BicrclError, match="@1: has been replaced"):
+        manager.swap(other)
 
 
 def test_only_untouched_configs_are_sized_for_the_serving_machine(staged, tmp_path, monkeypatch):
