@@ -26,7 +26,6 @@ from bicrcl.runtime.predictor import LocalPredictor
 from bicrcl.runtime.versions import Version, split_version
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.formatting import for_terminal
-from bicrcl.utils.hardware import check_device
 from bicrcl.utils.progress import log, progress_bar
 from bicrcl.utils.validation import PathLike
 
@@ -58,8 +57,7 @@ class Archive:
             )
         if asked.ray is not None and not isinstance(model, Bundle):
             raise BicrclError("--ray needs a bundle; bicrcl-export makes one from a run")
-        if asked.group_by is None and asked.aggregate is not None:
-            raise BicrclError("--aggregate needs --group-by")
+        asked.check_groups()
         self.model, self.folder, self._asked = model, folder, asked
         self._rule = asked.rule(model.answer([], []), asked.aggregate, asked.group_by is not None)
         screening = self._rule.blank.screening
@@ -69,7 +67,6 @@ class Archive:
 
     def label(self, paths: Iterable[str], device: str = "auto") -> "Archive":
         """Give a row to each of these images that has none yet. `device` is for Ray's workers."""
-        check_device(device)
         if pattern := self._settings.pattern:
             pattern.check(file.path for file in files_in(paths, self._unreadable))
         with ExitStack() as stack:

@@ -4,11 +4,11 @@ import io
 import logging
 import os
 import stat
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
@@ -95,23 +95,19 @@ def opened(image: str | os.PathLike[str] | bytes) -> Iterator[BinaryIO]:
 
 def remembered(find: Callable[[BinaryIO], T]) -> Callable[[BinaryIO], T]:
     """Where a file's frames lie is found once for all of them, and again if the file changes."""
-    known: dict[tuple[object, ...], T] = {}
-    lock = threading.Lock()
+
+    @lru_cache(REMEMBERED_FILES)
+    def slot(*stamp: object) -> list[T]:
+        return []
 
     def recall(file: BinaryIO) -> T:
         if not isinstance(file, _File):
             return find(file)
         status = os.fstat(file.fileno())
         stamp = file.name, status.st_ino, status.st_ctime_ns, status.st_mtime_ns, status.st_size
-        with lock:
-            if stamp in known:
-                return known[stamp]
-        found = find(file)
-        with lock:
-            known[stamp] = found
-            if len(known) > REMEMBERED_FILES:
-                del known[next(iter(known))]
-        return found
+        if not (known := slot(*stamp)):
+            known.append(find(file))
+        return known[0]
 
     return recall
 

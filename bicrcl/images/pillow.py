@@ -36,7 +36,9 @@ def count_frames(file: BinaryIO) -> int:
 def read(data: bytes, frame: int | None) -> Image.Image:
     try:
         return _read(data, frame)
-    except ImageError:
+    except ImageError as error:
+        if str(error).startswith("damaged") and (encoding := lacking_encoding(data)):
+            raise unsupported(encoding) from None
         raise
     except (OSError, ValueError) as error:
         if encoding := lacking_encoding(data):
@@ -70,12 +72,7 @@ def _read(data: bytes, frame: int | None) -> Image.Image:
     deep = picture.format == "PNG" and data[24] == 16 and picture.mode.startswith("RGB")
     if deep:
         check_size(*picture.size, 2 * len(picture.mode))
-    try:
-        load(picture)
-    except ImageError as error:
-        if str(error).startswith("damaged") and (encoding := lacking_encoding(data)):
-            raise unsupported(encoding) from None
-        raise
+    load(picture)
     if deep and frames == 1:
         import imagecodecs  # Pillow keeps only the top 8 bits, which turns 12-bit colour black
 

@@ -15,7 +15,7 @@ from bicrcl.errors import BicrclError
 from bicrcl.migrations import FORMAT, upgraded_run
 from bicrcl.utils.blame import blaming
 from bicrcl.utils.storage import read_json, replace_file
-from bicrcl.utils.validation import Invalid, PathLike  # noqa: F401
+from bicrcl.utils.validation import Invalid
 
 RUN_MANIFEST, BUNDLE_MANIFEST = "run.json", "bundle.json"
 DAMAGED = "damaged or edited, as its checksum differs; restore it from a copy"
