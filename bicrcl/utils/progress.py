@@ -2,14 +2,18 @@
 
 import logging
 import sys
+from typing import TYPE_CHECKING
 
-from tqdm import tqdm
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 log = logging.getLogger("bicrcl")
 
 
-def progress_bar(description: str, total: int | None, unit: str = "image") -> tqdm:
+def progress_bar(description: str, total: int | None, unit: str = "image") -> "tqdm":
     """A bar with the time left. In a log file it appears only for slow steps, and seldom."""
+    from tqdm import tqdm  # it is slow to import
+
     terminal = sys.stderr.isatty()
     return tqdm(
         desc=description,

@@ -114,8 +114,9 @@ def test_a_slide_or_patient_lies_on_one_side_of_a_hold_out(
     learnt = {row["path"].partition("#")[0] for row in rows}
     assert len(rows) == len(learnt) * len(places(PLAN)) and model.tasks[0].test_images
     assert len({row["group"] for row in rows}) == sides - 1
-    scored = model.evaluate(slides, group_by=group_by or "slide", keep_learnt=True)
-    assert scored["groups"] == sides
+    for keep_learnt, groups in ((False, 1), (True, sides)):
+        scored = model.evaluate(slides, group_by=group_by or "slide", keep_learnt=keep_learnt)
+        assert scored["groups"] == groups
 
 
 def test_one_slide_is_enough_for_flagging_unfamiliar_tiles(train, tmp_path):
