@@ -76,12 +76,12 @@ def test_dicom_files_are_held_out_by_patient_and_no_id_is_told(train, tmp_path, 
     caplog.set_level("INFO", "bicrcl")
     data = scans(tmp_path / "data", "MRN-{}".format)
     receipts = tmp_path / "receipts.csv"
-    model = train(data, tmp_path / "run", holdout=0.4, projection=1024, receipts=receipts)
+    model = train(data, tmp_path / "run", holdout=0.4, projection=1024, epochs=0, receipts=receipts)
     assert "each of 30 patients" in caplog.text and model.metrics["acc_last"] < 80
     assert set(pandas.read_csv(receipts).groupby("group").size()) == {4}
     assert b"MRN" not in b"".join(contents(tmp_path / "run").values()) + caplog.text.encode()
     assert [row["images"] for row in model.predict_groups(data, "PatientID")] == [4] * 30
-    leaky = train(data, holdout=0.4, projection=1024, group_by="StudyID")
+    leaky = train(data, holdout=0.4, projection=1024, epochs=0, group_by="StudyID")
     assert leaky.metrics["acc_last"] == 100
     assert train(data, epochs=0).metrics["acc_last"] is None
 

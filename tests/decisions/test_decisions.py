@@ -112,7 +112,7 @@ def test_a_group_is_marked_if_most_of_its_images_are_unfamiliar(bundle, tmp_path
 
 def test_a_summary_warns_of_a_tint_but_not_of_another_mix(train, tmp_path):
     train(write_classes(tmp_path / "train", CLASSES, 30), tmp_path / "run", epochs=0)
-    bicrcl_export.export(tmp_path / "run", tmp_path / "bundle")
+    bicrcl_export.export(tmp_path / "run", tmp_path / "bundle", precision="int8", same_labels=0)
     write_classes(tmp_path / "one-class", ["cat"], 40, "new")
     (tmp_path / "tinted").mkdir()
     for n, label in enumerate(CLASSES * 7):

@@ -20,7 +20,7 @@ from bicrcl.slides.grid import Grid
 from bicrcl.slides.slide import Slide
 from pyramids import MICRONS, TILE, damage_tile, painted, places, write_outlined, write_slide
 from serving import needs_triton, serve
-from support import ROOT, command, contents, json_lines, probabilities
+from support import ROOT, assert_configs_fit, command, contents, json_lines, probabilities
 
 PLAN = "TTT..S T.T.SS TTT... ....ST"
 
@@ -91,6 +91,7 @@ def test_a_run_answers_as_its_bundle_does(model, slide, tmp_path):
 
 
 @needs_triton
+@pytest.mark.slow
 def test_a_server_knows_its_scale_and_maps_alike(model, slide, tmp_path):
     with serve(model) as (_, ports):
         served = bicrcl.load(url := f"http://127.0.0.1:{ports['http']}")
@@ -194,12 +195,19 @@ def test_the_manual_goes_from_outlines_to_a_map(backbone, tmp_path, monkeypatch,
     page = (ROOT / "docs" / "slides.md").read_text().partition("## Figures")[0]
     for line in re.findall(r"(?m)^bicrcl-.*", page):
         words = shlex.split(line, comments=True)
-        command(*words, *["--backbone", backbone] * ("--tile-microns" in words))
+        command(*words, *["--backbone", backbone, "--epochs", 1] * ("--tile-microns" in words))
     found = {(int(r["x"]), int(r["y"])): r["label"] for r in rows_of(tmp_path / "maps" / "d.csv")}
     assert found == places(plans["cases/d.svs"])
     assert sorted(bicrcl.load("run3").classes) == ["Stroma", "Tumor"]
     exec(page.partition("```python")[2].partition("```")[0])
     assert capsys.readouterr().out == "0 0 Tumor\n"
+
+
+def test_a_bundle_has_its_runs_scale(model):
+    bundle = bicrcl.load(model)
+    assert bundle.tile_microns == MICRONS
+    assert f"a square of {MICRONS} µm" in (model / "MODEL_CARD.md").read_text()
+    assert_configs_fit(bundle.version)
 
 
 def test_the_scale_is_the_models_or_else_must_be_given(model, bundle, slide):

@@ -1,9 +1,8 @@
 import pytest
 
 import bicrcl
-import bicrcl_export
 from bicrcl import BicrclError
-from support import assert_configs_fit, command, write_classes
+from support import command, write_classes
 
 
 def test_a_run_keeps_its_scale_and_hands_it_on(train, data, tmp_path):
@@ -16,11 +15,6 @@ def test_a_run_keeps_its_scale_and_hands_it_on(train, data, tmp_path):
     )
     with pytest.raises(BicrclError, match="learnt from tiles of 112 µm"):
         bicrcl.load(tmp_path / "run").learn(new, tile_microns=56)
-    bicrcl_export.export(tmp_path / "run", tmp_path / "bundle", precision="fp32", device="cpu")
-    bundle = bicrcl.load(tmp_path / "bundle")
-    assert bundle.tile_microns == 112
-    assert "a square of 112 µm" in (tmp_path / "bundle" / "MODEL_CARD.md").read_text()
-    assert_configs_fit(bundle.version)
 
 
 def test_a_run_with_no_scale_may_state_it_once(run, tmp_path):
