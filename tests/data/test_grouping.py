@@ -5,7 +5,6 @@ import csv
 import os
 import re
 from collections import Counter
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,6 +21,7 @@ from bicrcl_export.service.review.desk import DATABASE
 from bicrcl_export.service.review.inbox import Inbox
 from bicrcl_export.service.review.settings import Settings
 from bicrcl_export.service.review.store import Store
+from bicrcl_export.service.updating.options import TeachingOptions
 from reviewing import until
 from support import command, json_lines, picture
 
@@ -47,8 +47,9 @@ def cases(tmp_path):
 @contextlib.contextmanager
 def inbox_of(bundle, folder, rule, work):
     with contextlib.closing(Store(work / DATABASE)) as store:
-        settings = Settings(bundle, [folder], work, work, work)
-        inbox = Inbox(replace(settings, group_by=rule, device="cpu"), store)
+        teaching = TeachingOptions(group_by=rule, device="cpu")
+        settings = Settings(bundle, [folder], work, work, work, teaching)
+        inbox = Inbox(settings, store)
         with contextlib.closing(inbox):
             inbox.start()
             until(lambda: inbox.settled.is_set() and not inbox.unread)
