@@ -1,6 +1,5 @@
 """`make demo`: train, export, predict and time, with the real commands and a small backbone."""
 
-import csv
 import shlex
 import subprocess
 import sys
@@ -14,7 +13,6 @@ from PIL import Image
 
 from bicrcl.cli import common
 from bicrcl.data.datasets import read_dataset
-from bicrcl.data.holdout import split_by_name
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import image_of
 from bicrcl.errors import BicrclError
@@ -31,25 +29,18 @@ app = common.new_app()
 @common.reporting
 def main(data: Annotated[Path | None, typer.Argument(help="Else digits.")] = None) -> None:
     Path("build").mkdir(exist_ok=True)
-    folder = (
-        Path(tempfile.mkdtemp(prefix="demo-", dir="build")).resolve().relative_to(Path().resolve())
-    )
+    folder = Path("build", Path(tempfile.mkdtemp(prefix="demo-", dir="build")).name)
     run, bundle = folder / "run", folder / "bundle"
     dataset = read_dataset(data or _write_digits(folder / "digits"))
     train, test = dataset.part("train"), dataset.parts.get("test")
-    if test is None:
-        print(f"{dataset.path} has no test part, so 30% of each class is held out.")
-        train, test = split_by_name(train, 0.3)
-        lists = [_write_list(folder / "train.csv", train), _write_list(folder / "test.csv", test)]
-        sample: list[object] = [lists[0], "--test", lists[1]]
-    else:
-        sample = [dataset.path]
+    held_out = [] if test else ["--holdout", "0.3"]
     tasks = min(max(len(train.classes) // 2, 2), len(train.classes), 5)
     size = OWN_IMAGES if data else DIGITS
-    _run("bicrcl-train", *sample, "--out", run, "--tasks", tasks, *BACKBONE, *size)
+    _run("bicrcl-train", dataset.path, "--out", run, "--tasks", tasks, *held_out, *BACKBONE, *size)
     _run("bicrcl-export", run, "--out", bundle)
-    _run("bicrcl-predict", bundle, *_sample_files(folder, test))
-    _run("bicrcl-eval", bundle, sample[-1])
+    _run("bicrcl-predict", bundle, *_sample_files(folder, test or train))
+    if test:
+        _run("bicrcl-eval", bundle, dataset.path)
     _run("bicrcl-bench", "latency", bundle, "--rounds", 5, "--skip", "compiled,resnet")
     print(f"\nTo serve it: {Path(sys.executable).with_name('bicrcl-serve')} {bundle}")
 
@@ -72,13 +63,6 @@ def _write_digits(folder: Path) -> Path:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray((image * 255 / 16).astype(np.uint8)).save(path)
     return folder
-
-
-def _write_list(path: Path, images: ImageSet) -> Path:
-    with path.open("w", newline="") as file:
-        files = (Path(str(sample)).absolute() for sample in images.samples)
-        csv.writer(file).writerows([("image", "label"), *zip(files, images.labels, strict=True)])
-    return path
 
 
 def _sample_files(folder: Path, test: ImageSet) -> list[object]:

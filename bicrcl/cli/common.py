@@ -20,12 +20,8 @@ from pydantic.fields import FieldInfo
 from typer.core import TyperCommand, TyperOption
 
 from bicrcl import __version__
-from bicrcl.data.options import MppOption as MppOption
 from bicrcl.data.options import ReadingOptions
-from bicrcl.data.options import TileMicronsOption as TileMicronsOption
-from bicrcl.decisions.options import BatchSizeOption as BatchSizeOption
 from bicrcl.errors import BicrclError, naming_missing_packages
-from bicrcl.runtime.options import DeviceOption as DeviceOption
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.hardware import reuse_freed_memory
 from bicrcl.utils.validation import Invalid, Options
@@ -216,45 +212,3 @@ def _name(name: str, field: FieldInfo) -> str:
 
 def _parameter(name: str, kind: Any, default: Any = inspect.Parameter.empty) -> inspect.Parameter:
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=kind)
-
-
-# Only the benchmarks use the rest.
-Reading = dict[str, Any]  # keywords for `read_dataset`
-BackboneOption = Annotated[
-    str | None, typer.Option(metavar="NAME_OR_FOLDER", help="Where a run's backbone has moved to.")
-]
-TestOption = Annotated[Path | None, typer.Option(metavar="DATA", help="Score on these images.")]
-TaskSizesOption = Annotated[str | None, typer.Option(metavar="10,10,6", help="Classes per task.")]
-PresetOption = Annotated[
-    str | None, typer.Option(metavar="default|fast|paper", help="Base settings.")
-]
-ConfigOption = Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Beats the preset.")]
-DepthOption = Annotated[int | None, typer.Option(help="Keep the backbone's first N blocks.")]
-ImageSizeOption = Annotated[int | None, typer.Option(metavar="PX", help="Side of the input.")]
-EpochsOption = Annotated[int | None, typer.Option(help="For every task; 0 fits the heads only.")]
-
-
-def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    """The parameter `reading` gets the options for reading DATA, as keywords."""
-
-    @functools.wraps(command)
-    def wrapper(reading: ReadingOptions, **options: Any) -> None:
-        command(reading=reading.given(), **options)
-
-    command.__annotations__["reading"] = ReadingOptions
-    return wrapper
-
-
-def split_names(text: str | None) -> list[str] | None:
-    return None if text is None else [name.strip() for name in text.split(",")]
-
-
-def split_numbers(text: str | None, flag: str, least: int = 1) -> list[int] | None:
-    if text is None:
-        return None
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) >= least for part in parts):
-        raise BicrclError(
-            f"{flag} takes whole numbers from {least}, with commas between, not {text!r}"
-        )
-    return [int(part) for part in parts]

@@ -54,6 +54,11 @@ class Backend:
     needs = "needs onnxruntime"  # what to say if it is not installed
     needs_to_start = ""  # and if it is, but fails on its first image
 
+    @property
+    def name(self) -> str:
+        several = len(backends_of(self.target)) > 1
+        return f"{self.runtime} {self.device.upper()}" if several else self.runtime
+
     def is_installed(self) -> bool:
         return True
 

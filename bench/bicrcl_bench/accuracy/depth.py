@@ -1,13 +1,15 @@
 """Score every depth of a backbone from one frozen pass, on validation images."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from bicrcl.config import READS, Config
+from bicrcl.config import READS, new_config
+from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import settled_resize
 from bicrcl.data.scanning import check_readable
@@ -24,13 +26,19 @@ from bicrcl.nn.compute import Compute
 from bicrcl.nn.encoder import Encoder, reads
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.utils.progress import progress_bar
+from bicrcl_bench.accuracy.options import DepthOptions
 from bicrcl_bench.accuracy.protocols import Split
 
 TIE = 0.5  # points of balanced accuracy that never decide
 
 
-def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, Any]:
+def score_depths(data: Path, asked: DepthOptions) -> dict[str, Any]:
     """The config's heads at each depth, with no adapter or pruning. A tie keeps its depth."""
+    flags = {"preset": asked.preset, "backbone": asked.backbone, "image_size": asked.image_size}
+    config, dataset = new_config(asked.config, flags), read_dataset(data, **asked.reading())
+    split = Split.to_validate(dataset.part("train"), dataset.parts.get("val"))
+    split = split.drawn(config.seed, asked.per_class, asked.per_class)
+    compute = Compute.choose(asked.device, config.precision, training=True)
     check_readable([*split.train.samples, *split.test.samples])
     backbone = load_backbone(config.backbone, "all", config.image_size)
     every = tuple(range(len(backbone.vit.blocks)))
@@ -45,9 +53,7 @@ def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, An
     rows, right, truth = [], [], split.test.targets(classes)
     with progress_bar("fitting heads", encoder.depth, "depth") as bar:
         for depth in range(1, encoder.depth + 1):
-            wanted = [
-                encoder.reads.index(read) for read in reads(config, depth, encoder.has_class_token)
-            ]
+            wanted = [*map(encoder.reads.index, reads(config, depth, encoder.has_class_token))]
             features, unseen = (tokens[:, :, wanted].flatten(2) for tokens in (train, scored))
             generator = torch.Generator().manual_seed(config.seed)
             heads = AnalyticHeads(features.shape[-1], encoder.token_width, config, generator)
@@ -58,13 +64,10 @@ def score_depths(split: Split, config: Config, compute: Compute) -> dict[str, An
             head = fit_heads(table, state, config, DistributedContext(), False).weights[0]
             predicted = (heads.project(unseen[:, 0]) @ head).argmax(1).cpu().numpy()
             confusion = confusion_matrix(truth, predicted, len(classes))
-            scores = {
-                "accuracy": accuracy(confusion),
-                "balanced_accuracy": balanced_accuracy(confusion),
-            }
+            row: dict[str, Any] = {"depth": depth, "accuracy": accuracy(confusion)}
+            row["balanced_accuracy"] = balanced_accuracy(confusion)
             counted = [*zip(confusion.diagonal(), confusion.sum(1), strict=True)]
-            ends = {"balanced_accuracy_interval": mean_share_interval(counted)}
-            rows.append({"depth": depth, **scores, **ends})
+            rows.append(row | {"balanced_accuracy_interval": mean_share_interval(counted)})
             right.append(predicted == truth)
             bar.update()
     usual = min(blocks_kept(config.depth, encoder.depth), encoder.depth)

@@ -70,6 +70,7 @@ class Method:
 
 
 RAW: dict[str, Any] = {"standardise": False}  # these methods have no such step
+SHARED: dict[str, Any] = {"radical_statistics": "shared"}
 HARD: dict[str, Any] = {
     "adapted_blocks": "all",
     "adapter_images": "all",
@@ -78,14 +79,9 @@ HARD: dict[str, Any] = {
     "later_epochs": 0,  # or the stored sums would go stale
     "max_drift": "none",
 }
-METHODS = {
+COMPARED = {  # in Table II
     "bi-crcl": Method("Bi-CRCL"),
-    "crcl": Method(
-        "CRCL",
-        Crcl,
-        {"radical_statistics": "shared"},
-        rule=lambda logits, *_: logits.sum(1),
-    ),
+    "crcl": Method("CRCL", Crcl, SHARED, rule=lambda logits, *_: logits.sum(1)),
     "joint": Method("Joint training", FineTuning, RAW, replan=lambda plan: [_flat(plan)]),
     "finetune": Method("Sequential fine-tuning", FineTuning, RAW),
     "simplecil": Method("SimpleCIL", Prototypes, RAW | {"epochs": 0}),
@@ -96,6 +92,8 @@ METHODS = {
     "mos": Method("MOS", Mos, {"adapter_width": 16}),
     "l2p": Method("L2P", L2p),
     "icarl": Method("iCaRL (replay)", Icarl),
+}
+METHODS = COMPARED | {
     "no-alignment": Method("No domain alignment (Abla-1)", settings={"first_epochs": 0}),
     "no-transfer": Method("No forward transfer (Abla-2)", NoTransfer),
     "radical": Method("Radical learner alone (Abla-3)", rule=lambda logits, *_: logits[:, -1]),
@@ -109,9 +107,7 @@ METHODS = {
     "single-classes": Method("One class at a time after task 1", replan=_one_at_a_time),
     "replay": Method("Herding replay", Replay),
     "batch-gate": Method("Threshold from each batch", rule=batch_gate),
-    "shared-statistics": Method(
-        "Authors' code: shared statistics", settings={"radical_statistics": "shared"}
-    ),
+    "shared-statistics": Method("Authors' code: shared statistics", settings=SHARED),
     "authors-loss": Method("Authors' code: Eq. 4 turned round", AuthorsLoss),
 }
 METHODS |= {
@@ -138,20 +134,7 @@ def _rivals(change: str) -> list[str]:
 
 
 STUDIES = {
-    "methods": [
-        "bi-crcl",
-        "crcl",
-        "joint",
-        "finetune",
-        "simplecil",
-        "adam",
-        "ranpac",
-        "slca",
-        "ssiat",
-        "mos",
-        "l2p",
-        "icarl",
-    ],
+    "methods": list(COMPARED),
     "ablations": ["bi-crcl", "no-alignment", "no-transfer", "radical", "conservative", "frozen"],
     "adapters": ["bi-crcl", "conservative", "frozen", "hard-adapters"],
     "order": ["bi-crcl", "reversed", *_rivals("reversed")],

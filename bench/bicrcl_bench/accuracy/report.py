@@ -9,17 +9,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from bicrcl.utils.storage import write_json
+from bicrcl_bench.accuracy.study import FIGURES
+
+TITLES = ["Method", "Acc_Avg", "Acc_Last", "Balanced", "Forgetting", "Paper, quoted: Avg / Last"]
 
 
-def write_report(folder: Path, report: dict[str, Any]) -> str:
-    """Returns the Markdown."""
-    text = markdown(report)
+def write_report(folder: Path, report: dict[str, Any]) -> None:
     write_json(folder / "results.json", report)
-    (folder / "results.md").write_text(
-        text + "\n\n![Accuracy after each task](accuracy.png)\n", "utf-8"
-    )
+    text = f"{markdown(report)}\n\n![Accuracy after each task](accuracy.png)\n"
+    (folder / "results.md").write_text(text, "utf-8")
     plot(report).savefig(folder / "accuracy.png", dpi=120)
-    return text
 
 
 def quoted_figures(protocol: str) -> list[dict[str, str]]:
@@ -35,14 +34,9 @@ def quoted_figures(protocol: str) -> list[dict[str, str]]:
 def markdown(report: dict[str, Any]) -> str:
     quoted = quoted_figures(report["protocol"]) if report["protocol"] else []
     by_method = {row["method"]: f"{row['figures']} (Table {row['table']})" for row in quoted}
-    lines = [
-        ["Method", "Acc_Avg", "Acc_Last", "Balanced", "Forgetting", "Paper, quoted: Avg / Last"]
-    ]
-    lines.append(["---"] + ["---:"] * 5)
+    lines = [TITLES, ["---"] + ["---:"] * 5]
     for row in report["rows"]:
-        figures = [
-            _figure(row[n]) for n in ("acc_avg", "acc_last", "balanced_accuracy", "forgetting")
-        ]
+        figures = [_figure(row[name]) for name in FIGURES]
         lines.append([_label(row, report), *figures, by_method.get(row["method"], "")])
     if any(row["method"] == "bi-crcl" for row in report["rows"]):
         lines += [
@@ -52,12 +46,10 @@ def markdown(report: dict[str, Any]) -> str:
         ]
     table = "\n".join(f"| {' | '.join(line if quoted else line[:-1])} |" for line in lines)
     seeds = report["seeds"]
-    notes = (
-        f"{report['train_images']:,} training and {report['scored_images']:,} "
-        f"{report['scored_on']} images; seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
-        + "; mean ± standard deviation"
-        * (len(seeds) > 1)
-    )
+    notes = "{train_images:,} training and {scored_images:,} {scored_on} images".format(**report)
+    notes += f"; seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"
+    if len(seeds) > 1:
+        notes += "; mean ± standard deviation"
     if quoted:
         notes += ". Quoted figures are the paper's, on its own split with the whole ViT-B/16"
     return f"{table}\n\n{notes}."
@@ -71,14 +63,8 @@ def plot(report: dict[str, Any]) -> Figure:
         scores = np.array([seed["accuracies"] for seed in row["seeds"]], float)
         spread = scores.std(0, ddof=1) if len(scores) > 1 else None
         style = "o-" if index < 10 else "s--"  # the colours repeat after ten
-        axes.errorbar(
-            seen,
-            scores.mean(0),
-            spread,
-            fmt=style,
-            capsize=3,
-            label=_label(row, report).replace("$", r"\$"),
-        )
+        label = _label(row, report).replace("$", r"\$")
+        axes.errorbar(seen, scores.mean(0), spread, fmt=style, capsize=3, label=label)
     axes.set(xlabel="Classes learnt", ylabel="Accuracy on all classes so far (%)")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.grid(alpha=0.3)

@@ -1,7 +1,7 @@
 """Run a study: every method, on every backbone, for every seed."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from bicrcl import __version__
-from bicrcl.config import Config, override
+from bicrcl.config import Config, new_config, override
 from bicrcl.data.scanning import check_readable
 from bicrcl.history.accuracy import record_scores, summarise
 from bicrcl.history.records import TaskRecord
@@ -22,32 +22,32 @@ from bicrcl.utils.progress import log
 from bicrcl.utils.storage import atomic_folder
 from bicrcl_bench.accuracy.baselines.base import Setup
 from bicrcl_bench.accuracy.cache import Cache, digest, fingerprint
-from bicrcl_bench.accuracy.methods import METHODS, Method, Plan
-from bicrcl_bench.accuracy.protocols import Split
+from bicrcl_bench.accuracy.methods import METHODS, Method, Plan, choose_methods
+from bicrcl_bench.accuracy.options import StudyOptions
+from bicrcl_bench.accuracy.protocols import PROTOCOLS, Split, read_study_data
 
 FIGURES = ("acc_avg", "acc_last", "balanced_accuracy", "forgetting")
 
 
-@dataclass(frozen=True)
 class Study:
-    out: Path
-    splits: dict[int, Split]  # by seed
-    plans: dict[int, Plan]
-    config: Config
-    compute: Compute
-    cache: Cache
-    last_only: bool
-    replay_images: int
+    def __init__(self, data: Sequence[Path], asked: StudyOptions) -> None:
+        flags = {name: getattr(asked, name) for name in ("preset", "depth", "image_size", "epochs")}
+        self.asked, self.config = asked, new_config(asked.config, flags)
+        self.methods, seeds = choose_methods(asked.study), asked.seeds or [self.config.seed]
+        whole, plan = read_study_data(data, asked)
+        whole = Split.to_validate(whole.train, whole.val) if asked.validation else whole
+        self.splits = {n: whole.drawn(n, asked.per_class, asked.test_per_class) for n in seeds}
+        self.plans = {seed: plan(seed) for seed in seeds}
+        self.compute = Compute.choose(asked.device, self.config.precision, training=True)
+        self.cache = Cache(asked.cache or asked.out / "cache", asked.cache_gb)
+        self.replay_images = PROTOCOLS[asked.protocol or "blood"].replay_images
 
-    def run(self, methods: Sequence[str], backbones: Sequence[str]) -> dict[str, Any]:
-        splits = self.splits
-        samples = (
-            s for split in splits.values() for s in (*split.train.samples, *split.test.samples)
-        )
-        check_readable(list(dict.fromkeys(samples)))
-        rows = []
-        for backbone in backbones:
-            for key in methods:
+    def run(self) -> dict[str, Any]:
+        splits, rows = self.splits, []
+        parts = (part for split in splits.values() for part in (split.train, split.test))
+        check_readable(list(dict.fromkeys(sample for part in parts for sample in part.samples)))
+        for backbone in self.asked.backbone or [self.config.backbone]:
+            for key in self.methods:
                 method, results = METHODS[key], []
                 for seed, split in splits.items():
                     log.info("%s, %s, seed %d", method.name, backbone, seed)
@@ -57,6 +57,8 @@ class Study:
                 row = {"method": key, "name": method.name, "backbone": backbone}
                 rows.append(row | figures | {"seeds": results})
         return {
+            "protocol": self.asked.protocol,
+            "scored_on": "validation" if self.asked.validation else "test",
             "seeds": list(splits),
             "train_images": len(split.train),
             "scored_images": len(split.test),
@@ -93,9 +95,9 @@ class Study:
             for part in (split.train, split.test)
         ]
         settings = asdict(replace(config, backbone=backbone.sha256))
-        options = str(self.compute), self.last_only, self.replay_images
+        options = str(self.compute), bool(self.asked.last_only), self.replay_images
         key = digest(__version__, method.learner.__name__, settings, plan, options, images)
-        folder = self.out / "trials" / key
+        folder = self.asked.out / "trials" / key
         if not folder.exists():
             scores = self._learn(method, backbone, config, split, plan)
             with atomic_folder(folder) as draft:
@@ -111,7 +113,7 @@ class Study:
         for t, classes in enumerate(plan):
             learner.learn(split.train.of(classes), classes)
             seen = split.test.of([name for task in plan[: t + 1] for name in task])
-            if seen and (t == len(plan) - 1 or not self.last_only):
+            if seen and (t == len(plan) - 1 or not self.asked.last_only):
                 scores[f"logits.{t}"] = learner.logits(seen).cpu()
                 scores[f"threshold.{t}"] = torch.tensor(getattr(learner, "gate_threshold", 0.0))
         return scores

@@ -2,11 +2,11 @@
 
 from bicrcl.cli import common
 from bicrcl_bench.cli import accuracy as studies
-from bicrcl_bench.cli import archive, gate, review, slides, speed
+from bicrcl_bench.cli import speed
 
 app = common.new_app()
-for commands in (speed, slides, archive, review, gate, studies):
-    app.add_typer(commands.app)
+app.add_typer(speed.app)
+app.add_typer(studies.app)
 
 
 @app.callback(epilog="Example: bicrcl-bench latency bundle --images blood/test")

@@ -1,140 +1,84 @@
-"""bicrcl-bench accuracy and depth"""
+"""The commands of bicrcl-bench that train models of their own, and score them."""
 
-import json
-from functools import partial
+import logging
+import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument
 
-from bicrcl.cli import common
-from bicrcl.utils.formatting import number, ranged, table
+from bicrcl.cli.common import DataArgument, JsonOption, new_app, reporting
+from bicrcl.errors import CheckFailed
+from bicrcl.utils.progress import log
+from bicrcl_bench.accuracy import options
+from bicrcl_bench.cli import text
 
-app = common.new_app()
+app = new_app()
+Sets = Annotated[list[Path], Argument(metavar="DATA...", help="Several make one task each.")]
 
 
-@app.command(
-    epilog="Example: bicrcl-bench accuracy blood/ --protocol blood --study methods --out study"
-)
-@common.reporting
-@common.reads_data
-def accuracy(
-    data: Annotated[
-        list[Path], Argument(metavar="DATA...", help="Several are learnt in turn, one task each.")
-    ],
-    out: Annotated[Path, Option(help="For the results. Run again to go on after an interruption.")],
-    study: Annotated[
-        str,
-        Option(
-            metavar="NAME,...",
-            help="methods, ablations, adapters, order, tasks, memory, gate, authors, all; "
-            "or single rows.",
-        ),
-    ] = "bi-crcl",
-    protocol: Annotated[
-        str | None, Option(help="colon, blood, skin8, medmnist-sub, covid or mixed-28.")
-    ] = None,
-    tasks: Annotated[int | None, Option(help="Without a protocol, 4 unless set.")] = None,
-    task_sizes: common.TaskSizesOption = None,
-    seeds: Annotated[
-        str | None, Option(metavar="1,2,3", help="Each has its own class order.")
-    ] = None,
-    preset: common.PresetOption = None,
-    config: common.ConfigOption = None,
-    backbone: Annotated[
-        list[str] | None, Option(metavar="NAME_OR_FOLDER", help="Repeat it to compare several.")
-    ] = None,
-    depth: common.DepthOption = None,
-    image_size: common.ImageSizeOption = None,
-    epochs: common.EpochsOption = None,
-    per_class: Annotated[int | None, Option(min=1, help="Draw so many training images.")] = None,
-    test_per_class: Annotated[int | None, Option(min=1, help="Score on so many at most.")] = None,
-    validation: Annotated[
-        bool, Option("--validation", help="Score on validation images, to choose settings.")
-    ] = False,
-    last_only: Annotated[bool, Option("--last-only", help="Score only the last task.")] = False,
-    *,
-    reading: common.Reading,
-    test: common.TestOption = None,
-    cache: Annotated[Path | None, Option(help="For features; OUT/cache unless set.")] = None,
-    cache_gb: Annotated[float, Option(min=0, help="The cache stops growing at this size.")] = 20,
-    device: common.DeviceOption = "auto",
-    as_json: common.JsonOption = False,
-) -> None:
+@app.command(epilog="Example: bicrcl-bench accuracy blood/ --study methods --out study")
+@reporting
+def accuracy(data: Sets, asked: options.StudyOptions, as_json: JsonOption = False) -> None:
     """Run a study, and write its JSON, Markdown table and plot."""
-    from bicrcl.config import new_config
-    from bicrcl.data.datasets import read_dataset
-    from bicrcl_bench.accuracy.protocols import PROTOCOLS, read_study_data
-
-    chosen = new_config(
-        config, {"preset": preset, "depth": depth, "image_size": image_size, "epochs": epochs}
-    )
-    seed_list = common.split_numbers(seeds, "--seeds", least=0) or [chosen.seed]
-    sizes = common.split_numbers(task_sizes, "--task-sizes")
-    read = partial(read_dataset, **reading)
-    whole, plan = read_study_data(data, protocol, read, test, tasks, sizes)
-    whole = whole.for_validation() if validation else whole
-    splits = {seed: whole.drawn(seed, per_class, test_per_class) for seed in seed_list}
-    plans = {seed: plan(seed) for seed in seed_list}
-
-    from bicrcl.nn.compute import Compute
-    from bicrcl_bench.accuracy.cache import Cache
-    from bicrcl_bench.accuracy.methods import choose_methods
-    from bicrcl_bench.accuracy.report import write_report
+    from bicrcl_bench.accuracy.report import markdown, write_report
     from bicrcl_bench.accuracy.study import Study
 
-    methods = choose_methods(common.split_names(study) or [])
-    compute = Compute.choose(device, chosen.precision, training=True)
-    replay = PROTOCOLS[protocol or "blood"].replay_images
-    features = Cache(cache or out / "cache", cache_gb)
-    runner = Study(out, splits, plans, chosen, compute, features, last_only, replay)
-    report = {
-        "protocol": protocol,
-        "scored_on": "validation" if validation else "test",
-        **runner.run(methods, backbone or [chosen.backbone]),
-    }
-    text = write_report(out, report)
-    print(json.dumps(report) if as_json else text)
+    write_report(asked.out, report := Study(data, asked).run())
+    text.show(report, markdown, as_json)
 
 
 @app.command(epilog="Example: bicrcl-bench depth blood/")
-@common.reporting
-@common.reads_data
-def depth(
-    data: common.DataArgument,
-    preset: common.PresetOption = None,
-    config: common.ConfigOption = None,
-    backbone: Annotated[str | None, Option(metavar="NAME_OR_FOLDER")] = None,
-    image_size: common.ImageSizeOption = None,
-    per_class: Annotated[int, Option(min=1, help="Images to fit, and to score, at most.")] = 200,
-    *,
-    reading: common.Reading,
-    device: common.DeviceOption = "auto",
-    as_json: common.JsonOption = False,
-) -> None:
+@reporting
+def depth(data: DataArgument, asked: options.DepthOptions, as_json: JsonOption = False) -> None:
     """Score every depth from one frozen pass, and recommend one. No test image is used."""
-    from bicrcl.config import new_config
-    from bicrcl.data.datasets import read_dataset
-    from bicrcl_bench.accuracy.protocols import validation_split
-
-    chosen = new_config(config, {"preset": preset, "backbone": backbone, "image_size": image_size})
-    dataset = read_dataset(data, **reading)
-    split = validation_split(dataset.part("train"), dataset.parts.get("val"))
-
-    from bicrcl.nn.compute import Compute
     from bicrcl_bench.accuracy.depth import score_depths
 
-    compute = Compute.choose(device, chosen.precision, training=True)
-    report = score_depths(split.drawn(chosen.seed, per_class, per_class), chosen, compute)
-    if as_json:
-        print(json.dumps(report))
-        return
-    rows = [
-        [r["depth"], number(r["accuracy"]), ranged(r, "balanced_accuracy"), ranged(r, "lead")]
-        for r in report["depths"]
-    ]
-    usual, best = report["default"], report["recommended"]
-    print(table([["depth", "accuracy", "balanced (95% interval)", f"lead over {usual}"], *rows]))
-    cause = "no other is clearly ahead" if best == usual else f"it is clearly ahead of {usual}"
-    count = report["validation_images"]
-    print(f"Recommended: --depth {best}, as {cause} on {count} validation images")
+    text.show(score_depths(data, asked), text.depth, as_json)
+
+
+@app.command(epilog="Example: bicrcl-bench gate blood/ --preset fast --site other_hospital/")
+@reporting
+def gate(data: DataArgument, asked: options.GateOptions, as_json: JsonOption = False) -> None:
+    """Teach a model honest lessons and wrong ones, and count those that the gate refuses."""
+    import numpy as np
+
+    from bicrcl.data.datasets import read_dataset
+    from bicrcl.data.imageset import ImageSet, known_images
+    from bicrcl_bench.accuracy.gate import Trial
+
+    parts, images = read_dataset(data, **asked.reading()).parts, ImageSet([], [])
+    for name in sorted(parts, key=lambda name: name != "test"):  # the reference images come first
+        images += parts[name].shuffled(np.random.RandomState(asked.seed))
+    sites = {
+        f"honest, from {path}": known_images(read_dataset(path).part("train"), images.classes, path)
+        for path in map(Path, asked.site)
+    }
+    trial = Trial(images, asked.reference, asked.learnt, asked.seed, asked.settings)
+    kinds = trial.kinds() | {name: trial.from_a_site(some) for name, some in sites.items()}
+    log.setLevel(logging.ERROR)  # every lesson would tell of its training and its labels
+    lessons = {}
+    for name, draw in kinds.items():
+        print(f"Teaching {asked.draws} lessons: {name}", file=sys.stderr)
+        lessons[name] = trial.refusals(draw, asked.draws)
+    facts = {"learnt": trial.learnt, "reference": len(trial.reference), "draws": asked.draws}
+    text.show(facts | {"lessons": lessons}, text.gate, as_json)
+
+
+@app.command(epilog="Example: bicrcl-bench review blood/ --preset fast --only speed")
+@reporting
+def review(data: DataArgument, asked: options.ReviewOptions, as_json: JsonOption = False) -> None:
+    """Time the review page, and count the cases until its queue has found ten of a new class."""
+    from bicrcl_bench.accuracy.review import read_for_review, search
+
+    train, test, names = read_for_review(data, asked)
+    report: dict[str, Any] = {}
+    if asked.only != "search":
+        from bicrcl_bench.speed.review import measure_page
+
+        report["speed"] = measure_page(train, test, names[0], asked.incoming, asked.settings)
+    if asked.only != "speed":
+        report["search"] = [search(train, test, name, asked.settings) for name in names]
+    text.show(report, text.review, as_json)
+    if "speed" in report and not report["speed"]["went_live"]:
+        raise CheckFailed("the new version did not pass the gate, so its time lacks going live")

@@ -1,11 +1,9 @@
 """How a job over an archive scales, what Ray adds, and whether mishaps change its rows."""
 
-import itertools
 import random
 import shutil
-import time
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,122 +12,76 @@ from PIL import Image
 
 import bicrcl
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.utils.formatting import number, table
-from bicrcl.utils.hardware import cores, cpu_name
+from bicrcl.utils.hardware import cores
 from bicrcl.utils.progress import log
-from bicrcl.utils.storage import scratch_folder, write_json
-from bicrcl_bench.speed.archive_jobs import (
-    TOLERANCE,
-    Job,
-    cluster_here,
-    difference,
-    filled,
-    rows_in,
-)
-from bicrcl_bench.speed.samples import bench_folder, sample_files, write_images
-from bicrcl_bench.speed.workers import timed
+from bicrcl.utils.storage import scratch_folder
+from bicrcl_bench.speed import archive_jobs, samples
+from bicrcl_bench.speed.archive_jobs import Job, cluster_here, difference, filled, rows_in
+from bicrcl_bench.speed.options import ArchiveOptions
+from bicrcl_bench.speed.timing import batches, describe_cpu, time_batch
+from bicrcl_export import export
 
 DISTINCT = 1000  # files; links to their folder give each as many paths as the list needs
-TINY: dict[str, Any] = {
-    "img_size": 16,
-    "patch_size": 8,
-    "embed_dim": 16,
-    "depth": 1,
-    "num_heads": 1,
-}
+TINY = {"img_size": 16, "patch_size": 8, "embed_dim": 16, "depth": 1, "num_heads": 1}
 BATCH, ROUNDS = 8, 60  # for the rate that `bicrcl-bench latency` gives, before and after the jobs
 SMALL_DISK = 2**30
 Row = dict[str, Any]
+Trials = Iterator[tuple[str, Path, Row]]  # each one's name, the folder of its rows, and its times
 
 
-def measure_archive(
-    bundle: str | None,
-    images: Path | None,
-    sizes: Sequence[int],
-    batch_size: int | None = None,
-    kills: int = 0,
-    full_disk: Path | None = None,
-    nodes: int = 0,
-) -> dict[str, Any]:
+def measure_archive(bundle: str | None, asked: ArchiveOptions) -> Row:
     """Every time is that of the whole command, from its start to its exit."""
-    if full_disk and not (full_disk.is_dir() and shutil.disk_usage(full_disk).total <= SMALL_DISK):
-        raise BicrclError(f"{full_disk}: gets filled up, so it must be a disk of 1 GiB at most")
-    with bench_folder() as folder:
-        if images is None:
-            files = write_images(folder / "images", 16, 0)
+    disk, size = asked.full_disk, asked.sizes[0]
+    if disk and not (disk.is_dir() and shutil.disk_usage(disk).total <= SMALL_DISK):
+        raise BicrclError(f"{disk}: gets filled up, so it must be a disk of 1 GiB at most")
+    with samples.bench_folder() as folder:
+        if asked.images:
+            files = [*map(str, samples.sample_files(asked.images, DISTINCT))]
+        else:
+            files = samples.write_images(folder / "images", 16, 0)
             for file in files * (bundle is None):
                 Image.open(file).resize((16, 16)).save(file)
-        else:
-            files = [*map(str, sample_files(images, DISTINCT))]
         bundle = bundle or _tiny_bundle(folder)
-        common = [bundle, *(["--batch-size", batch_size] if batch_size else []), "--list"]
-        commands = [[*common, _write_list(folder / str(n), files, n)] for n in dict.fromkeys(sizes)]
+        flags = ["--batch-size", asked.batch_size] if asked.batch_size else []
+        lists = {n: _write_list(folder / str(n), files, n) for n in dict.fromkeys(asked.sizes)}
         model, jobs = bicrcl.load(bundle), []
         seconds = _batch_seconds(model, files)
-        for size, command in zip(dict.fromkeys(sizes), commands, strict=True):
-            log.info("Labelling %d images", size)
-            with Job(command, out := folder / f"out-{size}") as job:
+        for length, listed in lists.items():
+            log.info("Labelling %d images", length)
+            with Job([bundle, *flags, "--list", listed], folder / f"out-{length}") as job:
                 paths = pq.read_table(job.finish().out, columns=["path"])["path"]
-                once = len(paths) == len(paths.unique()) == size
-                jobs.append(_timing("alone", job, size) | {"same_rows": once})
+                once = len(paths) == len(paths.unique()) == length
+                jobs.append({"job": "alone", "images": length, **_timing(job), "same_rows": once})
         rate = 2 * ROUNDS * BATCH / (seconds + _batch_seconds(model, files))
         del model
-        trials: list[Iterator[tuple[Row, Path]]] = []
-        if kills or full_disk:
-            trials.append(_mishaps(commands[0], jobs[0], kills, full_disk, folder))
-        if nodes:
-            trials.append(_on_ray(commands[0], jobs[0], nodes, folder))
-        for row, out in itertools.chain(*trials):
-            gap = difference(folder / f"out-{sizes[0]}", out)
-            jobs.append(row | {"same_rows": gap <= TOLERANCE, "difference": min(gap, 1)})
-    return {"hardware": f"{cpu_name()}, {cores()} cores", "batch_rate": rate, "jobs": jobs}
+        command = [bundle, *flags, "--list", lists[size]]
+        mishaps = _mishaps(command, jobs[0], asked.kills, disk, folder)
+        for name, out, timing in chain(mishaps, _on_ray(command, size, asked.nodes, folder)):
+            gap = min(difference(folder / f"out-{size}", out), 1)
+            rows = {"same_rows": gap <= archive_jobs.TOLERANCE, "difference": gap}
+            jobs.append({"job": name, "images": size, **timing, **rows})
+    for row in jobs:
+        if "seconds" in row:
+            row["slowdown"] = row["seconds"] / jobs[0]["seconds"]
+            row["percent_of_batch_rate"] = 100 * row["images"] / row["seconds"] / rate
+    return {"hardware": describe_cpu(), "batch_size": BATCH, "batch_rate": rate, "jobs": jobs}
 
 
-def as_text(report: dict[str, Any]) -> str:
-    titles = ["s", "× first job", "% of batch rate", "first rows, s", "then images/s", "MB"]
-    rows = [["job", "images", *titles, "rows"]]
-    for job in report["jobs"]:
-        figures = ["-"] * len(titles)
-        if seconds := job.get("seconds"):
-            figures = [
-                number(seconds, 1),
-                number(seconds / report["jobs"][0]["seconds"]),
-                number(100 * job["images"] / seconds / report["batch_rate"], 0),
-                number(job["first_rows_seconds"], 1),
-                number(job["later_rate"], 0),
-                number(job["peak_bytes"] / 1e6, 0),
-            ]
-        gap = job.get("difference")
-        same = "one each" if gap is None else f"within {gap:.0e}" if gap else "identical"
-        verdict = same if job["same_rows"] else "WRONG"
-        rows.append([job["job"], f"{job['images']:,}", *figures, verdict])
-    batch = f"{report['batch_rate']:.0f} images/s in batches of {BATCH}, as `latency` times them"
-    return "\n".join([table(rows), f"{report['hardware']}: {batch}"])
-
-
-def _timing(name: str, job: Job, images: int) -> Row:
-    """The memory is the peak of the command and its children together."""
-    later, first = images - job.first_count, job.first_rows
-    return {
-        "job": name,
-        "images": images,
-        "seconds": job.seconds,
-        "first_rows_seconds": first,
-        "later_rate": later / (job.seconds - first) if first and later else None,
-        "peak_bytes": job.peak_bytes,
-    }
+def _timing(job: Job) -> Row:
+    """Once it has ended. The memory is the peak of the command and its children together."""
+    times = {"seconds": job.finish().seconds, "first_rows_seconds": job.first_rows}
+    return times | {"peak_bytes": job.peak_bytes}
 
 
 def _batch_seconds(model: Any, files: list[str]) -> float:
-    supply = itertools.cycle(files)
-    turns = [timed(model, [*itertools.islice(supply, BATCH)])[0] for _ in range(ROUNDS + 1)]
-    return sum(turns[1:])
+    """After one batch to warm up."""
+    return sum([time_batch(model, batch)[0] for batch in batches(files, BATCH, ROUNDS + 1)][1:])
 
 
-def _mishaps(
-    command: list[object], whole: Row, kills: int, disk: Path | None, folder: Path
-) -> Iterator[tuple[Row, Path]]:
+def _mishaps(command: list[Any], whole: Row, kills: int, disk: Path | None, folder: Path) -> Trials:
     """A kill may fall anywhere from the start until some parts have been written."""
+    if not (kills or disk):
+        return
     chance, killed = random.Random(0), 0
     start = whole["first_rows_seconds"] or whole["seconds"]
     longest = start + 2 * (whole["seconds"] - start) / (kills + 1)
@@ -142,37 +94,30 @@ def _mishaps(
                     job.finish("No space left")
         for _ in range(kills):
             with Job(command, out) as job:
-                end = time.perf_counter() + chance.uniform(0, longest)
-                killed += job.watch(partial(_is_past, end))
+                killed += job.watch(seconds=chance.uniform(0, longest))
             log.info("Killed %d times; %d rows so far", killed, rows_in(out))
         with Job(command, out) as job:
             job.finish()
-        name = f"killed {killed} times" + ", and by a full disk" * bool(disk)
-        yield {"job": name, "images": whole["images"]}, out
+        yield f"killed {killed} times" + ", and by a full disk" * bool(disk), out, {}
 
 
-def _is_past(moment: float) -> bool:
-    return time.perf_counter() > moment
-
-
-def _on_ray(
-    command: list[object], whole: Row, nodes: int, folder: Path
-) -> Iterator[tuple[Row, Path]]:
-    images = whole["images"]
+def _on_ray(command: list[Any], images: int, nodes: int, folder: Path) -> Trials:
+    if not nodes:
+        return
     log.info("Labelling with --ray local")
     with Job([*command, "--ray", "local"], folder / "local") as job:
-        yield _timing("--ray local", job.finish(), images), job.out
+        yield "--ray local", job.out, _timing(job)
     with cluster_here(nodes, max(cores() // nodes, 1)) as cluster:
         log.info("Labelling on %d nodes", nodes)
         command = [*command, "--ray", cluster.address]
         with Job(command, folder / "cluster") as job:
-            yield _timing(f"{nodes} nodes", job.finish(), images), job.out
+            yield f"{nodes} nodes", job.out, _timing(job)
         if nodes > 1:
             with Job(command, folder / "failing") as job:
                 if not job.watch(lambda: rows_in(job.out) > images // 4):
                     raise CheckFailed("the job ended before a node was killed; raise --sizes")
                 cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
-                yield _timing(f"{nodes} nodes, one killed", job.finish(), images), job.out
+                yield f"{nodes} nodes, one killed", job.out, _timing(job)
 
 
 def _write_list(folder: Path, files: list[str], length: int) -> Path:
@@ -189,22 +134,8 @@ def _write_list(folder: Path, files: list[str], length: int) -> Path:
 
 def _tiny_bundle(folder: Path) -> str:
     """A ViT of one block with random weights, so that the job's own costs show."""
-    import timm
-    import torch
-    from safetensors.torch import save_file
-
-    import bicrcl_export
-
-    (backbone := folder / "backbone").mkdir()
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
-        vit = timm.create_model("vit_tiny_patch16_224", num_classes=0, **TINY)
-    config = {"architecture": "vit_tiny_patch16_224", "model_args": TINY}
-    colours = {"mean": [0.5] * 3, "std": [0.5] * 3}
-    write_json(backbone / "config.json", config | {"pretrained_cfg": colours})
-    save_file(vit.state_dict(), backbone / "model.safetensors")
-    model = bicrcl.train(
-        folder / "images", backbone=backbone, epochs=0, projection=64, device="cpu"
-    )
-    bicrcl_export.export(model, folder / "bundle", precision="fp32", device="cpu")
+    backbone = samples.write_backbone(folder / "backbone", **TINY)
+    settings: Row = {"backbone": backbone, "epochs": 0, "projection": 64, "device": "cpu"}
+    model = bicrcl.train(folder / "images", **settings)
+    export(model, folder / "bundle", precision="fp32", device="cpu")
     return str(folder / "bundle")

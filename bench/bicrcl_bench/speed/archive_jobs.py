@@ -32,7 +32,6 @@ class Job:
         self._start, self._parts = time.perf_counter(), self.parts()
         self.seconds, self.peak_bytes = 0.0, 0
         self.first_rows: float | None = None  # seconds until then
-        self.first_count = 0
         words = [*COMMAND, *map(str, arguments), "--out", str(out)]
         self.process = psutil.Popen(words, stdout=subprocess.DEVNULL, stderr=self._log)
 
@@ -48,17 +47,14 @@ class Job:
     def parts(self) -> int:
         return len([*self.out.glob("*.parquet")])
 
-    def watch(self, until: Callable[[], object] = bool) -> bool:
-        """Until that is true or the job has ended. Returns whether it is still running."""
-        while self.process.poll() is None and not until():
+    def watch(self, until: Callable[[], object] = bool, seconds: float = np.inf) -> bool:
+        """Until that is true, or the job is so old or has ended. Returns whether it still runs."""
+        while self.process.poll() is None and not until() and self.seconds < seconds:
             with contextlib.suppress(psutil.Error):
                 family = [self.process, *self.process.children()]
                 self.peak_bytes = max(self.peak_bytes, sum(p.memory_info().rss for p in family))
             if self.first_rows is None and self.parts() > self._parts:
-                self.first_rows, self.first_count = (
-                    time.perf_counter() - self._start,
-                    rows_in(self.out),
-                )
+                self.first_rows = time.perf_counter() - self._start
             with contextlib.suppress(psutil.TimeoutExpired):
                 self.process.wait(0.05 if self.first_rows is None else 0.25)
             self.seconds = time.perf_counter() - self._start

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -101,29 +101,26 @@ class Baseline:
         return _Function(run, self)
 
     def in_onnx_runtime(self, graph: Path, device: str) -> LocalPredictor:
-        """With its default settings."""
-        import onnxruntime
-
-        onnxruntime.disable_telemetry_events()
-        provider = f"{device.upper()}ExecutionProvider"
-        if device == "cuda":
-            onnxruntime.preload_dlls()  # it may print, but a worker's stdout goes to stderr
-        session = onnxruntime.InferenceSession(graph, providers=[provider])
-        if provider not in session.get_providers():
-            raise bicrcl.BicrclError("ONNX Runtime could not start CUDA")
+        session = stock_session(graph, device)
         return _Function(lambda x: session.run(None, {"pixels": x}), self)
 
 
-def open_bundle(path: str, device: str) -> LocalPredictor:
-    from bicrcl.runtime.bundle import Bundle
-    from bicrcl.runtime.versions import Version
+def stock_session(graph: Path | bytes, device: str, threads: int = 0) -> Any:
+    """ONNX Runtime with its default settings, and not those of a bundle."""
+    import onnxruntime
 
-    return Bundle(Version.find(path), device)
+    onnxruntime.disable_telemetry_events()
+    options, provider = onnxruntime.SessionOptions(), f"{device.upper()}ExecutionProvider"
+    options.intra_op_num_threads = threads
+    if device == "cuda":
+        onnxruntime.preload_dlls()  # it may print, but a worker's stdout goes to stderr
+    session = onnxruntime.InferenceSession(graph, options, [provider])
+    if provider not in session.get_providers():
+        raise bicrcl.BicrclError("ONNX Runtime could not start CUDA")
+    return session
 
 
-def open_run(
-    path: Path, device: str, backbone: str | None, form: str | None = None
-) -> LocalPredictor:
+def open_run(path: Path, device: str, backbone: str | None, form: str) -> LocalPredictor:
     """`form` is "eager", "folded" or "compiled", in place of what suits the device."""
     import torch
 

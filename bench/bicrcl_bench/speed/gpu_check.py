@@ -4,11 +4,11 @@ Each path works in a process of its own, so that one which crashes or hangs stop
 """
 
 import contextlib
-import importlib.util
 import time
-from collections.abc import Callable, Collection, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -17,18 +17,19 @@ import numpy as np
 import bicrcl
 from bicrcl.errors import BicrclError, CheckFailed, suggestion
 from bicrcl.learning.features import LONG_PASS
-from bicrcl.nn.compute import Compute
 from bicrcl.nn.network import operations_per_image
 from bicrcl.run.model import Model
-from bicrcl.runtime.backends import TensorRT
+from bicrcl.runtime.backends import REFERENCE, backend_for, targets
+from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.predictor import Predictor
+from bicrcl.runtime.versions import Version
 from bicrcl.utils.hardware import cores
 from bicrcl.utils.progress import log
-from bicrcl_bench.speed import samples
-from bicrcl_bench.speed.discovery import EAGER, NO_GPU, lacking
-from bicrcl_bench.speed.engines import Baseline, Engine, open_bundle, open_run
-from bicrcl_bench.speed.latency import BATCH_SIZES, WarmEngine, time_engines
-from bicrcl_bench.speed.samples import bench_folder
+from bicrcl_bench.speed import hardware, samples
+from bicrcl_bench.speed.discovery import EAGER, NO_GPU, exports, lacking
+from bicrcl_bench.speed.engines import Baseline, Engine, open_run
+from bicrcl_bench.speed.latency import Race
+from bicrcl_bench.speed.options import GpuCheckOptions
 from bicrcl_bench.speed.workers import Worker, cause_of
 from bicrcl_export import export
 from bicrcl_export.bundle.probes import feature_error
@@ -41,43 +42,25 @@ ROUNDS = {"cpu": 2, "cuda": 10}
 CHECKED_BATCHES = (1, 5, 16)
 TOLERANCE = {"fp32": 0.01, "fp16": 0.1, "int8": 0.25}  # of an image's logits; bf16 counts as fp16
 LEAST_ACCURACY = 90
-BUNDLES: dict[str, dict[str, str]] = {
-    "ONNX Runtime CPU": {"device": "cpu", "precision": "int8"},
-    "ONNX Runtime CUDA": {"device": "cuda", "precision": "fp16"},
-    "TensorRT fp16": {"device": "cuda", "precision": "fp16", "target": "tensorrt"},
-    "TensorRT int8": {"device": "cuda", "precision": "int8", "target": "tensorrt"},
-}
 TRITON = "Triton, from files over HTTP"
-OPTIONAL = ("compiled", "tensorrt", "triton")
 
 
-def check_gpu(
-    device: str, backbone: str | None, triton: Path | None, skip: Collection[str]
-) -> dict[str, Any]:
+def check_gpu(asked: GpuCheckOptions) -> dict[str, Any]:
     """A latency report, with each path's verdict under `checks`."""
-    for name in skip:
-        if name not in OPTIONAL:
-            raise BicrclError(f"--skip: no path {name!r}; {suggestion(name, OPTIONAL)}")
-    device = Compute.choose(device, "fp32", training=False).device.type
-    with bench_folder() as folder, contextlib.ExitStack() as stack:
-        return GpuCheck(folder, stack, device, triton, skip).run(backbone)
+    for name in asked.skip:
+        if name not in (optional := ("compiled", "triton", *targets())):
+            raise BicrclError(f"--skip: no path {name!r}; {suggestion(name, optional)}")
+    with samples.bench_folder() as folder, contextlib.ExitStack() as stack:
+        return GpuCheck(folder, stack, asked).run(asked.backbone)
 
 
 class GpuCheck:
-    def __init__(
-        self,
-        folder: Path,
-        stack: contextlib.ExitStack,
-        device: str,
-        triton: Path | None,
-        skip: Collection[str],
-    ) -> None:
-        self.folder, self.stack, self.device, self.skip = folder, stack, device, skip
-        self.triton, self.trained = find_triton(triton), folder / "run"
-        self.ready_by = time.monotonic() + READY_SECONDS
+    def __init__(self, folder: Path, stack: contextlib.ExitStack, asked: GpuCheckOptions) -> None:
+        self.folder, self.skip, self.device = folder, asked.skip, hardware.device_type(asked.device)
+        self.triton, self.ready_by = find_triton(asked.triton), time.monotonic() + READY_SECONDS
         self.files = samples.write_images(folder / "test", 2, seed=0)
+        self.race = Race(stack, self.files, self.device, decoded=True)
         self.checks: dict[str, dict[str, str]] = {}
-        self.warmed: list[WarmEngine] = []
 
     @property
     def deadline(self) -> float:
@@ -87,24 +70,23 @@ class GpuCheck:
         model = self._train(backbone or str(samples.write_backbone(self.folder / "backbone")))
         self.operations = operations_per_image(model.network)
         self.expected = answers(model, self.files, model.batch_size)
-        lacks = {name: self._lacks(name) for name in [*BUNDLES, TRITON]}
-        wanted = [self._served() if n == TRITON else n for n in lacks if not lacks[n]]
+        wanted = self._bundles()
         # Exports and builds are most of the time, and go on while PyTorch's paths start.
         with ThreadPoolExecutor(max(cores() // 4, 1)) as pool:
-            bundles = {name: pool.submit(self._export, name) for name in dict.fromkeys(wanted)}
+            exporting = {
+                name: pool.submit(self._apart, export, self.trained, self.folder / name, **options)
+                for name, options in wanted.items()
+            }
             self._start_pytorch(model)
-        for name, reason in lacks.items():
-            if reason:
-                self._record(name, "skipped", reason)
-            else:
-                with self._path(name):
-                    self._start_bundle(name, bundles[self._served() if name == TRITON else name])
-        for warm in self.warmed:
-            warm.worker.deadline, warm.gpu_bytes = None, None  # they started side by side
-        sizes, rounds = BATCH_SIZES[self.device], ROUNDS[self.device]
-        report = time_engines(
-            self.warmed, self.files, None, sizes, rounds, self.device, decoded=True
-        )
+        for name, done in exporting.items():
+            with self._path(name):
+                done.result()
+                self._start_bundle(name, wanted[name]["precision"])
+        with self._path(TRITON):
+            self._start_triton([name for name, done in exporting.items() if not done.exception()])
+        for _, worker, cost in self.race.entries.values():
+            worker.deadline, cost["gpu_memory_bytes"] = None, None  # they started side by side
+        report = self.race.run(ROUNDS[self.device])
         for name, cause in report["skipped"].items():
             self._record(name, "FAILED", f"while it was timed: {cause}")
         checks = [{"path": name, **check} for name, check in self.checks.items()]
@@ -117,26 +99,32 @@ class GpuCheck:
             # On a GPU, each of the two tasks is long enough to go through CUDA graphs.
             per_class = 2 * LONG_PASS // samples.CLASSES if device == "cuda" else 6
             samples.write_images(data := self.folder / f"train-{device}", per_class, seed=1)
-            self.trained = self.folder / f"run-{device}"
+            self.trained = run = self.folder / f"run-{device}"
             with self._path(name := f"training on {device}"):
-                self._apart(
-                    bicrcl.train, data, self.trained, backbone=backbone, tasks=2, device=device
-                )
-                model = Model.open(self.trained, "cpu")
-                right = [
-                    r["label"] == Path(str(r["path"])).parent.name
-                    for r in model.predict(self.files)
-                ]
-                detail = (
-                    f"the CPU labels {sum(right)} of {len(right)} new images rightly with its run"
-                )
-                if 100 * np.mean(right) < LEAST_ACCURACY:
+                self._apart(bicrcl.train, data, run, backbone=backbone, tasks=2, device=device)
+                found = (model := Model.open(run, "cpu")).predict(self.files)
+                right = sum(r["label"] == Path(str(r["path"])).parent.name for r in found)
+                detail = f"the CPU labels {right} of {len(found)} new images rightly with its run"
+                if 100 * right < LEAST_ACCURACY * len(found):
                     raise CheckFailed(detail)
                 self._record(name, "passed", detail)
                 return model
-        raise CheckFailed(
-            f"nothing can be checked, as training failed: {self.checks[name]['detail']}"
-        )
+        cause = self.checks[name]["detail"]
+        raise CheckFailed(f"nothing can be checked, as training failed: {cause}")
+
+    def _bundles(self) -> dict[str, dict[str, Any]]:
+        """Export's options for each that can be checked here."""
+        wanted = {}
+        for name, backend, options in exports(self.folder / "test"):
+            if backend.target in self.skip:
+                self._record(name, "skipped", f"--skip {backend.target}")
+            elif lacks := lacking(backend, self.device):
+                self._record(name, "skipped", lacks)
+            elif backend.device != self.device:
+                self._record(name, "skipped", f"it is for --device {backend.device}")
+            else:
+                wanted[name] = {"precision": backend.fast[0], "learners": "both"} | options
+        return wanted
 
     def _start_pytorch(self, model: Model) -> None:
         gpu = self.device == "cuda"
@@ -145,7 +133,7 @@ class GpuCheck:
         baseline = Baseline.like(model, self.device)
         with self._path(EAGER):
             engine = Engine(EAGER, baseline.in_pytorch, self.device, "fp32", baseline.operations())
-            self.warmed.append(self._start(engine))
+            self.race.start(engine, self.deadline)
         for name, form in (
             ("PyTorch", "eager"),
             ("PyTorch, CUDA graphs" if gpu else "PyTorch, folded", "folded"),
@@ -160,29 +148,42 @@ class GpuCheck:
         if not gpu:
             self._record("PyTorch, CUDA graphs", "skipped", NO_GPU)
 
-    def _start_bundle(self, name: str, exporting: Future[Path]) -> None:
-        bundle = exporting.result()
-        precision, proof = BUNDLES[bundle.name]["precision"], None
-        opener: Callable[[], Predictor] = partial(open_bundle, str(bundle), self.device)
-        if name == TRITON:
-            from bicrcl_export.service.serve.server import Address, serving
-
-            # It starts only if it passes the proof.
-            server = self.stack.enter_context(serving(bundle, Address.free(), self.triton))
-            opener = partial(bicrcl.load, server.url)
-        else:
-            proof = Proof(open_bundle(str(bundle), "cpu"), precision)
+    def _start_bundle(self, name: str, precision: str) -> None:
+        proof = Proof(Bundle(Version.find(self.folder / name), backend=REFERENCE), precision)
+        opener = partial(bicrcl.load, self.folder / name, device=self.device)
         self._check(name, opener, precision, proof)
 
-    def _check(
-        self, name: str, opener: Callable[[], Predictor], precision: str, proof: Proof | None
-    ) -> None:
-        warm = self._start(Engine(name, opener, self.device, precision, self.operations))
+    def _start_triton(self, exported: list[str]) -> None:
+        """On the first bundle with engines that Triton can load, or else on ONNX Runtime."""
+        if "triton" in self.skip:
+            return self._record(TRITON, "skipped", "--skip triton")
+        if self.triton is None or (self.device == "cuda" and not self.triton.gpus):
+            lacks = f"no Triton for {self.device} is installed; --triton FOLDER names one"
+            return self._record(TRITON, "skipped", lacks)
+        if missing := [p for p in ("tritonclient", "httptools", "uvloop") if not find_spec(p)]:
+            return self._record(TRITON, "skipped", f"needs {', '.join(missing)}")
+        from bicrcl_export.service.serve.server import Address, serving
+
+        versions = [Version.find(self.folder / name) for name in exported]
+        version = next((v for v in versions if v.manifest.triton_platform), None)
+        if version is None:
+            onnx = backend_for("onnx", self.device)
+            if (name := onnx.name) not in exported:  # Triton has an ONNX Runtime of its own
+                options = {"device": self.device, "precision": onnx.fast[0], "learners": "both"}
+                self._apart(export, self.trained, self.folder / name, **options)
+            version = Version.find(self.folder / name)
+        # It starts only if it passes the proof.
+        server = self.race.stack.enter_context(serving(version.bundle, Address.free(), self.triton))
+        self._check(TRITON, partial(bicrcl.load, server.url), version.manifest.precision, None)
+
+    def _check(self, name: str, opener: Callable, precision: str, proof: Proof | None) -> None:
+        engine = Engine(name, opener, self.device, precision, self.operations)
+        worker = self.race.start(engine, self.deadline)
         if proof is not None:
-            proof.run(partial(warm.worker.ask, answer_of), self.device)
+            proof.run(partial(worker.ask, answer_of), self.device)
         worst = 0.0
         for size in CHECKED_BATCHES:
-            found = warm.worker.ask(answers, self.files, size)
+            found = worker.ask(answers, self.files, size)
             error = feature_error(_logits(self.expected), _logits(found))
             if not error <= TOLERANCE[precision]:  # NaN fails too
                 raise CheckFailed(
@@ -193,39 +194,10 @@ class GpuCheck:
                 raise CheckFailed(f"in batches of {size}, {changed} labels are not the CPU's")
             worst = max(worst, error)
         self._record(name, "passed", f"the CPU's labels, and its logits within {worst:.2%}")
-        self.warmed.append(warm)
-
-    def _lacks(self, name: str) -> str | None:
-        if (flag := name.replace(",", " ").split()[0].lower()) in self.skip:
-            return f"--skip {flag}"
-        if name == "ONNX Runtime CPU":
-            return None if self.device == "cpu" else "it is for --device cpu"
-        if name != TRITON:
-            return lacking(BUNDLES[name], self.device)
-        if self.triton is None or (self.device == "cuda" and not self.triton.gpus):
-            return f"no Triton for {self.device} is installed; --triton FOLDER names one"
-        needed = ("tritonclient", "httptools", "uvloop")
-        missing = [package for package in needed if not importlib.util.find_spec(package)]
-        return f"needs {', '.join(missing)}" if missing else None
-
-    def _served(self) -> str:
-        if self.device == "cpu":
-            return "ONNX Runtime CPU"
-        engines = not self._lacks("TensorRT fp16") and TensorRT().find_builder() == "tensorrt"
-        return "TensorRT fp16" if engines else "ONNX Runtime CUDA"
-
-    def _export(self, name: str) -> Path:
-        self._apart(export, self.trained, self.folder / name, learners="both", **BUNDLES[name])
-        return self.folder / name
 
     def _apart(self, function: Callable[..., Any], *arguments: object, **options: object) -> None:
-        with contextlib.closing(
-            Worker(partial(function, *arguments, **options), self.deadline)
-        ) as worker:
+        with Worker(partial(function, *arguments, **options), self.deadline) as worker:
             worker.ask(bool)
-
-    def _start(self, engine: Engine) -> WarmEngine:
-        return WarmEngine(engine, self.stack, self.files, BATCH_SIZES[self.device], self.deadline)
 
     @contextlib.contextmanager
     def _path(self, name: str) -> Iterator[None]:
@@ -233,6 +205,7 @@ class GpuCheck:
         try:
             yield
         except Exception as error:  # whatever stops one path, the others are still checked
+            self.race.entries.pop(name, None)
             self._record(name, "FAILED", cause_of(error))
 
     def _record(self, name: str, result: str, detail: str) -> None:

@@ -1,9 +1,9 @@
 """Put a server under load, and read Triton's own account of where the time went."""
 
+import contextlib
 import itertools
 import re
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,94 +11,89 @@ import psutil
 
 from bicrcl.data.loading import settled_resize
 from bicrcl.errors import BicrclError
-from bicrcl.images import decode
+from bicrcl.images import decode, read_file
 from bicrcl.runtime.client import Client
-from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log
-from bicrcl_bench.speed.traffic import GRACE_SECONDS, OUTCOMES, send_traffic
+from bicrcl_bench.speed.hollow import hollow_copy
+from bicrcl_bench.speed.options import LoadOptions
+from bicrcl_bench.speed.samples import bench_folder, sample_files
+from bicrcl_bench.speed.timing import batches, percentiles
+from bicrcl_bench.speed.traffic import GRACE_SECONDS, OUTCOMES, Traffic, send_traffic
+from bicrcl_export.service.serve.server import Address, Server, allow_many_connections, serving
 
+SAMPLE = 256  # files to send
 COMPUTE = ("compute_input", "compute_infer", "compute_output")
 
 
-def sweep(
-    url: str,
-    files: list[bytes],
-    clients: Sequence[int],
-    batch_size: int,
-    seconds: float,
-    requests: int,
-    server: Sequence[int] = (),
-    resize: str = "auto",
-    grpc_port: int | None = None,
-) -> dict[str, Any]:
-    """`server` has the ids of its processes, if it runs on this machine. `url` is for HTTP,
-    which gives the figures for each step even if the load goes to `grpc_port`."""
-    client = Client(url, GRACE_SECONDS)
-    whole = -(-len(files) // batch_size) * batch_size
-    batches = list(chunks(itertools.islice(itertools.cycle(files), whole), batch_size))
-    for batch in (files[:1], batches[0]):
-        client.infer(batch)
-    size = client.call(f"models/{client.model}_pixels")["inputs"][0]["shape"][1]
-    return {
-        "batch_size": batch_size,
-        "protocol": "grpc" if grpc_port else "http",
-        "triton": client.call("")["version"],
-        "decoded_per_second_per_core": _decoding_rate(files, size, settled_resize(resize)),
-        "results": [
-            _run(client, batches, n, seconds, requests, server, grpc_port) for n in clients
-        ],
-    }
+def measure_load(model: str, asked: LoadOptions) -> dict[str, Any]:
+    """`model` is a URL, or a bundle to serve. HTTP gives each step's figures, whatever the load."""
+    files = [read_file(file) for file in sample_files(asked.images, SAMPLE)]
+    work = list(batches(files, asked.batch_size, -(-len(files) // asked.batch_size)))
+    server, resize, grpc_port, results = None, "auto", asked.grpc_port, []
+    allow_many_connections()
+    with contextlib.ExitStack() as stack:
+        if "://" not in model:
+            if asked.pipeline_only:
+                model = hollow_copy(model, stack.enter_context(bench_folder()) / "bundle")
+            started = serving(model, Address.free(), asked.triton, asked.decoders)
+            server = stack.enter_context(started)
+            resize, grpc_port = server.live.manifest.resize, server.address.ports["grpc"]
+        elif asked.triton or asked.decoders or asked.pipeline_only:
+            raise BicrclError("--triton, --decoders and --pipeline-only need a bundle, not a URL")
+        client = Client(server.url if server else model, GRACE_SECONDS)
+        for batch in (files[:1], work[0]):
+            client.infer(batch)
+        size = client.call(f"models/{client.model}_pixels")["inputs"][0]["shape"][1]
+        port = grpc_port if asked.protocol == "grpc" else None
+        for clients in asked.concurrency:
+            log.info("%d at a time", clients)
+            before, used = _step_totals(client), _cpu_seconds(server)
+            traffic = send_traffic(client, work, clients, asked.seconds, asked.requests, port)
+            figures = _figures(traffic, asked.batch_size, _cpu_seconds(server) - used)
+            results.append({"concurrency": clients, **figures, "steps": _steps(client, before)})
+        return {
+            "batch_size": asked.batch_size,
+            "protocol": asked.protocol,
+            "triton": client.call("")["version"],
+            "decoded_per_second_per_core": _decoding_rate(files, size, resize),
+            "results": results,
+        }
 
 
-def _run(
-    client: Client,
-    batches: list[list[bytes]],
-    clients: int,
-    seconds: float,
-    requests: int,
-    server: Sequence[int],
-    grpc_port: int | None,
-) -> dict[str, Any]:
-    log.info("%d at a time", clients)
-    before, used = _step_totals(client), _cpu_seconds(server)
-    traffic = send_traffic(client, batches, clients, seconds, requests, grpc_port)
-    used, latencies = _cpu_seconds(server) - used, traffic.latencies
-    answered = len(batches[0]) * len(latencies)
-    steps = {}
-    for step, totals in _step_totals(client).items():
-        count, queue, compute, images, batches = totals - before.get(step, 0)
-        if count > 0:
-            steps[step] = {
-                "queue_ms": queue / count / 1e6,
-                "compute_ms": compute / count / 1e6,
-                "mean_batch": images / max(batches, 1),
-            }
+def _figures(traffic: Traffic, batch_size: int, server_cpu: float) -> dict[str, Any]:
+    images = batch_size * len(traffic.latencies)
     return {
-        "concurrency": clients,
-        "requests": len(latencies) + traffic.errors.total(),
-        "images_per_second": answered / traffic.seconds,
-        **{
-            f"p{p}_ms": 1000 * np.percentile(latencies, p) if latencies else None
-            for p in (50, 95, 99)
-        },
-        "server_cpu_ms_per_image": 1000 * used / answered if server and answered else None,
-        "client_cpu_ms_per_image": 1000 * traffic.cpu_seconds / answered if answered else None,
+        "requests": traffic.outcomes.total(),
+        "images_per_second": images / traffic.seconds,
+        **percentiles(traffic.latencies),
+        "server_cpu_ms_per_image": 1000 * server_cpu / images if server_cpu and images else None,
+        "client_cpu_ms_per_image": 1000 * traffic.cpu_seconds / images if images else None,
         "errors": traffic.errors.total(),
         **{outcome: traffic.outcomes[outcome] for outcome in OUTCOMES},
         "longest_wait_seconds": traffic.longest_wait,
         "causes": dict(traffic.errors),
-        "steps": steps,
     }
 
 
-def processes_of(server: Sequence[int]) -> list[psutil.Process]:
+def processes_of(server: Server) -> list[psutil.Process]:
     """Triton, its Python steps and the relay."""
-    parents = [*map(psutil.Process, server)]
+    parents = [psutil.Process(process.pid) for process in (server.process, server.relay)]
     return parents + [child for parent in parents for child in parent.children(recursive=True)]
 
 
-def _cpu_seconds(server: Sequence[int]) -> float:
-    return sum(sum(process.cpu_times()[:2]) for process in processes_of(server))
+def _cpu_seconds(server: Server | None) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes_of(server)) if server else 0
+
+
+def _steps(client: Client, before: dict[str, np.ndarray]) -> dict[str, dict[str, float]]:
+    """The means since the totals were as `before`."""
+    means = {}
+    for step, totals in _step_totals(client).items():
+        count, queue, compute, images, passes = totals - before.get(step, 0)
+        if count > 0:
+            means[step] = {"queue_ms": queue / count / 1e6, "compute_ms": compute / count / 1e6}
+            means[step]["mean_batch"] = images / max(passes, 1)
+    return means
 
 
 def _step_totals(client: Client) -> dict[str, np.ndarray]:
@@ -108,21 +103,17 @@ def _step_totals(client: Client) -> dict[str, np.ndarray]:
         if step := re.fullmatch(rf"{re.escape(client.model)}_([a-z]+)_v\d+", model["name"]):
             spent = model["inference_stats"]
             times = spent["queue"]["ns"], sum(spent[part]["ns"] for part in COMPUTE)
-            row = (
-                spent["success"]["count"],
-                *times,
-                model["inference_count"],
-                model["execution_count"],
-            )
-            totals[step[1]] = totals.get(step[1], 0) + np.array(row, float)
+            counts = model["inference_count"], model["execution_count"]
+            row = np.array([spent["success"]["count"], *times, *counts], float)
+            totals[step[1]] = totals.get(step[1], 0) + row
     return totals
 
 
 def _decoding_rate(files: list[bytes], size: int, resize: str) -> float:
     """On one core of this machine, which need not be the server's."""
+    supply, resize, count = itertools.cycle(files), settled_resize(resize), 0
     start = time.perf_counter()
-    for count, file in enumerate(itertools.cycle(files), 1):
-        decode(file, size, resize)
-        if (elapsed := time.perf_counter() - start) > 1:
-            return count / elapsed
-    raise BicrclError("there are no images to decode")
+    while (elapsed := time.perf_counter() - start) < 1:
+        decode(next(supply), size, resize)
+        count += 1
+    return count / elapsed

@@ -28,7 +28,7 @@ def measure_memory(server: Server, file: bytes) -> list[dict[str, Any]]:
 async def _trial(
     server: Server, file: bytes, protocol: str, count: int, size: int, stall: int
 ) -> dict[str, Any]:
-    processes = processes_of([server.process.pid, server.relay.pid])
+    processes = processes_of(server)
     client, port, is_grpc = Client(server.url), server.address.ports[protocol], protocol == "grpc"
     small, large = (prepared(client, [data], is_grpc) for data in (file, bytes(size * MB)))
     memory, others = list[int](), Counter[str]()

@@ -1,7 +1,7 @@
 """Our encoder on OpenVINO, with its own int8 and fused attention, before our heads."""
 
 import contextlib
-import importlib.util
+import importlib
 import sys
 import warnings
 from collections.abc import Sequence
@@ -19,10 +19,6 @@ if TYPE_CHECKING:
     from bicrcl.run.model import Model
 
 CALIBRATION_IMAGES = 32
-
-
-def is_installed() -> bool:
-    return all(map(importlib.util.find_spec, ("openvino", "nncf")))
 
 
 def _openvino() -> Any:
@@ -61,12 +57,10 @@ class _Encoder:
     def __init__(self, graph: Path) -> None:
         openvino = _openvino()
         core, threads = openvino.Core(), {"INFERENCE_NUM_THREADS": cores()}
-        self.queues = [
-            openvino.AsyncInferQueue(
-                core.compile_model(graph, "CPU", threads | {"NUM_STREAMS": n}), n
-            )
-            for n in (1, cores())
-        ]
+        self.queues = []
+        for streams in (1, cores()):
+            model = core.compile_model(graph, "CPU", threads | {"NUM_STREAMS": streams})
+            self.queues.append(openvino.AsyncInferQueue(model, streams))
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         found: list[Any] = [None] * len(inputs["pixels"])

@@ -31,12 +31,9 @@ class PaperModel(nn.Module):
 
     def __init__(self, network: Network, backbone: str, mixed: bool = False) -> None:
         super().__init__()
-        self.mixed = mixed
-        encoder = network.encoder
-        self.mean, self.std = (
-            nn.Buffer(encoder.stem.patches.mean),
-            nn.Buffer(encoder.stem.patches.std),
-        )
+        self.mixed, encoder = mixed, network.encoder
+        patches = encoder.stem.patches
+        self.mean, self.std = nn.Buffer(patches.mean), nn.Buffer(patches.std)
         self.heads, self.fusion = network.heads, network.fusion
         self.vits: Any = nn.ModuleList()
         plain: Any = load_backbone(backbone, "all", encoder.image_size).vit.to(network.device)

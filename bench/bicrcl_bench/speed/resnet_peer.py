@@ -1,12 +1,10 @@
 """What a user in a hurry would pick: ResNet-18 on ONNX Runtime in int8, with a ridge head."""
 
-import importlib.util
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import pixel_batches, settled_resize
@@ -15,6 +13,7 @@ from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError
 from bicrcl.runtime.predictor import LocalPredictor
 from bicrcl.utils.hardware import cores, cpu_flags
+from bicrcl_bench.speed.engines import stock_session
 
 NAME, WEIGHTS = "ResNet-18: ONNX Runtime CPU, int8", "timm/resnet18.a1_in1k"
 SIZE, WIDTH, OPERATIONS = 224, 512, 3_627_000_000
@@ -22,29 +21,20 @@ CALIBRATION = 32  # images
 
 
 class ResNet(LocalPredictor):
-    """With a bundle's decoder. Its head is `graph`'s neighbour, once that has been fitted."""
+    """With a bundle's decoder. The last row of its `head` is the intercept."""
 
-    def __init__(self, graph: Path, classes: list[str]) -> None:
+    def __init__(self, graph: Path, classes: list[str], head: np.ndarray | None = None) -> None:
         self.classes, self.tasks, self.batch_size = classes, [], 8
         self.image_size, self.resize = SIZE, settled_resize("auto")
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = cores()
-        self.session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        head = graph.with_suffix(".npy")  # the last row is the intercept
-        self.head = np.load(head) if head.exists() else np.zeros((WIDTH + 1, len(classes)), "f")
+        self.session = stock_session(graph, "cpu", cores())
+        self.head = np.zeros((WIDTH + 1, len(classes)), "f") if head is None else head
 
     def scores(self, pixels: np.ndarray) -> Scores:
         features = self.session.run(None, {"pixels": pixels})[0][:, None]
         logits, nothing = features @ self.head[:-1] + self.head[-1], np.zeros((len(pixels), 1))
         odds = np.exp(logits[:, 0] - logits[:, 0].max(1, keepdims=True))
-        return Scores.of(
-            logits, odds / odds.sum(1, keepdims=True), nothing, nothing, None, features
-        )
-
-
-def is_installed() -> bool:
-    return importlib.util.find_spec("sklearn") is not None
+        probabilities = odds / odds.sum(1, keepdims=True)
+        return Scores.of(logits, probabilities, nothing, nothing, None, features)
 
 
 def write_graph(files: Sequence[Any], graph: Path) -> None:
@@ -88,8 +78,8 @@ def write_graph(files: Sequence[Any], graph: Path) -> None:
         )
 
 
-def fit_head(graph: Path, train: ImageSet) -> list[str]:
-    """On the graph's own features, with balanced classes as in our presets. Returns the classes."""
+def fit_head(graph: Path, train: ImageSet) -> tuple[list[str], np.ndarray]:
+    """On the graph's own features, with balanced classes as in our presets."""
     from sklearn.linear_model import RidgeClassifierCV
 
     batches = ResNet(graph, train.classes).score_all(train.samples, "fitting ResNet-18")
@@ -97,5 +87,4 @@ def fit_head(graph: Path, train: ImageSet) -> list[str]:
     ridge = RidgeClassifierCV(np.logspace(-2, 4, 13), class_weight="balanced")
     ridge.fit(features, train.labels)
     head = np.vstack([np.atleast_2d(ridge.coef_).T, ridge.intercept_]).astype(np.float32)
-    np.save(graph.with_suffix(".npy"), np.hstack([-head, head]) if head.shape[1] == 1 else head)
-    return ridge.classes_.tolist()
+    return ridge.classes_.tolist(), np.hstack([-head, head]) if head.shape[1] == 1 else head

@@ -14,13 +14,15 @@ import numpy as np
 import bicrcl
 from bicrcl.data.imageset import ImageSet
 from bicrcl.errors import CheckFailed
-from bicrcl.utils.hardware import cores, cpu_name
 from bicrcl.utils.progress import log
 from bicrcl_bench.speed.samples import bench_folder
+from bicrcl_bench.speed.timing import describe_cpu, timed
 from bicrcl_export.api import export
 
 PER_CLASS = 60  # images that the model learns, and at most as many reference images
 LABELS = 30
+COMMAND = [sys.executable, "-c", "from bicrcl_export.cli.review import app; app()", "bundle"]
+COMMAND += ["incoming", "--run=run", "--reference=reference", "--work=work", "--port=0"]
 CHECKING = "3"  # the step of a lesson that scores the reference images
 
 
@@ -47,9 +49,7 @@ class Reviewer:
         form = {"case": self.find(r'name="case" value="([^"]+)"'), "new": "yes"}
         form["label"] = self.truth[self.find(r"<h1[^>]*>([^<]+)")]
         form["after"] = "".join(re.findall(r'name="after" value="(\d+)"', self.page)[:1])
-        start = time.perf_counter()
-        self.show(self.client.post("decide", data=form))
-        return 1000 * (time.perf_counter() - start)
+        return 1000 * timed(lambda: self.show(self.client.post("decide", data=form)))[0]
 
     def undo(self) -> None:
         self.show(self.client.post("undo", data={"after": self.find(r'name="after" value="(\d+)')}))
@@ -64,10 +64,8 @@ def measure_page(
     """The model learns a few of `train`, but for one class. Up to `count` of the rest come in."""
     train = train.shuffled(np.random.RandomState(0))
     learnt = (train.ranks() < PER_CLASS) & (np.array(train.labels) != held_back)
-    known, incoming = (
-        train.take(np.flatnonzero(learnt)),
-        train.take(np.flatnonzero(~learnt)[:count]),
-    )
+    known = train.take(np.flatnonzero(learnt))
+    incoming = train.take(np.flatnonzero(~learnt)[:count])
     reference = test.per_class(PER_CLASS)
     with bench_folder() as folder:
         bicrcl.train(([*map(str, known.samples)], known.labels), folder / "run", **settings)
@@ -75,22 +73,9 @@ def measure_page(
         truth = _link(incoming, folder / "incoming")
         for label in reference.classes:
             _link(reference.of([label]), folder / "reference" / label)
-        words = [
-            "bundle",
-            "incoming",
-            "--run",
-            "run",
-            "--reference",
-            "reference",
-            "--work",
-            "work",
-            "--port",
-            "0",
-        ]
-        command = [sys.executable, "-c", "from bicrcl_export.cli.review import app; app()", *words]
         log.info("Starting the page with %d incoming images", len(incoming))
         start = time.perf_counter()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
+        with subprocess.Popen(COMMAND, stdout=subprocess.PIPE, text=True, cwd=folder) as process:
             try:
                 assert process.stdout is not None
                 if not (line := process.stdout.readline()):
@@ -102,7 +87,7 @@ def measure_page(
             finally:
                 process.terminate()
     sizes = {"incoming": len(incoming), "reference": len(reference), "labels": LABELS}
-    return {"cpu": cpu_name(), "cores": cores(), "precision": precision} | sizes | report
+    return {"hardware": describe_cpu(), "precision": precision} | sizes | report
 
 
 def _timed(reviewer: Reviewer) -> dict[str, Any]:

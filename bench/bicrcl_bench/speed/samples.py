@@ -12,6 +12,7 @@ from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import check_readable
 from bicrcl.errors import BicrclError
 from bicrcl.utils.storage import remove_abandoned, scratch_folder, write_json
+from bicrcl.utils.validation import PathLike
 from bicrcl_export.bundle.probes import generated_images
 
 GENERATED_SIDE = 360
@@ -24,11 +25,11 @@ def bench_folder() -> AbstractContextManager[Path]:
     return scratch_folder("bicrcl-bench-")
 
 
-def sample_files(images: Path | None, count: int) -> list[str] | list[bytes]:
+def sample_files(images: PathLike | None, count: int) -> list[str] | list[bytes]:
     """At most `count` files, drawn at random: a cascade's speed depends on the class."""
     if images is None:
         return [_jpeg(pixels) for pixels in generated_images(8, GENERATED_SIDE)]
-    files = find_images(images) if images.is_dir() else [str(images)]
+    files = find_images(Path(images)) if Path(images).is_dir() else [str(images)]
     if not files:
         raise BicrclError(f"{images}: holds no images")
     files = [files[i] for i in np.random.RandomState(0).permutation(len(files))[:count]]
@@ -42,18 +43,19 @@ def _jpeg(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def write_backbone(folder: Path) -> Path:
-    """ViT-B/16, in timm's layout. Random weights take as long as trained ones."""
+def write_backbone(folder: Path, **changes: int) -> Path:
+    """ViT-B/16 with `changes`, in timm's layout. Random weights take as long as trained ones."""
     import timm  # a load test needs none of these
     import torch
     from safetensors.torch import save_file
 
     with torch.random.fork_rng([]):
         torch.manual_seed(0)
-        vit = timm.create_model(ARCHITECTURE, num_classes=0)
+        vit = timm.create_model(ARCHITECTURE, num_classes=0, **changes)  # type: ignore[arg-type]
     folder.mkdir()
     colours = {"mean": [0.5] * 3, "std": [0.5] * 3}
-    write_json(folder / "config.json", {"architecture": ARCHITECTURE, "pretrained_cfg": colours})
+    config = {"architecture": ARCHITECTURE, "model_args": changes, "pretrained_cfg": colours}
+    write_json(folder / "config.json", config)
     save_file(vit.state_dict(), folder / "model.safetensors")
     return folder
 
@@ -66,9 +68,8 @@ def write_images(folder: Path, per_class: int, seed: int) -> list[str]:
         for label, pattern in enumerate(patterns):
             values = pattern.repeat(8, 0).repeat(8, 1) + random.normal(0, 15, (16, 16, 3))
             picture = Image.fromarray(values.clip(0, 255).astype(np.uint8))
-            (path := folder / f"class{label}" / f"{index}.jpg").parent.mkdir(
-                parents=True, exist_ok=True
-            )
+            path = folder / f"class{label}" / f"{index}.jpg"
+            path.parent.mkdir(parents=True, exist_ok=True)
             picture.resize((GENERATED_SIDE, GENERATED_SIDE), Image.Resampling.BILINEAR).save(path)
             files.append(str(path))
     return files

@@ -11,8 +11,12 @@ import numpy as np
 import tifffile
 from PIL import Image
 
+from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import pixel_batches
+from bicrcl.slides.scale import needed_side
+from bicrcl.utils.storage import atomic_folder
+from bicrcl_bench.speed.options import MosaicOptions
 
 STORED = 256  # px: the side of a file's own tiles
 DOWNSAMPLES = (1, 4, 16)  # as Aperio's scanners write
@@ -21,29 +25,37 @@ GLASS = 243
 QUALITY = 90
 
 
-def write_mosaics(
-    images: ImageSet, folder: Path, name: str, side: int, mpp: float, per_slide: int, jpeg: bool
-) -> int:
-    """Returns the number of slides. Each stretch of one class in a row gets an outline."""
-    folder.mkdir(parents=True, exist_ok=True)
-    count, ordered = -(-len(images) // per_slide), np.argsort(images.labels, kind="stable")
-    for number in range(count):
-        own, path = images.take(ordered[number::count]), folder / f"{name}{number + 1}.svs"
-        (pixels,), columns = pixel_batches([own.samples], side), math.isqrt(len(own) - 1) + 1
-        margin = (side, side), (side, side), (0, 0)
-        _write(path, np.pad(_mosaic(pixels, columns), margin, constant_values=GLASS), mpp, jpeg)
-        features, runs = [], defaultdict(list)
-        for index, label in enumerate(own.labels):
-            runs[index // columns, label].append(index % columns)
-        for (row, label), run in runs.items():
-            left, top = (1 + run[0]) * side, (1 + row) * side
-            right, bottom = left + len(run) * side, top + side
-            ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
-            geometry = {"type": "Polygon", "coordinates": [ring]}
-            properties = {"objectType": "annotation", "classification": {"name": label}}
-            features.append({"type": "Feature", "geometry": geometry, "properties": properties})
-        path.with_suffix(".geojson").write_text(json.dumps(features))
-    return count
+def write_mosaics(data: Path, asked: MosaicOptions) -> tuple[int, float]:
+    """Returns the number of slides, and their microns a pixel."""
+    parts, written = read_dataset(data, **asked.reading()).parts, 0
+    mpp = needed_side(asked.tile_microns) / asked.pixels
+    with atomic_folder(asked.out) as draft:
+        for name, images in parts.items():
+            (folder := draft if name == "all" else draft / name).mkdir(exist_ok=True)
+            count = math.ceil(len(images) / asked.per_slide)
+            ordered, written = np.argsort(images.labels, kind="stable"), written + count
+            for number in range(count):
+                own, path = images.take(ordered[number::count]), folder / f"{name}{number + 1}.svs"
+                _write_mosaic(own, path, asked.pixels, mpp, bool(asked.jpeg))
+    return written, mpp
+
+
+def _write_mosaic(images: ImageSet, path: Path, side: int, mpp: float, jpeg: bool) -> None:
+    """Each stretch of one class in a row gets an outline."""
+    (pixels,), columns = pixel_batches([images.samples], side), math.isqrt(len(images) - 1) + 1
+    margin = (side, side), (side, side), (0, 0)
+    _write(path, np.pad(_mosaic(pixels, columns), margin, constant_values=GLASS), mpp, jpeg)
+    features, runs = [], defaultdict(list)
+    for index, label in enumerate(images.labels):
+        runs[index // columns, label].append(index % columns)
+    for (row, label), run in runs.items():
+        left, top = (1 + run[0]) * side, (1 + row) * side
+        right, bottom = left + len(run) * side, top + side
+        ring = [[left, top], [right, top], [right, bottom], [left, bottom], [left, top]]
+        geometry = {"type": "Polygon", "coordinates": [ring]}
+        properties = {"objectType": "annotation", "classification": {"name": label}}
+        features.append({"type": "Feature", "geometry": geometry, "properties": properties})
+    path.with_suffix(".geojson").write_text(json.dumps(features))
 
 
 def write_pattern(path: Path, images: Sequence[Any], tile: int, side: int, mpp: float) -> Path:
@@ -71,9 +83,8 @@ def stained_tiles(count: int) -> list[np.ndarray]:
     for _ in range(count):
         spots = Image.fromarray(random.random((40, 40), np.float32))
         nuclei = np.asarray(spots.resize((224, 224), Image.Resampling.BICUBIC))[..., None] > 0.75
-        pixels = np.where(nuclei, (95, 55, 140), (220, 150, 190)) + random.normal(
-            0, 8, nuclei.shape
-        )
+        pixels = np.where(nuclei, (95, 55, 140), (220, 150, 190))
+        pixels = pixels + random.normal(0, 8, nuclei.shape)
         tiles.append(pixels.clip(0, 255).astype(np.uint8))
     return tiles
 

@@ -4,7 +4,6 @@ import contextlib
 import io
 import multiprocessing
 import shutil
-import time
 import warnings
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from bicrcl.utils.hardware import cores
+from bicrcl_bench.speed.timing import timed
 
 SIDE = 224
 NORMALISATION = {"mean": [0.5] * 3, "std": [0.5] * 3}
@@ -34,11 +34,7 @@ class WSInfer:
         (folder / "slides" / slide.name).symlink_to(slide.absolute())
         network = timm.create_model("resnet34", num_classes=2).eval()
         torch.jit.script(network).save(weights := str(folder / "resnet34.pt"))
-        steps: dict[str, Any] = {
-            "Resize": {"size": SIDE},
-            "ToTensor": {},
-            "Normalize": NORMALISATION,
-        }
+        steps: Any = {"Resize": {"size": SIDE}, "ToTensor": {}, "Normalize": NORMALISATION}
         transform = [TransformConfigurationItem(*step) for step in steps.items()]
         config = ModelConfiguration("resnet34", 2, ["a", "b"], SIDE, 0.5, transform)
         self.model = LocalModelTorchScript(config, weights)
@@ -51,12 +47,9 @@ class WSInfer:
 
         patches = self.folder / "patches" / self.slide.with_suffix(".h5").name
         save_hdf5(patches, self.boxes[:tiles, :2], int(self.boxes[0, 2]), 0.5)
-        start, workers = time.perf_counter(), min(cores(), 8)
+        job = self.folder / "slides", self.folder, self.model, 32, min(cores(), 8), self.speedup
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            run_inference(
-                self.folder / "slides", self.folder, self.model, 32, workers, self.speedup
-            )
-        seconds = time.perf_counter() - start
+            seconds, _ = timed(run_inference, *job)
         (table,) = (self.folder / "model-outputs-csv").iterdir()
         if len(table.read_text().splitlines()) != 1 + len(self.boxes[:tiles]):
             raise RuntimeError("it did not label every tile")

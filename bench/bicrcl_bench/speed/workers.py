@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from typing import Any
 from tqdm import tqdm
 
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.runtime.predictor import LocalPredictor, Predictor
 from bicrcl.utils.hardware import reuse_freed_memory
 
 
@@ -24,12 +23,25 @@ class Worker:
     """It must answer before the `deadline`, a time of `time.monotonic`, if there is one."""
 
     def __init__(self, opener: Callable[[], object], deadline: float | None = None) -> None:
-        self.deadline = deadline
+        self.deadline, self._born = deadline, time.perf_counter()
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(target=_work, args=(opener, theirs))
         self._process.start()
         theirs.close()
+
+    def __enter__(self) -> "Worker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    @property
+    def age(self) -> float:
+        """In seconds."""
+        return time.perf_counter() - self._born
 
     def ask(self, job: Callable[..., Any], *arguments: object) -> Any:
         """`job(engine, *arguments)`, computed in the worker."""
@@ -42,38 +54,11 @@ class Worker:
         except (EOFError, OSError) as error:
             raise CheckFailed("its process died; it may have run out of memory") from error
         if failure:
-            raise CheckFailed(failure)
+            raise failure
         return result
 
-    def close(self) -> None:
-        self._process.kill()
-        self._process.join()
-        self._pipe.close()
 
-
-def timed(engine: Predictor, files: Sequence[Any]) -> tuple[float, int]:
-    """Seconds from file to label, and how often the radical learner ran.
-
-    The labels are on the host by then, so a GPU has finished.
-    """
-    start = time.perf_counter()
-    results = engine.predict(files, len(files))
-    return time.perf_counter() - start, sum(result["radical_ran"] for result in results)
-
-
-def timed_from_pixels(engine: Predictor, files: Sequence[Any]) -> tuple[float, int]:
-    """As `timed`, without the decoding, which a GPU would spend most of its time waiting for."""
-    from bicrcl.data.loading import pixel_batches
-
-    if not isinstance(engine, LocalPredictor):  # a server decodes for itself
-        return timed(engine, files)
-    (pixels,) = pixel_batches([files], engine.image_size, engine.resize)
-    start = time.perf_counter()
-    scores = engine.scores(pixels)
-    return time.perf_counter() - start, int(scores.radical_ran.sum())
-
-
-def peak_memory(_: Predictor) -> int | None:
+def peak_memory(_: object) -> int | None:
     """In bytes. getrusage would not do: a new process inherits its parent's figure."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/status").read_text().splitlines():
@@ -96,7 +81,8 @@ def _work(opener: Callable[[], object], pipe: Connection) -> None:
                 engine = engine or opener()
                 pipe.send((job(engine, *arguments), None))
             except Exception as error:  # whatever stops one engine, the others are still timed
-                pipe.send((None, cause_of(error)))
+                kind = BicrclError if isinstance(error, BicrclError) else CheckFailed
+                pipe.send((None, kind(cause_of(error))))
 
 
 def cause_of(error: Exception) -> str:

@@ -22,7 +22,7 @@ from bicrcl_bench.accuracy.baselines.variants import Crcl, FineTuning, Prototype
 from bicrcl_bench.accuracy.cache import Cache
 from bicrcl_bench.accuracy.depth import recommend
 from bicrcl_bench.accuracy.methods import METHODS
-from bicrcl_bench.accuracy.protocols import MEDMNIST_SUB, PROTOCOLS, read_study_data
+from bicrcl_bench.accuracy.protocols import MEDMNIST_SUB, PROTOCOLS, read_protocol
 from bicrcl_bench.accuracy.report import quoted_figures
 from bicrcl_bench.accuracy.study import Study
 from bicrcl_bench.cli import app
@@ -127,7 +127,7 @@ def test_protocols_check_their_data_and_have_quoted_figures(data):
         quoted = sum(row["table"] == "II" for row in quoted_figures(name))
         assert quoted == (0 if name == "mixed-28" else 18)
     with pytest.raises(BicrclError, match="has 6 classes, but blood has 8"):
-        read_study_data([data], "blood", read_dataset, None, None, None)
+        read_protocol("blood", data, None)
 
 
 def test_validation_never_touches_a_test_image(bench, tmp_path):

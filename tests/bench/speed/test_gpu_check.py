@@ -3,13 +3,16 @@ import os
 import subprocess
 import sys
 from concurrent.futures import Executor, Future
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
-from bicrcl.errors import CheckFailed
+from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.nn.backbone import load_backbone
 from bicrcl_bench.speed import gpu_check, samples
+from bicrcl_bench.speed.discovery import exports
+from bicrcl_export import export
 from support import ROOT, command, json_lines
 
 HIDDEN = "cykooz_resizer httptools imagecodecs openpyxl pydicom tensorrt tensorrt_rtx tritonclient"
@@ -51,10 +54,11 @@ def test_it_rehearses_from_a_bare_checkout(backbone, tmp_path):
 OURS = [str(ROOT), str(ROOT / "export"), str(ROOT / "bench")]
 
 
-class InProcess:
+class InProcess(nullcontext):
     """A worker whose bundle has its classes the wrong way round, and whose folded PyTorch dies."""
 
     def __init__(self, opener, deadline=None):
+        self.enter_result, self.age = self, 0
         self.engine, self.dies = opener(), "folded" in getattr(opener, "args", ())
 
     def ask(self, job, *arguments):
@@ -64,15 +68,12 @@ class InProcess:
         wrong = job is gpu_check.answers and hasattr(self.engine, "version")
         return np.flip(found, 1) if wrong else found
 
-    def close(self):
-        pass
-
 
 class AtOnce(Executor):
     """In one process, an export beside the other paths would race them for PyTorch's flags."""
 
-    def submit(self, function, *arguments):
-        (future := Future()).set_result(function(*arguments))
+    def submit(self, function, *arguments, **options):
+        (future := Future()).set_result(function(*arguments, **options))
         return future
 
 
@@ -90,9 +91,17 @@ def test_it_goes_on_past_a_path_that_fails_and_exits_1(backbone, tmp_path, monke
     assert "passed  PyTorch:" in text
 
 
-def test_the_random_backbone_loads(tmp_path, monkeypatch):
-    monkeypatch.setattr(samples, "ARCHITECTURE", "vit_tiny_patch16_224")
-    assert len(load_backbone(str(samples.write_backbone(tmp_path / "vit"))).vit.blocks) == 12
+def test_the_random_backbone_loads(tmp_path):
+    folder = samples.write_backbone(tmp_path / "vit", embed_dim=24)
+    assert len(load_backbone(str(folder)).vit.blocks) == 12
+
+
+def test_export_takes_each_bundle_that_a_gpu_would_be_checked_on(data, tmp_path):
+    found = {name: options for name, _, options in exports(data / "test")}
+    assert [*found] == ["ONNX Runtime CPU", "ONNX Runtime CUDA", "TensorRT fp16", "TensorRT int8"]
+    for options in found.values():
+        with pytest.raises(BicrclError, match=r"no run[:/]"):  # the options are judged first
+            export(tmp_path / "no run", tmp_path / "bundle", **options)
 
 
 @pytest.mark.gpu

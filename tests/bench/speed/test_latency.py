@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import onnx
 import pytest
@@ -12,7 +13,7 @@ from bicrcl.evaluation.scoring import evaluate
 from bicrcl_bench.speed import latency, resnet_peer
 from bicrcl_bench.speed.discovery import EAGER
 from bicrcl_bench.speed.engines import Baseline
-from bicrcl_bench.speed.steps import step_times
+from bicrcl_bench.speed.timing import batches, step_times, take_turns
 from support import command, json_lines
 
 
@@ -43,13 +44,14 @@ def test_a_run_is_exported_and_timed_beside_every_baseline(
 @pytest.mark.slow
 def test_the_resnet_peer_learns_real_cells(real_data, tmp_path):
     blood, graph = read_dataset(real_data / "blood"), tmp_path / "resnet.onnx"
-    train, test = blood.part("train").per_class(20), blood.part("test").per_class(10)
+    # With 20 images a class, even the unrounded network scores 60, and rounding moves that by 5.
+    train, test = blood.part("train"), blood.part("test").per_class(20)
     try:
         resnet_peer.write_graph(train.evenly(8).samples, graph)
     except BicrclError as error:
         pytest.skip(str(error))
-    peer = resnet_peer.ResNet(graph, resnet_peer.fit_head(graph, train))
-    assert evaluate(peer, test, "DATA").summary()["accuracy"] > 50  # chance is 12.5
+    peer = resnet_peer.ResNet(graph, *resnet_peer.fit_head(graph, train))
+    assert evaluate(peer, test, "DATA").summary()["accuracy"] > 70
     assert "QuantizeLinear" in {node.op_type for node in onnx.load(graph).graph.node}
 
 
@@ -78,16 +80,18 @@ def test_a_gpu_adds_its_engines(run):
     assert {"eager PyTorch fp16", "compiled PyTorch fp16", f"{run}: PyTorch, compiled"} <= timed
 
 
-def test_engines_take_turns_and_rare_slow_rounds_count(monkeypatch):
-    calls = []
+def test_engines_take_turns_and_rare_slow_rounds_count():
+    calls, failed = [], {}
 
     def clock(*turns):
         turns = list(turns)
         return lambda batch: calls.append(batch) or turns.pop(0)
 
-    monkeypatch.setattr(latency, "SETTLE_SECONDS", 0)
     clocks = {EAGER: clock(*[(4, 4)] * 3), "cascade": clock((1, 0), (1, 0), (4, 3))}
-    _, row = latency.take_turns(clocks, "abcde", 4, 3)
+    clocks["dies"] = Mock(side_effect=[(1, 0), BicrclError("it died")])
+    turns = take_turns(clocks, [(batch,) for batch in batches("abcde", 4, 3)], failed)
+    _, row = latency.speeds(turns, 4)
+    assert failed == {"dies": "it died"}
     figures = [row[key] for key in ("speedup", "images_per_second", "p50_ms", "radical_share")]
     assert figures == pytest.approx([2, 2, 1000, 0.25])
     assert ["".join(batch) for batch in calls] == ["abcd", "abcd", "eabc", "eabc", "deab", "deab"]
@@ -95,6 +99,6 @@ def test_engines_take_turns_and_rare_slow_rounds_count(monkeypatch):
 
 def test_a_bundles_steps_are_timed_and_it_is_left_as_it_was(bundle, files):
     engine = bicrcl.load(bundle)
-    graphs, found = engine.graphs, step_times(engine, files[:3])
+    before, found = dict(vars(engine)), step_times(engine, files[:3])
     assert list(found) == ["decode", "encoder", "heads", "fusion", "rest"]
-    assert found["encoder"] > 0 < found["decode"] and engine.graphs is graphs
+    assert found["encoder"] > 0 < found["decode"] and vars(engine) == before
