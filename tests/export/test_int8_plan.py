@@ -20,7 +20,7 @@ from bicrcl.nn.int8 import CLASS_ROW, in_int8, integer_layers
 from bicrcl.runtime.sessions import Session
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
-from bicrcl_export.int8_plan import NEAR_A_BORDER, expected_same_labels, plan_int8
+from bicrcl_export.int8_plan import expected_same_labels, plan_int8
 from support import ROOT, logit_error, some_pixels, write_classes
 
 
@@ -48,14 +48,13 @@ def test_one_backward_pass_tells_what_rounding_each_layer_does(model, files):
 
 
 def test_the_expected_share_is_that_of_noisy_labels():
+    """The run saw margins move by 3 x 0.01. Near a border they move a quarter further."""
     generator = torch.Generator().manual_seed(0)
     logits = torch.rand(200_000, 2, generator=generator)
-    noise = torch.randn(logits.shape, generator=generator) * 0.03 / 2**0.5
+    noise = torch.randn(logits.shape, generator=generator) * 0.0375 / 2**0.5
     same = 100 * float(((logits + noise).argmax(1) == logits.argmax(1)).float().mean())
-    state = RunState(
-        calibration=Calibration(margins=margins(logits)),
-        rounding=RoundingNoise({}, 3 / NEAR_A_BORDER),
-    )
+    calibration = Calibration(margins=margins(logits))
+    state = RunState(calibration=calibration, rounding=RoundingNoise({}, 3))
     assert expected_same_labels(state, 0.01**2) == pytest.approx(same, abs=0.1)
 
 
