@@ -1,7 +1,6 @@
 """Every setting, typed. A flag beats the TOML file, which beats the preset."""
 
 import json
-import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -183,7 +182,9 @@ def override(config: Config, values: Mapping[str, Any], source: object = None) -
 def read_toml(file: PathLike | None) -> dict[str, Any]:
     if file is None:
         return {}
-    from bicrcl.utils.text import read_text  # it is slow to import
+    import tomllib  # these two are slow to import, and --help reads this module
+
+    from bicrcl.utils.text import read_text
 
     text = read_text(Path(file), MAX_FILE_BYTES)
     try:

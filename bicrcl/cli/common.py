@@ -1,4 +1,4 @@
-"""What every command shares: options, logging, errors and tables."""
+"""What every command shares: its flags, its log and its exit status."""
 
 import atexit
 import copy
