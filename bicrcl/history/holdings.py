@@ -1,5 +1,6 @@
 """Which images a run holds, and under which labels. It asks the ledger, and needs no PyTorch."""
 
+import hmac
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -7,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from cryptography.hazmat.primitives.hashes import SHA256
-from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from safetensors.numpy import load
 
 from bicrcl.data.imageset import ImageSet
@@ -27,7 +26,12 @@ Pages = Mapping[str, Mapping[str, Any]]  # by a task's id: its page's columns, a
 
 
 def derived(key: bytes, purpose: bytes, length: int) -> bytes:
-    return HKDF(SHA256(), length, salt=None, info=b"bicrcl ledger " + purpose).derive(key)
+    """HKDF-SHA256, unsalted (RFC 5869). The small install lacks `cryptography`, which has it."""
+    secret, blocks = hmac.digest(bytes(32), key, "sha256"), [b""]
+    for number in range(1, (length + 31) // 32 + 1):
+        message = blocks[-1] + b"bicrcl ledger " + purpose + bytes([number])
+        blocks.append(hmac.digest(secret, message, "sha256"))
+    return b"".join(blocks)[:length]
 
 
 def id_of(key: bytes) -> bytes:
@@ -62,7 +66,7 @@ class Holdings:
 
     @property
     def is_whole(self) -> bool:
-        """The earliest releases recorded no images."""
+        """Whether every task that has images has recorded them."""
         return all(task.id in self.pages for task in self.tasks if task.images)
 
     @cached_property
