@@ -5,8 +5,12 @@ spelt out, so that a default can change without changing a stored run.
 """
 
 import hashlib
+import json
 from collections import Counter
+from pathlib import Path
 from typing import Any, TypeVar
+
+from bicrcl.errors import BicrclError
 
 FORMAT = 5  # of runs and bundles alike
 T = TypeVar("T")
@@ -38,9 +42,11 @@ VERSION_FIELDS: dict[int, Json] = {
 
 def upgraded_run(content: Json) -> Json:
     """Of `run.json`."""
-    if content["format"] >= 4:
+    if content["format"] == FORMAT:
         return content
     tasks = _upgraded_tasks(content["tasks"])
+    if content["format"] == 4:
+        return content | {"tasks": tasks}
     for number, task in enumerate(tasks, 1):
         # Before format 3 a task had no id, and is known by its record.
         facts = [task.get("losses", []), task.get("image_size", []), task.get("fingerprints", {})]
@@ -52,9 +58,14 @@ def upgraded_run(content: Json) -> Json:
     return added | content | {"config": config, "tasks": tasks}
 
 
-def upgraded_plan(content: Json) -> Json | None:
-    """Of an unfinished run's `plan.json`. None if this release would learn it in another way."""
-    return content if content["format"] >= 4 else None
+def upgraded_plan(content: Json, unfinished: Path) -> Json:
+    """Of the `plan.json` in that folder. Before format 4, its tasks were learnt in another way."""
+    if content["format"] < 4:
+        raise BicrclError(
+            f"{unfinished.parent}: was begun by an earlier release; finish it with that one, or "
+            f"remove it. A whole task in {unfinished} is a run that --from can go on from"
+        )
+    return content
 
 
 def upgraded_statistics(content: Json, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -79,13 +90,27 @@ def upgraded_statistics(content: Json, tensors: dict[str, Any]) -> dict[str, Any
     }
 
 
-def upgraded_ledger(content: Json, tensors: dict[str, Any]) -> dict[str, Any]:
-    """Format 3 had one table for all tasks, with their adapters in place of sealed rows.
+def upgraded_ledger(content: Json, arrays: dict[str, Any]) -> dict[str, Any]:
+    """Of NumPy's arrays. Up to format 4, an image's views were the bits of one byte."""
+    if content["format"] == FORMAT:
+        return arrays
+    pages = arrays if content["format"] == 4 else _pages(content, arrays)
+    return {name: _named_views(a) if name.endswith(".views") else a for name, a in pages.items()}
 
-    `tensors` may be PyTorch's or NumPy's.
-    """
-    if content["format"] > 3:
-        return tensors
+
+def _named_views(masks: Any) -> Any:
+    """A view's number was the sum of its moves, and an image's rows lie in this order of views."""
+    import numpy as np  # a command's --help should not wait for it
+
+    moves, order = {1: "mirror", 2: "upside_down", 4: "transpose"}, (0, 7, 1, 6, 3, 2, 4, 5)
+    views = {n: [[name, []] for move, name in moves.items() if n & move] for n in order}
+    lists = [[view for n, view in views.items() if mask >> n & 1] for mask in range(256)]
+    lines = [json.dumps(own, separators=(",", ":")) + "\n" for own in lists]
+    return np.frombuffer(bytearray("".join(lines[m] for m in masks.tolist()), "ascii"), np.uint8)
+
+
+def _pages(content: Json, tensors: dict[str, Any]) -> dict[str, Any]:
+    """Format 3 had one table for all tasks, with their adapters in place of sealed rows."""
     pages: dict[str, Any] = {}
     for index in sorted(set(tensors["tasks"].tolist())):
         rows = tensors["tasks"] == index
@@ -124,7 +149,10 @@ def _upgraded_tasks(tasks: list[Json]) -> list[Json]:
     for task in tasks:
         seen[facts := repr([task.get("losses", []), task.get("image_size", [])])] += 1
         tag = hashlib.sha256(f"{facts}{seen[facts]}".encode()).hexdigest()[:16]
-        upgraded.append({"tag": tag} | task)
+        # Format 3 only counted what it forgot. Places below 0 stand for those images.
+        places = task.get("forgotten_places", [])
+        unplaced = range(len(places) - task.get("forgotten", 0), 0)
+        upgraded.append({"tag": tag} | task | {"forgotten_places": [*unplaced, *places]})
     return upgraded
 
 

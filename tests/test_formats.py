@@ -85,7 +85,7 @@ def test_those_with_a_ledger_still_know_their_images(folder, tmp_path):
     options = {"from_run": folder / "run", "backbone": folder / "backbone", "device": "cpu"}
     options["forget"] = write_classes(tmp_path, ["dog"], 12)
     if folder.name in ("format1", "format2"):
-        with pytest.raises(bicrcl.BicrclError, match="format"):
+        with pytest.raises(bicrcl.BicrclError, match="did not record"):
             bicrcl.train(None, **options)
     else:
         assert sorted(bicrcl.train(None, **options).classes) == ["ant", "bee", "cat"]

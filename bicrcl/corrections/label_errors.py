@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import TypedDict
 
 import torch
-from torch.nn import functional
 
 from bicrcl.config import Config
 from bicrcl.corrections.learnt_rows import learnt_rows
@@ -55,7 +54,7 @@ def rank_suspects(
         each = left_out_logits(sums, state.tasks[-1].ridge[0], part.hidden[:, 0], rows, config)
         logits = each.new_zeros(count, len(classes)).index_add_(0, rows.owners, each)
         logits /= torch.bincount(rows.owners)[:, None]
-        own = functional.one_hot(rows.targets[:count], len(classes)).bool()
+        own = logits.new_tensor(rows.targets.matrix(len(classes))[:count]).bool()
         best, rivals = logits.masked_fill(own, -torch.inf).max(1)
         suspects += [
             Suspect(

@@ -14,7 +14,7 @@ from bicrcl.history.lineage import joined_history
 from bicrcl.learning.ledger import Page, pages
 from bicrcl.learning.ridge import refit
 from bicrcl.learning.state import Calibration, RunState, within_budget
-from bicrcl.learning.statistics import Packed, Statistics, regrouped, unpacked
+from bicrcl.learning.statistics import Packed, Statistics, merge_matrix, regrouped, unpacked
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
 from bicrcl.nn.network import Network
 from bicrcl.nn.ranges import pool
@@ -50,13 +50,14 @@ def merge(sites: Sequence[Site], config: Config) -> tuple[Network, RunState]:
     places = [[classes.index(name) for name in site.state.classes] for site in sites]
     state.ledger = _joined_ledger(sites, places)
     increments = {
-        key: regrouped(packed, own, len(classes))
+        key: regrouped(packed, merge_matrix(own, len(classes)))
         for site, own in zip(sites, places, strict=True)
         for key, packed in site.state.increments.items()
     }
     network, own = host.network.copy(), [classes.index(name) for name in host.state.classes]
-    stored = {name: regrouped(p, own, len(classes)) for name, p in host.state.statistics.items()}
-    sums = unpacked(stored, network.device)
+    sums = unpacked(host.state.statistics, network.device)
+    for learnt in sums.values():
+        learnt.regroup(merge_matrix(own, len(classes)))
     if any("radical" in site.state.statistics for site in sites) and "radical" not in sums:
         sums["radical"] = sums["conservative"].copy()
     for task in sorted(set(ids) - set(host.ids)):
@@ -129,7 +130,7 @@ def _joined_ledger(sites: Sequence[Site], places: list[list[int]]) -> dict[str, 
     """No image can be taken out without its key, so one that two sites learnt is refused."""
     joined: dict[str, Page] = {}
     holders: dict[bytes, tuple[Site, str]] = {}
-    twice = Counter[tuple[str, str, bool]]()
+    twice = Counter[tuple[str, str]]()
     for site, own in zip(sites, places, strict=True):
         for index, page in pages(site.state).items():
             if (task := site.ids[index]) in joined:
@@ -137,14 +138,12 @@ def _joined_ledger(sites: Sequence[Site], places: list[list[int]]) -> dict[str, 
             joined[task] = page.regrouped(own)
             for name in page.ids[page.targets >= 0].numpy():
                 other, there = holders.setdefault(name.tobytes(), (site, task))
-                twice[other.name, site.name, page.is_sealed] += there not in site.ids
-    for (first, second, sealed), count in (+twice).items():
-        if sealed:
-            raise BicrclError(
-                f"{first} and {second} have both learnt {count} of the images, which would count "
-                f"twice. Let the site of {second} learn its images with --from {first} instead"
-            )
-        log.warning("%d images were learnt at more than one site, and now count twice", count)
+                twice[other.name, site.name] += there not in site.ids
+    for (first, second), count in (+twice).items():
+        raise BicrclError(
+            f"{first} and {second} have both learnt {count} of the images, which would count "
+            f"twice. Let the site of {second} learn its images with --from {first} instead"
+        )
     return {task: page._asdict() for task, page in joined.items()}
 
 

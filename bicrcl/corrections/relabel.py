@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from bicrcl.config import Config
 from bicrcl.history.labels import Changes, rewrite_history
@@ -10,7 +9,7 @@ from bicrcl.learning.calibration import calibrate
 from bicrcl.learning.ledger import Page
 from bicrcl.learning.ridge import balanced, solve_heads
 from bicrcl.learning.state import RunState
-from bicrcl.learning.statistics import FIT, regrouped, unpacked
+from bicrcl.learning.statistics import FIT, merge_matrix, regrouped, unpacked
 from bicrcl.nn.network import Network
 
 
@@ -31,26 +30,25 @@ def regroup(network: Network, state: RunState, changes: Changes, config: Config)
     trial = None if retired else balanced(sums, sums.trial_head(ridges[0]), config, fit)
     for learnt in statistics.values():
         learnt.remove_means(torch.tensor(places, device=device) < 0)
-        learnt.regroup(merge.double())
+        learnt.regroup(merge)
     state.statistics = {name: learnt.pack() for name, learnt in statistics.items()}
     if trial is None:
         heads.weights = solve_heads(statistics, ridges, config)
         calibrate(network, state, sums, balanced(sums, sums.trial_head(ridges[0]), config, fit))
     else:
-        heads.weights = heads.weights @ merge
+        heads.weights = heads.weights @ merge.float()
         if len(index) < len(before):
-            calibrate(network, state, sums, trial @ merge.double())
+            calibrate(network, state, sums, trial @ merge)
 
 
 def move_classes(network: Network, state: RunState, places: list[int]) -> Tensor:
     """In all but the sums and the analytic heads. `places` has each one's new index, or -1.
 
-    Returns the same as a matrix [classes before, classes after].
+    Returns the same as a `merge_matrix`.
     """
-    classes, destinations = len(state.classes), torch.tensor(places, device=network.device)
-    merge = functional.one_hot(destinations + 1, classes + 1)[:, 1:].float()
+    merge = merge_matrix(places, len(state.classes)).to(network.device)
     for head in network.cosine_heads:
-        head.weight.data = merge.T @ head.weight
+        head.weight.data = merge.T.float() @ head.weight
     state.ledger = {k: Page(**page).regrouped(places)._asdict() for k, page in state.ledger.items()}
-    state.increments = {k: regrouped(p, places, classes) for k, p in state.increments.items()}
+    state.increments = {k: regrouped(packed, merge) for k, packed in state.increments.items()}
     return merge

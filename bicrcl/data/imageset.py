@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from bicrcl.data.sample import Sample, as_sample
+from bicrcl.data.targets import Targets
 from bicrcl.errors import BicrclError
 from bicrcl.utils.names import check_names
 from bicrcl.utils.progress import log
@@ -101,8 +102,7 @@ class ImageSet:
 
     def targets(self, classes: Sequence[str]) -> np.ndarray:
         """Each label's index in `classes`."""
-        index = {name: i for i, name in enumerate(classes)}
-        return np.array([index[label] for label in self.labels], np.int64)
+        return Targets.of(self.labels, classes).indices
 
 
 class Entry(NamedTuple):

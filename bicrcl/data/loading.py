@@ -7,8 +7,9 @@ from typing import Literal, cast
 
 import numpy as np
 
-from bicrcl.data.sample import MIRROR, TRANSPOSE, UPSIDE_DOWN, Sample, path_of
+from bicrcl.data.sample import Sample, path_of
 from bicrcl.data.sources.objects import from_tensor, is_tensor
+from bicrcl.data.views import KINDS, changed
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, ImageLike, decode, picture_of, simd
 from bicrcl.slides.slide import Slide
@@ -75,13 +76,14 @@ def image_of(sample: ImageLike | Sample, side: int = TILE_SIDE) -> tuple[ImageLi
 
 
 def _try_decode(sample: ImageLike | Sample, size: int, resize: str, warn: bool) -> Decoded:
+    view, tell = sample.view if isinstance(sample, Sample) else (), partial(_warn, sample)
     try:
         image, frame = image_of(sample, size)
+        if any(KINDS[change.kind].full_size for change in view):
+            image, frame = changed(np.array(picture_of(image, frame)), view, full_size=True), None
         if isinstance(sample, Sample) and sample.slide:
-            pixels = _resized(cast(np.ndarray, image), size, resize)
-        else:
-            pixels = decode(image, size, resize, partial(_warn, sample) if warn else None, frame)
-        return moved(pixels, sample.view) if isinstance(sample, Sample) and sample.view else pixels
+            return changed(_resized(cast(np.ndarray, image), size, resize), view)
+        return changed(decode(image, size, resize, tell if warn else None, frame), view)
     except ImageError as error:
         return type(error)(str(error))  # without its traceback, which holds the whole image
 
@@ -95,10 +97,3 @@ def _resized(tile: np.ndarray, size: int, resize: str) -> np.ndarray:
 
 def _warn(sample: ImageLike | Sample, doubt: str) -> None:
     log.warning("%s: %s", for_terminal(path_of(sample) or "an image"), doubt)
-
-
-def moved(pixels: np.ndarray, view: int) -> np.ndarray:
-    """[..., size, size, 3]."""
-    flipped = tuple(axis for axis, move in ((-2, MIRROR), (-3, UPSIDE_DOWN)) if view & move)
-    pixels = np.flip(pixels, flipped)
-    return pixels.swapaxes(-3, -2) if view & TRANSPOSE else pixels

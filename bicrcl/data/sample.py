@@ -1,4 +1,4 @@
-"""One image, by reference: where it lies, which part of it is meant, and how it is turned."""
+"""One image, by reference: where it lies, which part of it is meant, and in which view."""
 
 import os
 import re
@@ -6,10 +6,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from bicrcl.data.views import View
 from bicrcl.slides.slide import Slide
 
-# A view's number is the sum of its moves.
-MIRROR, UPSIDE_DOWN, TRANSPOSE = MOVES = 1, 2, 4
 TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,8}),([1-9]\d{0,8})")  # its name
 
 
@@ -38,7 +37,7 @@ class Sample:
     file: str | Stack | Slide
     frame: int | None = None  # which of its images, where the file holds several
     region: Region | None = None
-    view: int = 0  # a flip or turn
+    view: View = ()
     # Scanning finds the rest. The key is of the decoded pixels, so it stays when a file is saved
     # again. It opens the image's sealed rows, so it is a secret: only a receipt may hold it.
     key: bytes = field(default=b"", compare=False, repr=False)

@@ -54,17 +54,24 @@ def rewrite_history(tasks: list[TaskRecord], changes: Changes) -> None:
         curves = ((changes.get(name, name), curve) for name, curve in task.curve.items())
         task.curve = {new: curve for new, curve in curves if new and after[new] == 1}
     tasks[-1].relabelled.append(changes)
-    for task, fingerprints in zip(tasks, fingerprints_in_use(tasks), strict=True):
-        task.fingerprints = fingerprints
+    for at in range(len(tasks)):
+        drop_fingerprint(tasks[at:], None)
 
 
-def fingerprints_in_use(tasks: Sequence[TaskRecord]) -> list[dict[str, str]]:
-    """Each task's, without the classes since retired. They keep the names that it learnt."""
-    found = []
-    for at, task in enumerate(tasks):
-        since = label_changes(tasks[at:])
-        found.append({k: v for k, v in task.fingerprints.items() if follow(k, since) is not None})
-    return found
+def whole_classes(tasks: Sequence[TaskRecord]) -> dict[str, str]:
+    """By the fingerprint of all its files in a task: a class's present name."""
+    return {
+        fingerprint: now
+        for at, task in enumerate(tasks)
+        for name, fingerprint in task.fingerprints.items()
+        if (now := follow(name, label_changes(tasks[at:])))
+    }
+
+
+def drop_fingerprint(tasks: Sequence[TaskRecord], now: str | None) -> None:
+    """From the first of these: that of the class which is `now` called so, or of retired ones."""
+    task, since = tasks[0], label_changes(tasks)
+    task.fingerprints = {k: v for k, v in task.fingerprints.items() if follow(k, since) != now}
 
 
 def label_changes(tasks: Sequence[TaskRecord]) -> list[Changes]:

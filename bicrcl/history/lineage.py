@@ -95,13 +95,8 @@ def lost_classes(old: Classifier, new: Classifier) -> list[str]:
 
 def still_held(forgetter: Sequence[TaskRecord], other: Sequence[TaskRecord]) -> int:
     """How many of the images that `forgetter` has forgotten are in the sums of `other`."""
-    theirs, held = {task.tag: task for task in other}, 0
-    for task in forgetter:
-        if twin := theirs.get(task.tag):
-            # A run may have forgotten images before their places were recorded.
-            ours, its = (t.forgotten - len(t.forgotten_places) for t in (task, twin))
-            held += len({*task.forgotten_places} - {*twin.forgotten_places}) + max(ours - its, 0)
-    return held
+    theirs = {task.tag: {*task.forgotten_places} for task in other}
+    return sum(len({*t.forgotten_places} - theirs[t.tag]) for t in forgetter if t.tag in theirs)
 
 
 class News(NamedTuple):

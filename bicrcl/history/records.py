@@ -36,7 +36,7 @@ class TaskRecord:
     new_classes: list[str]
     images: dict[str, int]  # training images per class, known classes included
     image_size: list[int] = field(default_factory=list)  # the median width and height on disk
-    # Of each class's files together. Only a task with no sealed rows has them.
+    # Of each class's files together. Only a task with no rows in the ledger has them.
     fingerprints: dict[str, str] = field(default_factory=dict)
     losses: list[float] = field(default_factory=list)  # one per epoch
     ridge: list[float] = field(default_factory=list)  # β of each head that was solved

@@ -20,7 +20,13 @@ from bicrcl.learning.int8_trial import measure_rounding
 from bicrcl.learning.leave_one_out import record_curves, unseen_images, without_harmful_views
 from bicrcl.learning.ledger import Page
 from bicrcl.learning.pruning import prune_encoder
-from bicrcl.learning.ridge import FeatureChunk, feature_chunks, fit_heads, stored_sums
+from bicrcl.learning.ridge import (
+    FeatureChunk,
+    feature_chunks,
+    fit_heads,
+    lasting_learners,
+    sums_from,
+)
 from bicrcl.learning.rows import Rows, RowTable, plan_entries, round_rows
 from bicrcl.learning.sgd import SgdTrainer, drift_limit
 from bicrcl.learning.state import Context, RunState, Task, begin_task, keep_increments
@@ -145,24 +151,17 @@ def imprint(network: Network, learner: int, images: ImageSet, task: Task, contex
 
 
 def update_analytic_heads(network: Network, state: RunState, task: Task, context: Context) -> None:
-    """From one pass over the task's images, and over other views of those of a small class."""
+    """From one pass over the task's images, and over other views of them."""
     config, classes = context.config, len(task.classes)
     entries = plan_entries(task.images, image_counts(state.tasks), config)
     table = rounded_features(network, task, Rows.of(entries), context)
     task.record.contradicted = find_contradictions(network, state, task, table)
     if found := [*map(str, task.record.contradicted)]:
         log.warning("check these labels, for an update with them is refused:%s", listing(found))
-    earlier = partial(stored_sums, {**state.statistics}, table, classes, config)
-    if planned := len(table.rounded) - len(task.images):
-        if config.symmetry == "auto":
-            table, entries = without_harmful_views(
-                table, task.images, entries, earlier()["conservative"], config
-            )
-        views = len(table.rounded) - len(task.images)
-        if views:
-            log.info("Adding %d flipped or turned views of the images of small classes", views)
-        if views < planned:
-            log.info("Leaving out %d views that look less like their class", planned - views)
+    # They are unpacked for each use: a copy held through the fit would raise its peak of memory.
+    stored = state.statistics.get("conservative")
+    earlier = partial(sums_from, stored, table, classes, config.compact_sums)
+    table, entries = without_harmful_views(table, task.images, entries, earlier, config)
     apart = context.branches and config.merge_megabytes > 0
     fit = fit_heads(table, state, config, context.distributed, apart)
     network.heads.weights, state.statistics, task.record.ridge = fit.weights, fit.kept, fit.ridges
@@ -172,12 +171,11 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
     network.fusion.threshold.fill_(gate)
     unseen = unseen_images(table, task, fit, config)
     calibrate(network, state, fit.conservative, fit.trial, fit.held_out, unseen)
-    before = earlier()["conservative"] if task.number > 1 else None
-    record_curves(table, task, entries, before, fit, config)
+    record_curves(table, task, entries, earlier() if stored else None, fit, config)
     name_task(state.tasks, fit.conservative.cross.cpu().numpy().tobytes())
     if all(task.images.keys):  # a study's images may not have been scanned
-        learners = 1 if config.radical_statistics == "transferred" else 2
-        page = Page.of(task.images.keys, entries, table.rows.owners, table.rounded[:, :learners])
+        rounded = table.rounded[:, : lasting_learners(config)]
+        page = Page.of(task.images.keys, entries, table.rows.owners, rounded)
         state.ledger = {**state.ledger, task.record.id: page._asdict()}
     keep_increments(state, fit.added, config)
 
@@ -186,7 +184,7 @@ def rounded_features(network: Network, task: Task, rows: Rows, context: Context)
     """The one pass. Its first chunk also sets the standardiser, and the radical learner's drift."""
     heads, running = network.heads, network.distinct_adapters()
     batches = context.features(rows.samples(task.images), running, "fitting heads", key="fitting")
-    first, every = peek(feature_chunks(batches, rows.targets, context))
+    first, every = peek(feature_chunks(batches, rows.classes, context))
     _fit_standardiser(network, first, task, context.config)
     if context.config.radical_statistics == "transferred":
         # The radical head inherits the conservative sums, so its features must fit them.

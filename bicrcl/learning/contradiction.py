@@ -44,7 +44,7 @@ def find_contradictions(
     profile = training_profile(heads, state.statistics["conservative"], earlier)
     if profile and profile.is_shifted(features.numpy()):
         return []
-    hidden = torch.cat([table.hidden(some)[:, 0].float() for some in rows.split(CHUNK)])
+    hidden = torch.cat([table.take(some)[1][:, 0].float() for some in rows.split(CHUNK)])
     logits = hidden @ heads.weights[0]
     familiar = (heads.familiarity(hidden, logits)[:, 0] <= 1).cpu()
     if familiar.float().mean() < 0.5:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Sample
+from bicrcl.data.views import View, changed
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.cuda_graphs import CudaGraphRunner
 from bicrcl.nn.encoder import Encoder, Trunk
@@ -86,7 +87,7 @@ class FeatureExtractor:
         return lambda pixels: self._without_overflow(lambda compute: runner(compute)(pixels))
 
     def encode(self, pixels: Tensor, learners: list[int]) -> Tensor:
-        return self.branch(self._trunk(pixels), learners)
+        return self.branch(self.trunk(pixels), learners)
 
     def branch(self, trunk: Trunk, learners: list[int]) -> Tensor:
         learner = torch.tensor([learners], device=self.compute.device)
@@ -99,7 +100,7 @@ class FeatureExtractor:
         for samples, needed in zip(passes, missing, strict=True):
             fresh = {}
             if needed:
-                trunk = self._trunk(next(pixels))
+                trunk = self.trunk(next(pixels))
                 fresh = dict(zip(needed, _rows(trunk), strict=True))
                 for sample, row in fresh.items():
                     self.offer(sample, row, wanted_again=self._keeps_all)
@@ -111,15 +112,12 @@ class FeatureExtractor:
                 rows = fresh | kept
                 yield _stack([rows[sample] for sample in samples])
 
-    def augmented_trunks(self, passes: list[list[Sample]], moves: np.ndarray) -> Iterator[Trunk]:
-        """`moves` has a row for each image: whether to flip it, and its quarter turns."""
-        rows = iter(moves)
+    def augmented(self, passes: list[list[Sample]], views: list[View]) -> Iterator[Tensor]:
+        """As `pixels`, on the device, with a flip or turn for each image of all the passes."""
+        each = iter(views)
         for pixels in self.pixels(passes, keep=True):
-            moved = [
-                np.rot90(image[:, ::-1] if flip else image, turns)
-                for image, (flip, turns) in zip(pixels, rows, strict=False)
-            ]
-            yield self._trunk(np.stack(moved))
+            batch = np.stack([changed(image, next(each)) for image in pixels])
+            yield torch.as_tensor(batch, device=self.compute.device)
 
     def keep(self, samples: Sequence[Sample]) -> None:
         """Work out the trunks that training will use again, as many as there is room for.
@@ -129,7 +127,7 @@ class FeatureExtractor:
         passes = list(chunks([s for s in samples if not self.has(s)], self.compute.batch_size))
         with progress_bar("preparing", sum(map(len, passes))) as bar:
             for batch, pixels in zip(passes, self.pixels(passes), strict=True):
-                for sample, row in zip(batch, _rows(self._trunk(pixels)), strict=True):
+                for sample, row in zip(batch, _rows(self.trunk(pixels)), strict=True):
                     self.offer(sample, row, wanted_again=True)
                 if not self.has(batch[-1]):
                     return
@@ -150,7 +148,7 @@ class FeatureExtractor:
         self._kept.clear()
         self._kept_pixels.clear()
 
-    def _trunk(self, pixels: np.ndarray | Tensor) -> Trunk:
+    def trunk(self, pixels: np.ndarray | Tensor) -> Trunk:
         on_device = torch.as_tensor(pixels, device=self.compute.device)
         return self._pass(partial(self.encoder.trunk, on_device))
 

@@ -4,22 +4,29 @@ That finds wrong labels and harmful views, sets the threshold of `unfamiliar`, a
 class's learning curve: its recall on unseen images, by how many were learnt.
 """
 
+from collections import defaultdict
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.targets import Targets
+from bicrcl.data.views import View
 from bicrcl.learning.calibration import HeldOut
 from bicrcl.learning.ridge import CHUNK, Fit
 from bicrcl.learning.rows import Entries, Rows, RowTable
 from bicrcl.learning.state import Task
 from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
-from bicrcl.learning.views import harmless
+from bicrcl.utils.progress import log
 
 LEFT_OUT_ROWS = 1536  # of a task, for its threshold
 IMAGES = 512  # of a task, for its curves
 PARTS = (8, 4, 2)  # each in turn is learnt, and scored on the rest
 LEAST = 8  # images of a class, to have a curve
+# A view is harmful if it lowers its class's own logit by this much, and beyond chance.
+HARM, STANDARD_ERRORS = 0.05, 2.5
 
 
 def left_out_logits(
@@ -29,7 +36,7 @@ def left_out_logits(
     columns = torch.cat([hidden.T, sums.cross.sum(0)], 1)
     solved = sums.gram[FIT].solve(columns, ridge, sums.gram[HELD_OUT])
     solved, head = solved[:, : len(hidden)], solved[:, len(hidden) :]
-    targets = torch.nn.functional.one_hot(rows.targets, head.shape[1]).double()
+    targets = head.new_tensor(rows.targets.matrix(head.shape[1]))
     logits = left_out(hidden @ solved * rows.weights, hidden @ head, targets, rows.owners)
     return logits @ sums.balancing(head) if config.balance_classes == "means" else logits
 
@@ -46,35 +53,70 @@ def left_out(influence: Tensor, fitted: Tensor, targets: Tensor, owners: Tensor)
 
 
 def without_harmful_views(
-    table: RowTable, images: ImageSet, entries: Entries, earlier: Statistics, config: Config
+    table: RowTable,
+    images: ImageSet,
+    entries: Entries,
+    earlier: Callable[[], Statistics],
+    config: Config,
 ) -> tuple[RowTable, Entries]:
-    """The views are judged by heads that learn a sample of the task's images as they are.
+    """Views are judged if `symmetry` is "auto", by heads that go on from the `earlier` sums."""
+    rows, planned = table.rows, len(table.rounded) - len(images)
+    if planned and config.symmetry == "auto":
+        own = _own_logits(table, images, earlier(), config)
+        keep = harmless(own, rows.owners, rows.views, rows.classes).nonzero()[:, 0]
+        entries = entries._replace(views=[[] for _ in entries.views])
+        for row in keep.tolist():
+            entries.views[rows.owners[row]].append(rows.views[row])
+        table = table._replace(rows=Rows.of(entries), rounded=table.rounded[keep])
+    if views := len(table.rounded) - len(images):
+        log.info("Adding %d other views of the images", views)
+    if views < planned:
+        log.info("Leaving out %d views that look less like their class", planned - views)
+    return table, entries
 
-    Those heads go on from the `earlier` sums, which this changes.
-    """
-    rows, count = table.rows, len(entries.views)
+
+def _own_logits(table: RowTable, images: ImageSet, sums: Statistics, config: Config) -> Tensor:
+    """Of the images that have views, once `sums` have learnt a sample of the task as it is."""
+    owners = table.rows.owners
     learnt = torch.from_numpy(images.ranks() < config.small_class // 2).nonzero()[:, 0]
-    earlier.make_room(len(learnt))
-    for some in learnt.split(CHUNK):
-        part = rows.take(some, table.device)
-        earlier.add(
-            table.hidden(some)[:, 0], part.targets, torch.ones_like(part.weights), part.folds
-        )
-    earlier.finish()
+    sums.make_room(len(learnt))
+    for rows, hidden in map(table.take, learnt.split(CHUNK)):
+        sums.add(hidden[:, 0], rows.targets, torch.ones_like(rows.weights), rows.folds)
+    sums.finish()
     # Like the β that cross-validation will find, and with no need of a held-out image.
-    ridge = earlier.typical_eigenvalue if config.ridge == "auto" else config.ridge
-    own = torch.zeros(len(rows.owners), dtype=torch.float64)
-    for owners in torch.nonzero(entries.views > 1)[:, 0].split(CHUNK // 4):
-        some = torch.nonzero(torch.isin(rows.owners, owners))[:, 0]
-        part = rows.take(some, table.device)
-        part = part._replace(weights=(part.views == 0).double())
-        logits = left_out_logits(earlier, ridge, table.hidden(some)[:, 0], part, config)
-        own[some] = logits.gather(1, part.targets[:, None])[:, 0].cpu()
-    keep = harmless(own, rows.owners, rows.views, rows.targets)
-    views = torch.zeros(count, dtype=torch.int64)
-    views.index_add_(0, rows.owners[keep], 1 << rows.views[keep])
-    entries = entries._replace(views=views.byte())
-    return table._replace(rows=Rows.of(entries), rounded=table.rounded[keep]), entries
+    ridge = sums.typical_eigenvalue if config.ridge == "auto" else config.ridge
+    own = torch.zeros(len(owners), dtype=torch.float64)
+    for viewed in owners[len(images) :].unique().split(CHUNK // 4):
+        rows, hidden = table.take(some := torch.isin(owners, viewed).nonzero()[:, 0])
+        rows = rows._replace(weights=torch.isin(some, learnt).to(rows.weights))
+        logits = left_out_logits(sums, ridge, hidden[:, 0], rows, config)
+        own[some] = logits.gather(1, rows.classes[:, None])[:, 0].cpu()
+    return own
+
+
+def harmless(own_logits: Tensor, owners: Tensor, views: list[View], classes: Tensor) -> Tensor:
+    """Which rows to keep. Each has its class's logit from a head that saw no view of its image.
+
+    A view of an image should look as much like its class as the image does. Where the side of a
+    lesion is the label, the mirrored one does not. The images themselves are the first rows.
+    """
+    falls, keep = own_logits[owners] - own_logits, torch.ones_like(owners, dtype=torch.bool)
+    alike = defaultdict(list)  # views that differ only in their parameters are judged together
+    for row, view in enumerate(views):
+        if view:
+            alike[tuple(change.kind for change in view)].append(row)
+    for rows in map(torch.tensor, alike.values()):
+        # With few images a class, only all the classes together may show the harm.
+        harms_some = _is_harm(falls[rows])
+        for own in (rows[classes[rows] == index] for index in classes[rows].unique()):
+            if _is_harm(falls[own]) or (harms_some and falls[own].mean() > 0):
+                keep[own] = False
+    return keep
+
+
+def _is_harm(falls: Tensor) -> bool:
+    error = float(falls.std()) / len(falls) ** 0.5 if len(falls) > 1 else 0
+    return float(falls.mean()) > max(HARM, STANDARD_ERRORS * error)
 
 
 def unseen_images(table: RowTable, task: Task, fit: Fit, config: Config) -> HeldOut:
@@ -88,16 +130,10 @@ def unseen_images(table: RowTable, task: Task, fit: Fit, config: Config) -> Held
     if fitting <= len(rows.owners[rows.folds == HELD_OUT].unique()):
         return fit.held_out
     some = torch.nonzero(rows.owners < fitting)[:, 0]
-    part, hidden = rows.take(some, table.device), table.hidden(some)[:, 0]
-    logits = left_out_logits(fit.conservative, fit.ridges[0], hidden, part, config)
-    plain = part.views == 0
-    return HeldOut(
-        hidden[plain].float(),
-        logits[plain, None].float(),
-        part.targets[plain],
-        part.folds[plain],
-        fit.held_out.counts,
-    )
+    part, hidden = table._replace(rows=rows).take(some)
+    logits = left_out_logits(fit.conservative, fit.ridges[0], hidden[:, 0], part, config)
+    columns = hidden[:, 0].float(), logits[:, None].float(), part.classes, part.folds
+    return HeldOut._make([*(column[part.plain] for column in columns), fit.held_out.counts])
 
 
 def record_curves(
@@ -115,29 +151,25 @@ def record_curves(
     """
     count = min(len(task.images), CHUNK)
     groups = (task.images.groups or range(count))[:count]
-    rows = torch.tensor(sorted({group: row for row, group in enumerate(groups)}.values())[:IMAGES])
-    targets, weights = (
-        table.rows.targets[rows].to(table.device),
-        entries.weights[rows].to(table.device),
-    )
+    some = torch.tensor(sorted({group: row for row, group in enumerate(groups)}.values())[:IMAGES])
+    (rows, hidden), weights = table.take(some), entries.weights[some].to(table.device)
     if config.balance_classes == "means":
         mass = fit.conservative.mass.sum(0)
-        weights = mass.mean() / mass[targets]
-    curves = learning_curves(earlier, table.hidden(rows)[:, 0], targets, weights, fit.ridges[0])
+        weights = mass.mean() / mass[rows.classes]
+    curves = learning_curves(earlier, hidden[:, 0], rows.targets, weights, fit.ridges[0])
     _extend(curves, fit.held_out)
     task.record.curve = {task.classes[index]: curve for index, curve in curves.items()}
 
 
 def learning_curves(
-    earlier: Statistics | None, hidden: Tensor, targets: Tensor, weights: Tensor, ridge: float
+    earlier: Statistics | None, hidden: Tensor, targets: Targets, weights: Tensor, ridge: float
 ) -> dict[int, list[list[float]]]:
     """By class: [images, recall in %] at each size. The last leaves one image out at a time."""
-    hidden, weights = hidden.double(), weights.double()
-    classes = max(int(targets.max()) + 1, 0 if earlier is None else earlier.cross.shape[-1])
-    own = torch.nn.functional.one_hot(targets, classes).double()
+    truth = torch.as_tensor(targets.indices, device=hidden.device)
+    classes = int(truth.max()) + 1 if earlier is None else earlier.cross.shape[-1]
+    own = hidden.new_tensor(targets.matrix(classes))
     kernel, prior = hidden @ hidden.T / ridge, torch.zeros_like(own)
     if earlier is not None:
-        earlier.grow(classes)
         solved = earlier.gram[FIT].solve(hidden.T, ridge, earlier.gram[HELD_OUT])
         kernel, prior = hidden @ solved, solved.T @ earlier.cross.sum(0)
     noisy, residual = kernel + torch.diag(1 / weights), own - prior
@@ -148,11 +180,11 @@ def learning_curves(
         for part in range(parts):
             learnt = ranks % parts == part
             dual = torch.linalg.solve(noisy[learnt][:, learnt], residual[learnt])
-            right = (prior + kernel[:, learnt] @ dual).argmax(1) == targets
+            right = (prior + kernel[:, learnt] @ dual).argmax(1) == truth
             hits += own[right & ~learnt].sum(0)
         points.append((counts / parts, hits / (parts - 1)))
     inverse = torch.linalg.inv(noisy)
-    right = (own - inverse @ residual / inverse.diagonal()[:, None]).argmax(1) == targets
+    right = (own - inverse @ residual / inverse.diagonal()[:, None]).argmax(1) == truth
     points.append((counts - 1, own[right].sum(0)))
     return {
         index: [_point(images[index], hits[index] / counts[index]) for images, hits in points]

@@ -4,19 +4,23 @@ Both the id under which an image is filed and the key of its rows are derived, b
 hash of its pixels. The cipher is AES-SIV, which needs no random number, so a run stays repeatable.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import compress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from cryptography.hazmat.primitives.ciphers.aead import AESSIV
 from torch import Tensor
 
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.receipts import ANY_LABEL
-from bicrcl.data.sample import Sample
+from bicrcl.data.targets import Targets
+from bicrcl.data.views import as_text, from_text
 from bicrcl.errors import BicrclError, listing
-from bicrcl.history.holdings import Holdings, Place, derived, id_of
-from bicrcl.history.labels import fingerprints_in_use, follow, label_changes
+from bicrcl.history.holdings import Place, derived, id_of
+from bicrcl.history.labels import follow, label_changes, whole_classes
 from bicrcl.learning.rows import Entries
 from bicrcl.learning.state import RunState
 from bicrcl.utils.progress import log
@@ -30,23 +34,22 @@ def _tensor(parts: Iterable[bytes]) -> Tensor:
     content = bytearray()
     for part in parts:
         content += part
-    return torch.frombuffer(content, dtype=torch.uint8)
+    return torch.from_numpy(np.frombuffer(content, np.uint8))
 
 
 class Page(NamedTuple):
-    """One task's images. All but the last two have a value for each.
-
-    A task from before rows were sealed has its adapters instead, and its files' hashes as ids.
-    """
+    """One task's images."""
 
     ids: Tensor  # uint8 [N, 16]
-    targets: Tensor  # this and the next three are `Entries`
+    targets: Tensor  # this and the next three are `Entries`. A retired class's index is -1
     weights: Tensor
     folds: Tensor
-    views: Tensor
-    sizes: Tensor  # the bytes of its sealed rows
+    views: Tensor  # uint8: a line of text for each image
+    sizes: Tensor  # [N]: the bytes of its sealed rows
     sealed: Tensor  # uint8: every image's, one after another
-    adapters: Tensor  # [0, 1 or 2 learners, all of one's values]
+    # A page may have no rows. It then has its files' hashes as ids, and its task's adapters,
+    # [1 or 2 learners, all of one's values], with which the rows can be computed again.
+    adapters: Tensor
 
     @classmethod
     def of(cls, keys: list[bytes], entries: Entries, owners: Tensor, rounded: Tensor) -> "Page":
@@ -57,15 +60,19 @@ class Page(NamedTuple):
             for key, rows in zip(keys, own, strict=True)
         )
         sizes = (torch.bincount(owners) * rounded[0].numel() + 16).int()  # with the cipher's tag
-        return cls(_tensor(map(id_of, keys)).view(-1, 16), *entries, sizes, sealed, torch.zeros(0))
+        ids, views = _tensor(map(id_of, keys)).view(-1, 16), _tensor(map(as_text, entries.views))
+        targets = torch.from_numpy(entries.targets.values).int()
+        return cls(
+            ids, targets, entries.weights, entries.folds, views, sizes, sealed, torch.zeros(0)
+        )
 
-    @property
-    def is_sealed(self) -> bool:
-        return not len(self.adapters)
+    def entries(self, images: list[int]) -> Entries:
+        targets, lines = Targets(self.targets[images].long().numpy()), self._lines()
+        views = [from_text(lines[at]) for at in images]
+        return Entries(targets, self.weights[images], self.folds[images], views)
 
-    def entries(self, images: Sequence[int]) -> Entries:
-        columns = self.targets, self.weights, self.folds, self.views
-        return Entries(*(column[list(images)] for column in columns))
+    def _lines(self) -> list[bytes]:
+        return self.views.numpy().tobytes().splitlines(keepends=True)
 
     def unseal(self, images: Sequence[int], keys: Sequence[bytes]) -> list[Tensor]:
         """Each image's rounded rows, as int8 in one line."""
@@ -82,7 +89,9 @@ class Page(NamedTuple):
         ends, going = self.sizes.cumsum(0), ~staying
         cuts = torch.stack([ends[going] - self.sizes[going], ends[going]], 1).flatten()
         sealed = torch.cat(self.sealed.tensor_split(cuts)[::2])
-        return Page._make([*(column[staying] for column in self[:-2]), sealed, self.adapters])
+        views = _tensor(compress(self._lines(), staying.tolist()))
+        columns = [column[staying] for column in (self.ids, self.targets, self.weights, self.folds)]
+        return Page._make([*columns, views, self.sizes[staying], sealed, self.adapters])
 
     def regrouped(self, places: list[int]) -> "Page":
         """`places` has each class's new index, or -1."""
@@ -95,21 +104,17 @@ def pages(state: RunState) -> dict[int, Page]:
     return {index: Page(**state.ledger[task]) for index, task in tasks if task in state.ledger}
 
 
-def look_up(state: RunState, samples: Sequence[Sample]) -> Iterator[dict[Place, str]]:
-    return map(Holdings(state.tasks, state.ledger).places, samples)
-
-
 def find(state: RunState, images: ImageSet) -> tuple[dict[Place, int], dict[int, str]]:
     """The image that is at each of its places under its label; and why others are at none."""
     since = [label_changes(state.tasks[task:]) for task in range(len(state.tasks))]
-    unknown, known = "was never learnt, or is forgotten already", pages(state)
-    if any(task.images and index not in known for index, task in enumerate(state.tasks)):
+    unknown, holdings = "was never learnt, or is forgotten already", state.holdings
+    if not holdings.is_whole:
         unknown += (
-            ", or was learnt before runs recorded their images (format 1 or 2); go back to a run "
+            ", or was learnt in a task whose images the run did not record; go back to a run "
             "from before that task, and learn it again"
         )
     found, causes = dict[Place, int](), {}
-    for at, learnt in enumerate(look_up(state, images.samples)):
+    for at, learnt in enumerate(map(holdings.places, images.samples)):
         label, names = images.labels[at], sorted(set(filter(None, learnt.values())))
         # It may have the label that it was learnt with, or what that has since become.
         places = [
@@ -128,10 +133,11 @@ def find(state: RunState, images: ImageSet) -> tuple[dict[Place, int], dict[int,
 
 def not_yet_learnt(state: RunState, images: ImageSet) -> ImageSet:
     """An image counts once. One that the run holds under another label is refused."""
-    whole = _whole_classes(state, images)
+    recorded = whole_classes(state.tasks)
+    whole = {c: recorded.get(images.of([c]).fingerprint()) for c in images.classes if recorded}
     new: dict[tuple[bytes, str], int] = {}
     clashes = []
-    for at, learnt in enumerate(look_up(state, images.samples)):
+    for at, learnt in enumerate(map(state.holdings.places, images.samples)):
         sample, label = images.samples[at], images.labels[at]
         names = set(filter(None, [*learnt.values(), whole.get(label)]))
         if not names:
@@ -149,21 +155,10 @@ def not_yet_learnt(state: RunState, images: ImageSet) -> ImageSet:
 
 
 def with_receipts(state: RunState, offered: ImageSet, new: ImageSet) -> ImageSet:
-    """The `offered` images that a receipt will find: `new` ones, and those with sealed rows."""
-    keys, known = set(new.keys), pages(state)
-    found = zip(offered.keys, look_up(state, offered.samples), strict=True)
+    """The `offered` images that a receipt, which has the key alone, will find once `new` are in."""
+    keys, holdings = set(new.keys), state.holdings
     return offered.take(
         at
-        for at, (key, learnt) in enumerate(found)
-        if key in keys or any(known[task].is_sealed for task, _ in learnt)
+        for at, sample in enumerate(offered.samples)
+        if sample.key in keys or holdings.places(replace(sample, file_hash=b""))
     )
-
-
-def _whole_classes(state: RunState, images: ImageSet) -> dict[str, str | None]:
-    """Labels whose files, all together, were a class of an earlier task; with its name now."""
-    learnt = {
-        fingerprint: follow(name, label_changes(state.tasks[task:]))
-        for task, fingerprints in enumerate(fingerprints_in_use(state.tasks))
-        for name, fingerprint in fingerprints.items()
-    }
-    return {c: learnt.get(images.of([c]).fingerprint()) for c in images.classes} if learnt else {}

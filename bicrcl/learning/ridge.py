@@ -1,6 +1,6 @@
 """The ridge fit: add a task to the sums, choose β, and solve the analytic heads (Eq. 8)."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from bicrcl.learning.calibration import HeldOut, calibrate
 from bicrcl.learning.distributed import DistributedContext
 from bicrcl.learning.rows import RowTable
 from bicrcl.learning.state import Context, RunState
-from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics, unpacked
+from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, forward_transfer
 from bicrcl.nn.network import Network
 from bicrcl.utils.iterators import chunks
@@ -58,15 +58,18 @@ def feeds(config: Config, radical_differs: bool, radical_has_sums: bool) -> list
     return [("conservative", 0), ("radical", -1)][: 1 + (radical_differs or radical_has_sums)]
 
 
-def stored_sums(
-    stored: Mapping[str, Packed], table: RowTable, classes: int, config: Config
-) -> dict[str, Statistics]:
-    """Copies to add a task to, with room for so many classes."""
-    sums = unpacked(stored, table.device) or {
-        "conservative": Statistics.empty(table.heads.width, table.device, config.compact_sums)
-    }
-    for learnt in sums.values():
-        learnt.grow(classes)
+def lasting_learners(config: Config) -> int:
+    """How many keep their rows and their sums. Transferred sums are copied anew for every task."""
+    return 1 if config.radical_statistics == "transferred" else 2
+
+
+def sums_from(stored: Packed | None, table: RowTable, classes: int, compact: bool) -> Statistics:
+    """A copy of the `stored` ones, or empty ones, with room for so many classes."""
+    if stored:
+        sums = Statistics.unpack(stored, table.device)
+    else:
+        sums = Statistics.empty(table.heads.width, table.device, compact)
+    sums.grow(classes)
     return sums
 
 
@@ -78,15 +81,14 @@ def fit_heads(
     Every process has all the rows, and adds up only its shard of them.
     """
     classes, count = len(state.classes), len(table.rounded)
-    sums = stored_sums(state.statistics, table, classes, config)
-    fed = feeds(config, table.rounded.shape[1] > 1, "radical" in sums)
-    # Transferred sums are copied anew for every task.
-    kept = {name for name, _ in fed[: 1 if config.radical_statistics == "transferred" else 2]}
-    added = {
-        name: Statistics.empty(table.heads.width, table.device, True) for name in kept if apart
+    stored = {"conservative": None, **state.statistics}
+    sums = {
+        name: sums_from(own, table, classes, config.compact_sums) for name, own in stored.items()
     }
+    fed = feeds(config, table.rounded.shape[1] > 1, "radical" in sums)
+    kept = {name for name, _ in fed[: lasting_learners(config)]}
+    added = {name: sums_from(None, table, classes, True) for name in kept if apart}
     for learnt in (*sums.values(), *added.values()):
-        learnt.grow(classes)
         learnt.make_room(count * sum(name == "conservative" for name, _ in fed))
     if sums["conservative"].factored:  # too little work to share out
         distributed = DistributedContext()
@@ -95,9 +97,9 @@ def fit_heads(
             tensor.zero_()
     sums |= {name: sums["conservative"].copy() for name, _ in fed if name not in sums}
     for some in torch.arange(count).split(CHUNK):
-        hidden, rows = table.hidden(some), table.rows.take(some, table.device)
+        rows, hidden = table.take(some)
         for statistics, part in ((sums, distributed.shard), (added, slice(None))):
-            about = [column[part] for column in (rows.targets, rows.weights, rows.folds)]
+            about = rows.targets.take(part), rows.weights[part], rows.folds[part]
             for name, learner in fed:
                 if name in statistics:
                     statistics[name].add(hidden[part, learner], *about)
@@ -109,45 +111,42 @@ def fit_heads(
     near = state.tasks[-2].ridge[0] if len(state.tasks) > 1 else None
     ridges, trials = choose_ridges(sums, config, near)
     weights = solve_heads(sums, ridges, config)
-    sums = {name: learnt for name, learnt in sums.items() if name in kept}
+    sums = {name: learnt for name, learnt in sums.items() if name in kept}  # frees the other
     packed = {name: learnt.pack() for name, learnt in sums.items()}
     held_out = _score_held_out(table, trials, classes)
     return Fit(weights, ridges, packed, increments, sums["conservative"], trials[0], held_out)
 
 
 def _score_held_out(table: RowTable, trials: list[Tensor], classes: int) -> HeldOut:
-    plain = table.rows.views == 0
+    plain = table.rows.plain
     some = torch.nonzero(plain & (table.rows.folds == HELD_OUT))[:HELD_OUT_IMAGES, 0]
-    hidden, rows = table.hidden(some), table.rows.take(some, table.device)
+    rows, hidden = table.take(some)
     logits = torch.stack([hidden[:, at] @ trials[at] for at in (0, -1)], 1).float()
-    counts = torch.bincount(table.rows.targets[plain], minlength=classes).to(table.device)
-    return HeldOut(hidden[:, 0].float(), logits, rows.targets, rows.folds, counts)
+    counts = torch.bincount(table.rows.classes[plain], minlength=classes).to(table.device)
+    return HeldOut(hidden[:, 0].float(), logits, rows.classes, rows.folds, counts)
 
 
-class Ridges(NamedTuple):
-    """For each learner that has sums."""
+def choose_ridges(
+    statistics: dict[str, Statistics], config: Config, near: float | None
+) -> tuple[list[float], list[Tensor]]:
+    """β, and the head without the held-out fold, for each learner that has sums.
 
-    values: list[float]  # β
-    trials: list[Tensor]  # the head without the held-out fold
-
-
-def choose_ridges(statistics: dict[str, Statistics], config: Config, near: float | None) -> Ridges:
-    """The search starts `near` the last β, unless the result must not depend on the history.
-
+    The search starts `near` the last β, unless the result must not depend on the history.
     It scores heads that are not balanced, where a few images of a rare class cannot sway it.
     """
-    found = Ridges([], [])
+    ridges, trials = list[float](), []
     for sums in statistics.values():
         if config.ridge != "auto":
             ridge, trial = config.ridge, sums.trial_head(config.ridge)
-        elif found.values and config.radical_statistics == "transferred":  # nearly the same sums
-            ridge, trial = found.values[0], sums.trial_head(found.values[0])
+        elif ridges and config.radical_statistics == "transferred":  # nearly the same sums
+            ridge, trial = ridges[0], sums.trial_head(ridges[0])
         else:
-            start = [*found.values, near if config.folds == "rank" else None][0]
-            ridge, trial = sums.cross_validate(start)
-        found.values.append(ridge)
-        found.trials.append(balanced(sums, trial, config, slice(FIT, FIT + 1)))
-    return found
+            ridge, trial = sums.cross_validate(
+                [*ridges, near if config.folds == "rank" else None][0]
+            )
+        ridges.append(ridge)
+        trials.append(balanced(sums, trial, config, slice(FIT, FIT + 1)))
+    return ridges, trials
 
 
 def solve_heads(statistics: dict[str, Statistics], ridges: list[float], config: Config) -> Tensor:

@@ -8,6 +8,7 @@ import zlib
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,44 +17,62 @@ from torch import Tensor
 
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Sample
+from bicrcl.data.targets import Targets
+from bicrcl.data.views import FLIPS, View, class_flips, drawn_views
 from bicrcl.learning.statistics import FIT, HELD_OUT
-from bicrcl.learning.views import BY_USE, planned_views
 from bicrcl.nn.heads import AnalyticHeads
 
 ONE_IN = 5  # images of a class, of which one is held out
+THUMBNAIL, THUMBNAILS = 8, 32  # px, and how many of a class show whether it has a right way up
 
 
 class Entries(NamedTuple):
     """One value for each image. All but the first are fixed when it arrives."""
 
-    targets: Tensor  # its class's index, or -1 once that is retired
+    targets: Targets
     weights: Tensor
     folds: Tensor
-    views: Tensor  # uint8, with a bit for each
+    views: list[list[View]]  # the first is the image as it is
 
 
 class Rows(NamedTuple):
     """One value for each row: first the images as they are, in their order, then other views."""
 
     owners: Tensor  # each row's image
-    views: Tensor
-    targets: Tensor
+    views: list[View]
+    targets: Targets
     weights: Tensor  # an image's is divided among its rows
     folds: Tensor
 
     @classmethod
     def of(cls, entries: Entries) -> "Rows":
-        present = torch.stack([entries.views >> view & 1 for view in BY_USE])
-        places, owners = present.nonzero().T
-        about = entries.targets.long(), entries.weights / present.sum(0), entries.folds
-        return cls(owners, torch.tensor(BY_USE)[places], *(column[owners] for column in about))
+        places = {view: place for place, view in enumerate(FLIPS)}
+        pairs = [(owner, view) for owner, views in enumerate(entries.views) for view in views]
+        pairs.sort(key=lambda pair: places.get(pair[1], len(places)))
+        owners, views = torch.tensor([owner for owner, _ in pairs]), [view for _, view in pairs]
+        targets, weights = entries.targets.take(owners.numpy()), entries.weights / owners.bincount()
+        return cls(owners, views, targets, weights[owners], entries.folds[owners])
 
-    def take(self, rows: Tensor | slice, device: torch.device | None = None) -> "Rows":
-        return Rows._make(column[rows].to(device) for column in self)
+    @property
+    def classes(self) -> Tensor:
+        """Each row's one class."""
+        return torch.as_tensor(self.targets.indices, device=self.owners.device)
+
+    @property
+    def plain(self) -> Tensor:
+        """Which rows are of the images as they are."""
+        return self.owners.new_tensor([not view for view in self.views], dtype=torch.bool)
+
+    def take(self, rows: Tensor, device: torch.device | None = None) -> "Rows":
+        """`rows` are indices, on the CPU."""
+        owners, *rest = (c[rows].to(device) for c in (self.owners, self.weights, self.folds))
+        views = [self.views[row] for row in rows.tolist()]
+        return Rows(owners, views, self.targets.take(rows.numpy()), *rest)
 
     def samples(self, images: ImageSet) -> list[Sample]:
-        pairs = zip(self.owners.tolist(), self.views.tolist(), strict=True)
+        pairs = zip(self.owners.tolist(), self.views, strict=True)
         return [replace(images.samples[owner], view=view) for owner, view in pairs]
 
 
@@ -91,25 +110,32 @@ class RowTable(NamedTuple):
     def device(self) -> torch.device:
         return self.heads.projection.device
 
-    def hidden(self, rows: Tensor | slice) -> Tensor:
-        """[rows, learners, width]."""
-        return hidden_of(self.heads, self.rounded[rows])
+    def take(self, rows: Tensor) -> tuple[Rows, Tensor]:
+        """Those at these indices, on the device, with their h [rows, learners, width]."""
+        return self.rows.take(rows, self.device), hidden_of(self.heads, self.rounded[rows])
 
 
 def plan_entries(images: ImageSet, counts: dict[str, int], config: Config) -> Entries:
     """`counts` gives each class's images in this task and earlier ones."""
     weighted = config.balance_classes is True
     weights = [1 / counts[label] if weighted else 1.0 for label in images.labels]
-    views = {label: planned_views(images, label, counts[label], config) for label in images.classes}
+    flips = {
+        label: class_flips(counts[label], partial(_thumbnails, images, label), config)
+        for label in images.classes
+    }
     return Entries(
-        torch.from_numpy(images.targets([*counts])).int(),
+        Targets.of(images.labels, [*counts]),
         torch.tensor(weights, dtype=torch.float64),
         torch.from_numpy(assign_folds(images, counts, config.folds == "hash")).byte(),
-        torch.from_numpy(np.array([views[label] for label in images.labels], np.uint8)),
+        [flips[c] + drawn_views(key) for c, key in zip(images.labels, images.keys, strict=True)],
     )
 
 
-def assign_folds(images: ImageSet, counts: dict[str, int], by_hash: bool = False) -> np.ndarray:
+def _thumbnails(images: ImageSet, label: str) -> np.ndarray:
+    return next(pixel_batches([images.of([label]).samples[:THUMBNAILS]], THUMBNAIL))
+
+
+def assign_folds(images: ImageSet, counts: dict[str, int], by_hash: bool) -> np.ndarray:
     """Each image's fold. `counts` gives each class's images in this task and earlier ones.
 
     By its hash, an image's fold does not depend on which others are learnt, or in what order.
@@ -119,11 +145,8 @@ def assign_folds(images: ImageSet, counts: dict[str, int], by_hash: bool = False
     if by_hash and all(images.keys):
         return folds_of_groups([key.hex() for key in images.keys], images.labels)
     earlier = Counter(counts) - Counter(images.labels)
-    return folds_of(images.ranks() + [earlier[label] for label in images.labels])
-
-
-def folds_of(ranks: np.ndarray) -> np.ndarray:
-    """Every fifth image of a class is held out, from its second: a class of two has one too."""
+    ranks = images.ranks() + [earlier[label] for label in images.labels]
+    # Every fifth image of a class is held out, from its second: a class of two has one too.
     return np.where(ranks % ONE_IN == 1, HELD_OUT, FIT)
 
 

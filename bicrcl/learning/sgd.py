@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.views import View, turned
 from bicrcl.errors import Diverged
 from bicrcl.learning.state import Context
 from bicrcl.nn.encoder import Trunk
@@ -86,15 +87,11 @@ class SgdTrainer:
             for epoch in range(epochs):
                 # Drawn for the epochs on record too, so that the later ones get the same numbers.
                 order = images.shuffled(random)
-                moves = self._moves(len(order), random) if config.augment else None
+                views = self._views(len(order), random) if config.augment else []
                 if epoch < len(losses):
                     continue
                 total = torch.zeros((), device=self.extractor.compute.device)
-                shards = [
-                    rows[self.distributed.shard]
-                    for rows in chunks(range(len(order)), config.batch_size)
-                ]
-                trunks = self._trunks(order, shards, moves)
+                trunks = self._trunks(order, views)
                 targets = torch.from_numpy(order.targets(classes)).to(total.device)
                 for step, batch in enumerate(targets.split(config.batch_size), epoch * batches):
                     cosine = (1 + math.cos(math.pi * step / (epochs * batches))) / 2
@@ -129,27 +126,28 @@ class SgdTrainer:
         self.optimiser.zero_grad()
         return total
 
-    def _moves(self, count: int, random: np.random.RandomState) -> np.ndarray:
-        """For each image, a flip or none and a number of quarter turns. [count, 2]."""
-        sizes = [
-            len(part)
-            for batch in chunks(range(count), self.config.batch_size)
-            for part in chunks(batch, self.extractor.compute.batch_size)
-        ]
-        return np.concatenate(
-            [np.stack([random.randint(2, size=n), random.randint(4, size=n)], 1) for n in sizes]
+    def _passes(self, count: int, shard: slice = slice(None)) -> list[list[int]]:
+        """The rows of so many images, in the parts that a shard of each batch is computed in."""
+        batches, size = (
+            chunks(range(count), self.config.batch_size),
+            self.extractor.compute.batch_size,
         )
+        return [rows for batch in batches for rows in chunks(batch[shard], size)]
 
-    def _trunks(
-        self, order: ImageSet, shards: list[list[int]], moves: np.ndarray | None
-    ) -> Iterator[Trunk]:
-        size = self.extractor.compute.batch_size
-        passes = [
-            [order.samples[r] for r in part] for rows in shards for part in chunks(rows, size)
-        ]
-        if moves is None:
+    def _views(self, count: int, random: np.random.RandomState) -> list[View]:
+        """For each image, a flip or none and a number of quarter turns."""
+        views: list[View] = []
+        for size in map(len, self._passes(count)):
+            views += map(turned, random.randint(2, size=size), random.randint(4, size=size))
+        return views
+
+    def _trunks(self, order: ImageSet, views: list[View]) -> Iterator[Trunk]:
+        ours = self._passes(len(order), self.distributed.shard)
+        passes = [[order.samples[row] for row in rows] for rows in ours]
+        if not views:
             return self.extractor.trunks(passes)
-        return self.extractor.augmented_trunks(passes, moves[[r for rows in shards for r in rows]])
+        views = [views[row] for rows in ours for row in rows]
+        return map(self.extractor.trunk, self.extractor.augmented(passes, views))
 
     def _save(self, losses: list[float]) -> None:
         state = {"losses": torch.tensor(losses, dtype=torch.float64)}

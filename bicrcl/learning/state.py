@@ -14,6 +14,7 @@ from torch import Tensor
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample
+from bicrcl.history.holdings import Holdings
 from bicrcl.history.records import TaskRecord, image_counts
 from bicrcl.learning.checkpoint import TaskCheckpoint
 from bicrcl.learning.distributed import DistributedContext
@@ -53,7 +54,7 @@ class RoundingNoise:
 
 @dataclass
 class RunState:
-    """All that a run remembers but the network's weights. Its tensors are replaced, not changed."""
+    """All that a run remembers but the network's weights. Only `tasks` is changed in place."""
 
     tasks: list[TaskRecord] = field(default_factory=list)
     # By learner. The radical one is there only if it keeps sums of its own.
@@ -69,15 +70,12 @@ class RunState:
     def classes(self) -> list[str]:
         return list(image_counts(self.tasks))
 
+    @property
+    def holdings(self) -> Holdings:
+        return Holdings(self.tasks, self.ledger)
+
     def copy(self) -> "RunState":
-        tasks, statistics = copy.deepcopy(self.tasks), dict(self.statistics)
-        return replace(
-            self,
-            tasks=tasks,
-            statistics=statistics,
-            increments=dict(self.increments),
-            ledger=dict(self.ledger),
-        )
+        return replace(self, tasks=copy.deepcopy(self.tasks))
 
     def until(self, tasks: int) -> "RunState":
         """Its history and its ledger as they were with so many tasks."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bicrcl.data.targets import Targets
 from bicrcl.nn.gram import DenseGram, FactoredGram, Gram, Unsolvable
 
 FIT, HELD_OUT = 0, 1  # the folds: the docs' fit part and calibration part
@@ -66,7 +67,8 @@ class Statistics:
         self.mass = functional.pad(self.mass, (0, classes - self.mass.shape[-1]))
 
     def regroup(self, merge: Tensor) -> None:
-        """`merge` [classes, new classes] has a 1 where a class becomes a new one, or part of it."""
+        """`merge` is a `merge_matrix`."""
+        merge = merge.to(self.cross)
         self.cross, self.mass = self.cross @ merge, self.mass @ merge
 
     def remove_means(self, classes: Tensor) -> None:
@@ -81,28 +83,33 @@ class Statistics:
                 roots = cross[:, gone] / mass[gone].sqrt()
                 gram.matrix.addmm_(roots, roots.T, alpha=-1)
 
-    def add(self, hidden: Tensor, targets: Tensor, weights: Tensor, folds: Tensor) -> None:
-        """h [N, width], and each image's class, weight and fold [N]."""
-        root = weights.double().sqrt()[:, None]
-        for fold in (FIT, HELD_OUT):
-            rows = folds == fold
-            h = hidden[rows].double() * root[rows]
-            self.gram[fold].add(h)
-            self.cross[fold].index_add_(1, targets[rows], (h * root[rows]).T)
-            self.mass[fold].index_add_(0, targets[rows], weights[rows].double())
-            self.total[fold] += weights[rows].double().sum()
+    def add(self, hidden: Tensor, targets: Targets, weights: Tensor, folds: Tensor) -> None:
+        """h [N, width], and each image's target, weight and fold [N]."""
+        self._change(hidden, targets, weights, folds, 1)
 
-    def remove(self, hidden: Tensor, targets: Tensor, weights: Tensor, folds: Tensor) -> None:
+    def remove(self, hidden: Tensor, targets: Targets, weights: Tensor, folds: Tensor) -> None:
         """Undo `add`."""
-        root = weights.double().sqrt()[:, None]
-        for fold in (FIT, HELD_OUT):
-            rows = folds == fold
-            h = self.gram[fold].remove(hidden[rows].double() * root[rows])
-            self.cross[fold].index_add_(1, targets[rows], (h * root[rows]).T, alpha=-1)
-            self.mass[fold].index_add_(0, targets[rows], weights[rows].double(), alpha=-1)
-            self.total[fold] -= weights[rows].double().sum()
+        self._change(hidden, targets, weights, folds, -1)
         present = self.mass > 1e-9
         self.cross, self.mass = self.cross * present[:, None], self.mass * present
+
+    def _change(
+        self, hidden: Tensor, targets: Targets, weights: Tensor, folds: Tensor, sign: int
+    ) -> None:
+        """An image counts once in HᵀH, and in HᵀY for each class or finding that it has."""
+        for fold, gram in enumerate(self.gram):
+            own = folds == fold
+            root = (weight := weights[own].double()).sqrt()[:, None]
+            h = hidden[own].double() * root
+            if sign > 0:
+                gram.add(h)
+            else:
+                h = gram.remove(h)
+            ones = targets.take(own.cpu().numpy()).present()
+            rows, classes = (torch.as_tensor(at, device=h.device) for at in ones)
+            self.cross[fold].index_add_(1, classes, h[rows].mul_(root[rows]).T, alpha=sign)
+            self.mass[fold].index_add_(0, classes, weight[rows], alpha=sign)
+            self.total[fold] += sign * weight.sum()
 
     def absorb(self, other: "Statistics") -> None:
         """Add sums of other images, of the same classes."""
@@ -199,16 +206,15 @@ class Statistics:
         return cls(gram, *(packed[n].to(device, copy=True) for n in ("cross", "mass", "total")))
 
 
-def regrouped(packed: Packed, places: list[int], classes: int) -> Packed:
-    """With each class at its index in `places`, or left out for -1. It may lack the last ones."""
-    kept = [index for index in range(packed["mass"].shape[-1]) if places[index] >= 0]
-    targets = torch.tensor([places[index] for index in kept], dtype=torch.int64)
-    return packed | {
-        name: packed[name]
-        .new_zeros(*packed[name].shape[:-1], classes)
-        .index_add_(-1, targets, packed[name][..., kept])
-        for name in ("cross", "mass")
-    }
+def merge_matrix(places: list[int], classes: int) -> Tensor:
+    """[classes before, classes after], with a 1 at each class's new index. It has none for -1."""
+    return (torch.tensor(places)[:, None] == torch.arange(classes)).double()
+
+
+def regrouped(packed: Packed, merge: Tensor) -> Packed:
+    """As `Statistics.regroup`. An increment may lack the last classes."""
+    known = merge[: packed["mass"].shape[-1]]
+    return packed | {name: packed[name] @ known.to(packed[name]) for name in ("cross", "mass")}
 
 
 def unpacked(statistics: Mapping[str, Packed], device: torch.device) -> dict[str, Statistics]:

@@ -62,7 +62,7 @@ class Origin:
 
     sha256: str
     revision: str | None = None
-    # False if its release could leave weights out or assume the colours. Its sums rest on that.
+    # False if the run may have left weights out or assumed the colours. Its sums rest on that.
     strict: bool = True
 
 

@@ -88,7 +88,7 @@ class Model(LocalPredictor):
 
     @property
     def holdings(self) -> Holdings:
-        return Holdings(self.state.tasks, self.state.ledger)
+        return self.state.holdings
 
     @property
     def extractor(self) -> FeatureExtractor:
@@ -159,7 +159,7 @@ class Model(LocalPredictor):
             return not_yet_learnt(state, free)
 
         scenario = builder.build(state.tasks, to_learn)
-        held, coming = Holdings(state.tasks, state.ledger), set(scenario.train.keys)
+        held, coming = state.holdings, set(scenario.train.keys)
         learnt = [bool(held.places(s)) or s.key in coming for s in scenario.test.samples]
         test = without(scenario.test, np.array(learnt, bool), builder.test_name)
         return replace(scenario, test=test)

@@ -51,12 +51,7 @@ def begun_with(out: Path) -> dict[str, Any] | None:
         return {"config": run["config"], "options": {}, "from_run": None}
     if (out / UNFINISHED / PLAN).is_file():
         with manifest(out / UNFINISHED / PLAN) as stored:
-            if (plan := upgraded_plan(stored)) is None:
-                raise BicrclError(
-                    f"{out}: was begun by an earlier release; finish it with that one, or remove "
-                    f"it. A whole task in {out / UNFINISHED} is a run that --from can go on from"
-                )
-            return plan["call"]
+            return upgraded_plan(stored, out / UNFINISHED)["call"]
     return None
 
 

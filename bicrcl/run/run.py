@@ -171,7 +171,7 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
         else {}
         for name, upgrade in (
             (STATISTICS, upgraded_statistics),
-            (LEDGER, upgraded_ledger),
+            (LEDGER, _upgraded_ledger),
             (INCREMENTS, lambda _, tensors: tensors),
         )
     )
@@ -191,6 +191,11 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
             raise TypeError(f"{name} has shape {list(shape)}, not {list(target.shape)}")
         target.copy_(weights[name])
     return state
+
+
+def _upgraded_ledger(content: dict[str, Any], tensors: Tensors) -> Tensors:
+    arrays = upgraded_ledger(content, {name: tensor.numpy() for name, tensor in tensors.items()})
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
 class StoredTensors(Mapping[str, Packed]):

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import bicrcl
 from bicrcl import BicrclError
+from bicrcl.data.targets import Targets
 from bicrcl.history.labels import follow, label_changes, plan_changes, rewrite_history
 from bicrcl.history.records import TaskRecord, image_counts
 from bicrcl.learning.statistics import Statistics
@@ -69,7 +70,7 @@ def test_retiring_leaves_the_spread_of_a_class_and_not_its_mean():
     hidden = torch.randn(30, 6, generator=torch.Generator().manual_seed(0)).double() + 2
     targets, sums = torch.arange(30) % 3, Statistics.empty(6, torch.device("cpu"))
     sums.grow(3)
-    sums.add(hidden, targets, torch.full((30,), 0.5), torch.zeros(30))
+    sums.add(hidden, Targets(targets.numpy()), torch.full((30,), 0.5), torch.zeros(30))
     sums.finish()
     sums.remove_means(torch.tensor([False, True, False]))
     hidden[targets == 1] -= hidden[targets == 1].mean(0)

@@ -6,7 +6,7 @@ import pandas
 import pytest
 import torch
 from cryptography.exceptions import InvalidTag
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -14,13 +14,16 @@ import bicrcl
 from bicrcl.corrections.learnt_rows import are_in
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.scanning import read_whole
+from bicrcl.data.targets import Targets
 from bicrcl.history.holdings import id_of
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.learning.ledger import pages
-from bicrcl.learning.rows import Rows
 from bicrcl.learning.statistics import Statistics
+from bicrcl.nn.compute import Compute
 from dicoms import dicom
 from support import CLASSES, ROOT, command, contents, picture, probabilities, write_classes
+
+SLOW = pytest.mark.slow
 
 
 def images(labels, key):
@@ -38,14 +41,25 @@ def assert_same_model(found, expected, tolerance=1e-3):
     torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
 
 
-@settings(max_examples=5)
-@given(
-    st.lists(st.sampled_from(CLASSES[:4]), min_size=1, max_size=9),
-    st.sampled_from([96, 3000]),
-    st.sampled_from(["auto", "mirror"]),
+@pytest.fixture
+def one_by_one(monkeypatch):
+    """A feature's last digits depend on its batch, and may tip it over a step of its 8 bits.
+
+    So two runs that learn an image have the very same row of it only if it passes alone.
+    """
+    monkeypatch.setattr(Compute, "batch_size", 1)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "projection", "symmetry"),
+    [
+        (["ant", "cat", "cat", "dog", "bee"], 3000, "mirror"),
+        pytest.param(["dog"] * 2 + ["cat"] * 7, 96, "all", marks=SLOW),
+        pytest.param(["dog"], 96, "auto", marks=SLOW),
+    ],
 )
 def test_with_no_training_the_heads_are_those_of_a_run_that_never_saw_them(
-    train, wrong, projection, symmetry
+    train, one_by_one, wrong, projection, symmetry
 ):
     bad = [(picture("fox", f"bad{i}"), label) for i, label in enumerate(wrong)]
     second = images(["cat"] * 20 + ["dog"] * 14 + ["ant"] * 15, "second")
@@ -55,7 +69,7 @@ def test_with_no_training_the_heads_are_those_of_a_run_that_never_saw_them(
         model = train(first, epochs=0, projection=projection, symmetry=symmetry)
         models.append(model.learn(second + extra).learn(images(["eel"] * 8, "third")))
     never, forgot = models[0], models[1].forget(bad)
-    assert_same_model(forgot, never)
+    assert_same_model(forgot, never, 1e-5)
     assert [+Counter(t.images) for t in forgot.tasks] == [t.images for t in never.tasks]
     assert forgot.tasks[-1].ridge == pytest.approx(never.tasks[-1].ridge, rel=1e-3)
     assert [t.forgotten for t in forgot.tasks] == [0, len(bad), 0]
@@ -157,9 +171,11 @@ def test_an_image_is_known_by_its_pixels(train, data, tmp_path):
 
 
 @pytest.mark.parametrize("projection", [96, 3000], ids=["dense", "factored"])
-@pytest.mark.parametrize(("learnt_in", "forgotten_in"), [("bf16", "fp32"), ("fp32", "bf16")])
+@pytest.mark.parametrize(
+    ("learnt_in", "forgotten_in"), [("bf16", "fp32"), pytest.param("fp32", "bf16", marks=SLOW)]
+)
 def test_forgetting_is_exact_in_any_precision_by_image_or_receipt(
-    train, files, tmp_path, projection, learnt_in, forgotten_in
+    train, files, tmp_path, one_by_one, projection, learnt_in, forgotten_in
 ):
     options = {"epochs": 0, "precision": learnt_in, "projection": projection, "symmetry": "none"}
     train(images(CLASSES[:3] * 12, "first"), tmp_path / "base", **options)
@@ -184,7 +200,7 @@ def test_forgetting_is_exact_in_any_precision_by_image_or_receipt(
         for data in then:
             model.forget(data)
         found, expected = (probabilities(m.predict(files)) for m in (model, never))
-        np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+        np.testing.assert_allclose(found, expected, atol=1e-6, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -194,13 +210,17 @@ def base(train, tmp_path_factory):
     return out
 
 
-STEPS = st.tuples(st.sampled_from(["learn", "merge", "rename", "forget"]), st.integers(0, 99))
-
-
-@settings(max_examples=6)
-@given(st.lists(STEPS, min_size=3, max_size=6))
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [("forget", 0), ("rename", 0), ("merge", 9), ("learn", 43), ("learn", 40), ("forget", 20)],
+        [("merge", 14), ("forget", 3), ("rename", 0), ("learn", 0), ("forget", 5)],
+        pytest.param([("rename", 1), ("merge", 7), ("merge", 33), ("forget", 1)], marks=SLOW),
+        pytest.param([("learn", 4), ("forget", 0), ("forget", 2), ("merge", 28)], marks=SLOW),
+    ],
+)
 def test_any_order_of_steps_gives_the_model_of_the_images_that_are_left(
-    base, files, tmp_path_factory, steps
+    base, files, tmp_path_factory, one_by_one, steps
 ):
     folder, run, held = tmp_path_factory.mktemp("steps"), base, []
     names = {label: label for label in CLASSES}
@@ -235,7 +255,7 @@ def test_any_order_of_steps_gives_the_model_of_the_images_that_are_left(
     expected = bicrcl.load(base).relabel(renamed)
     expected = expected.learn(named(held)) if held else expected
     found, expected = (probabilities(m.predict(files)) for m in (bicrcl.load(run), expected))
-    np.testing.assert_allclose(found, expected, atol=1e-4, rtol=0)
+    np.testing.assert_allclose(found, expected, atol=1e-6, rtol=0)
 
 
 def test_no_file_confirms_an_image_once_it_is_forgotten(base, tmp_path):
@@ -314,23 +334,24 @@ def test_rows_from_another_precision_are_never_taken_for_those_in_the_sums(seed,
     generator = torch.Generator().manual_seed(seed)
     hidden = torch.randn(40, 400, generator=generator).abs().double()
     index = torch.arange(40)
-    rows = Rows(index, 0 * index, index % 2, torch.ones(40).double(), (index % 5 == 1).byte())
+    classes, weights, folds = (index % 2, torch.ones(40).double(), (index % 5 == 1).byte())
     sums = Statistics.empty(400, torch.device("cpu"), compact=form == "factor")
     sums.grow(2)
-    sums.add(hidden, rows.targets, rows.weights, rows.folds)
+    sums.add(hidden, Targets(classes.numpy()), weights, folds)
     sums.finish()
     if form == "float32":
         sums = Statistics.unpack(sums.pack() | {"gram": sums.pack()["gram"].float()}, "cpu")
     for noise, shown in ((1e-6, True), (0.01, False)):
         again = hidden * (1 + noise * torch.randn(hidden.shape, generator=generator))
         for some in (slice(3), slice(0, None, 2)):
-            assert are_in(sums, again[some], rows.take(some), form != "float64") == shown
+            rows = (column[some] for column in (again, classes, weights, folds))
+            assert are_in(sums, *rows, form != "float64") == shown
 
 
 def test_an_old_run_says_that_it_cannot_but_forgets_what_it_learns_now():
     folder = ROOT / "tests" / "fixtures" / "format2"
     model, new = bicrcl.load(folder / "run", backbone=folder / "backbone"), images(["gnu"] * 6, "")
-    with pytest.raises(bicrcl.BicrclError, match=r"format 1 or 2.*go back"):
+    with pytest.raises(bicrcl.BicrclError, match=r"did not record; go back"):
         model.forget(new)
     assert "gnu" not in model.learn(new).forget(new).classes
 

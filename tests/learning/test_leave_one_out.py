@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from bicrcl.data.targets import Targets
 from bicrcl.learning.leave_one_out import learning_curves, left_out
 from bicrcl.learning.statistics import Statistics
 
@@ -37,9 +38,9 @@ def test_a_curve_equals_solving_the_heads_again_on_top_of_earlier_tasks(seed):
     h, targets, weights = draw(seed, 36)
     earlier, new = Statistics.empty(10, torch.device("cpu")), torch.arange(12, 36)
     earlier.grow(3)
-    earlier.add(h[:12], targets[:12], weights[:12], torch.arange(12) % 2)
+    earlier.add(h[:12], Targets(targets[:12].numpy()), weights[:12], torch.arange(12) % 2)
     earlier.finish()
-    curves = learning_curves(earlier, h[new], targets[new], weights[new], 2.0)
+    curves = learning_curves(earlier, h[new], Targets(targets[new].numpy()), weights[new], 2.0)
 
     def right(row, learnt):
         rows = torch.cat([torch.arange(12), learnt])

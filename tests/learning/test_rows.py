@@ -6,13 +6,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from bicrcl.config import Config
-from bicrcl.data.loading import moved
-from bicrcl.data.sample import MIRROR
+from bicrcl.data.views import MIRROR, TRANSPOSE
+from bicrcl.learning.leave_one_out import harmless
 from bicrcl.learning.rows import folds_of_groups, hidden_of, round_rows
 from bicrcl.learning.statistics import FIT, HELD_OUT
-from bicrcl.learning.views import BY_USE, allowed_moves, choose_views, harmless
 from bicrcl.nn.heads import AnalyticHeads
-from support import CLASSES, picture, some_pixels, statistics
+from support import CLASSES, picture, statistics
 
 
 @given(st.lists(st.tuples(st.text(max_size=2), st.sampled_from("xyz")), min_size=1, max_size=40))
@@ -46,28 +45,6 @@ def test_near_copies_in_groups_do_not_make_new_images_unfamiliar(train, tmp_path
     assert flagged(group_by=r"([a-z]+\d+)_") < 0.15 < 0.3 < flagged()
 
 
-def test_the_eight_views_differ_and_are_the_flips_and_turns():
-    (image,) = some_pixels(1, 4)
-    expected = {np.rot90(side, n).tobytes() for side in (image, image[::-1]) for n in range(4)}
-    assert {moved(image, view).tobytes() for view in BY_USE} == expected
-
-
-def test_images_with_a_right_way_up_are_only_mirrored():
-    noise = some_pixels(20, 8) // 4
-    upright = noise + np.arange(0, 160, 20, np.uint8)[:, None, None]
-    assert allowed_moves("auto", noise) == allowed_moves("all", upright) == 7
-    assert allowed_moves("auto", upright) == MIRROR
-    assert allowed_moves("auto", noise[:1]) == allowed_moves("none", noise) == 0
-
-
-@pytest.mark.parametrize(
-    ("images", "count"), [(1, 8), (16, 8), (17, 4), (64, 2), (65, 1), (999, 1)]
-)
-def test_a_smaller_class_gets_more_views(images, count):
-    assert len(choose_views(7, images, 128)) == count
-    assert choose_views(MIRROR, images, 128) == [0, MIRROR][:count]
-
-
 def test_an_images_views_share_its_weight_and_its_fold(train, data):
     plain, viewed = (train(data, epochs=0, symmetry=s, projection=3000) for s in ("none", "all"))
     (ours,), (theirs,) = statistics(plain), statistics(viewed)
@@ -86,7 +63,7 @@ def lesion(side, key):
 
 @pytest.mark.parametrize("tasks", [1, 2])
 def test_a_view_that_changes_the_label_is_left_out(train, tasks, monkeypatch):
-    monkeypatch.setattr("bicrcl.learning.views.ORIENTED", 1)
+    monkeypatch.setattr("bicrcl.data.views.ORIENTED", 1)
     data = [lesion(side, n) for side in ("left", "right") for n in range(30)]
     unseen = [lesion(side, n) for side in ("left", "right") for n in range(100, 200)]
     scores = {
@@ -100,13 +77,14 @@ def test_a_view_that_changes_the_label_is_left_out(train, tasks, monkeypatch):
 
 def test_views_are_kept_for_a_class_that_they_do_not_harm():
     generator = torch.Generator().manual_seed(0)
-    owners, views = torch.arange(60).repeat(3), torch.tensor([0, 1, 2]).repeat_interleave(60)
+    owners, views = torch.arange(60).repeat(3), [()] * 60 + [(MIRROR,)] * 60 + [(TRANSPOSE,)] * 60
     targets = owners % 6
     own = 0.8 + 0.1 * torch.randn(180, generator=generator)
     assert harmless(own, owners, views, targets).all()
-    spoilt = (views == 1) & (targets == 4)
+    mirrored = torch.arange(180) // 60 == 1
+    spoilt = mirrored & (targets == 4)
     kept = harmless(own - 0.25 * spoilt, owners, views, targets)
-    assert not kept[spoilt].any() and kept[views != 1].all()
+    assert not kept[spoilt].any() and kept[~mirrored].all()
 
 
 @given(st.integers(0, 999), st.sampled_from(["signs", "normal"]), st.sampled_from([0, 1e-3, 50]))

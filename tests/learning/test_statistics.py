@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bicrcl.config import Config
+from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Targets
 from bicrcl.learning.statistics import Statistics
 from bicrcl.nn.gram import FactoredGram
 from bicrcl.nn.heads import AnalyticHeads
@@ -26,12 +27,16 @@ def ridge(h, y, weights, beta):
     return np.linalg.lstsq(rows, np.vstack([y * root, np.zeros((h.shape[1], y.shape[1]))]))[0]
 
 
+def as_rows(h, targets, weights, folds):
+    return torch.tensor(h), Targets(targets), torch.tensor(weights), torch.tensor(folds)
+
+
 def summed(h, targets, weights, folds, cuts=(), compact=False):
     statistics = Statistics.empty(h.shape[1], CPU, compact)
     for rows in np.split(np.arange(len(h)), cuts):
         statistics.grow(max(statistics.cross.shape[-1], targets[rows].max(initial=0) + 1))
         statistics.make_room(len(rows))
-        statistics.add(*(torch.tensor(a[rows]) for a in (h, targets, weights, folds)))
+        statistics.add(*as_rows(*(a[rows] for a in (h, targets, weights, folds))))
         statistics.finish()
         statistics = Statistics.unpack(statistics.pack(), CPU)
     return statistics
@@ -60,6 +65,26 @@ def test_compact_sums_give_the_same_heads_as_a_factor_or_a_matrix(seed, cuts, wi
     for sums in (compact, full):
         sums.remove_means(torch.arange(targets.max() + 1) == 0)
     torch.testing.assert_close(compact.solve(3.0), full.solve(3.0), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("compact", [False, True])
+def test_an_image_with_several_findings_counts_once_and_for_each_that_it_has(compact):
+    random = np.random.default_rng(0)
+    findings = random.choice([PRESENT, ABSENT, UNKNOWN], (40, 3))
+    h, weights = random.normal(size=(40, 200)), random.uniform(0.1, 1, 40)
+    images = h, findings, weights, random.integers(0, 2, 40)
+    sums = Statistics.empty(200, CPU, compact)
+    sums.grow(3)
+    sums.add(*as_rows(*images))
+    sums.finish()
+    np.testing.assert_allclose(
+        sums.solve(3.0), ridge(h, findings == PRESENT, weights, 3), atol=1e-8
+    )
+    sums.remove(*as_rows(*(a[30:] for a in images)))
+    y = findings[:30] == PRESENT
+    np.testing.assert_allclose(sums.solve(3.0), ridge(h[:30], y, weights[:30], 3), atol=1e-6)
+    np.testing.assert_allclose(sums.mass.sum(0), weights[:30] @ y)
+    assert sums.total.sum() == pytest.approx(weights[:30].sum())
 
 
 def test_a_stored_factor_depends_on_the_sums_alone_and_not_on_single_images():
@@ -127,7 +152,7 @@ def test_removing_and_absorbing_undo_each_other(seed, width, compact):
         for rows in (slice(None), slice(30), slice(30, None))
     )
     expected = whole.solve(3.0)
-    whole.remove(*(torch.tensor(a[30:]) for a in images))
+    whole.remove(*as_rows(*(a[30:] for a in images)))
     torch.testing.assert_close(whole.solve(3.0), first.solve(3.0), atol=1e-4, rtol=0)
     first.absorb(second)
     torch.testing.assert_close(first.solve(3.0), expected, atol=1e-4, rtol=0)

@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.functional import binary_cross_entropy_with_logits, normalize, one_hot
+from torch.nn.functional import binary_cross_entropy_with_logits, normalize
 
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.targets import Targets
 from bicrcl.nn.adapters import CONSERVATIVE
 from bicrcl_bench.accuracy.baselines.base import BiCrcl
 from bicrcl_bench.accuracy.baselines.training import GradientLearner
@@ -68,7 +69,8 @@ class Icarl(GradientLearner):
 
     def wanted_outputs(self, images: ImageSet, old: int) -> Tensor:
         """[N, classes]: the label for a new class; for the `old` ones, the present output."""
-        wanted = one_hot(self.targets(images), len(self.state.classes)).float()
+        labels = Targets.of(images.labels, self.state.classes).matrix(len(self.state.classes))
+        wanted = torch.from_numpy(labels).float().to(self.device)
         if old:
             wanted[:, :old] = self.head(self.phi(images))[:, :old].sigmoid()
         return wanted

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.views import turned
 from bicrcl.errors import Diverged
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.learning.state import Task, begin_task
@@ -125,11 +126,9 @@ class GradientLearner(BiCrcl):
         self.context.extractor.forget()
 
     def _training_pixels(self, images: ImageSet, random: np.random.RandomState) -> Tensor:
-        (pixels,) = self.context.extractor.pixels([list(images.samples)], keep=True)
-        if self.config.augment:
-            flipped = (image[:, ::-1] if random.randint(2) else image for image in pixels)
-            pixels = np.stack([np.rot90(image, random.randint(4)) for image in flipped])
-        return torch.as_tensor(pixels, device=self.device)
+        augment, samples = self.config.augment, list(images.samples)
+        views = [turned(random.randint(2), random.randint(4)) if augment else () for _ in samples]
+        return next(self.context.extractor.augmented([samples], views))
 
     def _extractor(self, plain: FeatureExtractor) -> FeatureExtractor:
         return plain  # features change from task to task, so a cache would never be read

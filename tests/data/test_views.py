@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageFilter
+
+import bicrcl
+from bicrcl.config import Config
+from bicrcl.data.imageset import ImageSet
+from bicrcl.data.loading import pixel_batches
+from bicrcl.data.sample import Sample
+from bicrcl.data.scanning import read_whole
+from bicrcl.data.views import (
+    FLIPS,
+    KINDS,
+    MIRROR,
+    MOVES,
+    Change,
+    Kind,
+    allowed_moves,
+    changed,
+    class_flips,
+    drawn_views,
+    turned,
+)
+from bicrcl.images import decode
+from bicrcl.learning.ledger import find, pages
+from bicrcl.nn.compute import Compute
+from support import CLASSES, picture, probabilities, some_pixels, statistics, write_classes
+
+
+def test_the_eight_flips_differ_and_are_the_flips_and_turns():
+    (image,) = some_pixels(1, 4)
+    expected = [np.rot90(side, n).tobytes() for side in (image, image[:, ::-1]) for n in range(4)]
+    assert [changed(image, turned(*move)).tobytes() for move in np.ndindex(2, 4)] == expected
+    assert {changed(image, view).tobytes() for view in FLIPS} == set(expected)
+
+
+def test_images_with_a_right_way_up_are_only_mirrored():
+    noise = some_pixels(20, 8) // 4
+    upright = noise + np.arange(0, 160, 20, np.uint8)[:, None, None]
+
+    def allowed(symmetry, pixels):
+        return tuple(allowed_moves(symmetry, lambda: pixels))
+
+    assert allowed("auto", noise) == allowed("all", upright) == MOVES
+    assert allowed("auto", upright) == (MIRROR,)
+    assert allowed("auto", noise[:1]) == allowed("none", noise) == ()
+
+
+@pytest.mark.parametrize(
+    ("images", "count"), [(1, 8), (16, 8), (17, 4), (64, 2), (65, 1), (999, 1)]
+)
+def test_a_smaller_class_gets_more_views(images, count):
+    assert len(class_flips(images, None, Config(symmetry="all"))) == count
+    assert class_flips(images, None, Config(symmetry="mirror")) == [(), (MIRROR,)][:count]
+
+
+def blur(pixels, radius):
+    return np.asarray(Image.fromarray(pixels).filter(ImageFilter.GaussianBlur(radius)))
+
+
+@pytest.fixture
+def blurring(monkeypatch):
+    """All that it takes to add a kind of view."""
+    kind = Kind(blur, full_size=True, draw=lambda random: [random.uniform(0.5, 1.5)])
+    monkeypatch.setitem(KINDS, "blur", kind)
+
+
+def test_a_change_may_act_at_the_files_own_resolution(blurring, tmp_path):
+    Image.fromarray(whole := picture("ant", 0)).save(png := str(tmp_path / "one.png"))
+    ((found,),) = pixel_batches([[Sample(png, view=(MIRROR, Change("blur", (1.25,))))]], 16)
+    np.testing.assert_array_equal(found, decode(blur(whole, 1.25), 16)[:, ::-1])
+    assert (found != blur(decode(whole, 16), 1.25)[:, ::-1]).any()
+
+
+def test_a_new_kind_is_learnt_stored_and_forgotten_exactly(
+    blurring, train, files, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(Compute, "batch_size", 1)  # a feature's last digits depend on its batch
+    options = {"epochs": 0, "symmetry": "all", "projection": 3000}
+    train(write_classes(tmp_path / "first", CLASSES[:2], 6), tmp_path / "base", **options)
+    staying = write_classes(tmp_path / "staying", CLASSES[2:4], 12)
+    going = write_classes(tmp_path / "going", ["cat", "eel"], 3, "going")
+    both = [(file, file.parent.name) for part in (going, staying) for file in part.rglob("*.png")]
+    bicrcl.train(both, tmp_path / "run", from_run=tmp_path / "base")
+    model, never = bicrcl.load(tmp_path / "run"), bicrcl.train(staying, from_run=tmp_path / "base")
+    assert sum(len(gram.rows) for gram in statistics(model)[0].gram) == 9 * (12 + 24 + 6)
+
+    model.forget(going)
+    found, expected = (probabilities(m.predict(files)) for m in (model, never))
+    np.testing.assert_allclose(found, expected, atol=1e-6, rtol=0)
+
+    files, labels = zip(*both[6:], strict=True)
+    images = read_whole(ImageSet.of_files(map(str, files), labels))
+    page, radii = pages(model.state)[1], set()
+    for (_, place), at in find(model.state, images)[0].items():
+        (views,) = page.entries([place]).views
+        assert views == FLIPS + drawn_views(images.keys[at])
+        radii.add(views[-1][0].parameters)
+    assert len(radii) == 24
+
+    ours, base = (statistics(m)[0] for m in (model.forget(staying), bicrcl.load(tmp_path / "base")))
+    for fold in range(2):
+        left, before = (sums.gram[fold].dense().matrix for sums in (ours, base))
+        torch.testing.assert_close(left, before, rtol=0, atol=1e-8 * before.max())
+
+
+def test_a_new_kind_that_hides_the_class_is_left_out(blurring, train, data, monkeypatch):
+    monkeypatch.setitem(KINDS, "black", Kind(np.zeros_like, draw=lambda _: []))
+    (page,) = pages(train(data, epochs=0, projection=1024).state).values()
+    stored = page.entries([*range(len(page.ids))]).views
+    kinds = {change.kind for views in stored for view in views for change in view}
+    assert "blur" in kinds and "black" not in kinds
