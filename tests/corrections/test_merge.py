@@ -1,6 +1,7 @@
 import shutil
+import signal
 import subprocess
-import time
+import sys
 
 import numpy as np
 import pytest
@@ -114,6 +115,21 @@ def test_the_base_may_be_of_an_old_format(tmp_path):
     assert [result["label"] for result in found] == labels
 
 
+# The command, killed once the first epoch of its second new task is on record.
+KILLED = """
+import os, runpy, signal, sys
+from bicrcl.learning.checkpoint import TaskCheckpoint
+
+def save_and_die(checkpoint, *arguments, save=TaskCheckpoint.save):
+    save(checkpoint, *arguments)
+    if checkpoint.folder.name == "task-5":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+TaskCheckpoint.save = save_and_die
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
 def test_kill_9_leaves_every_input_whole_and_the_call_resumes(train, tmp_path):
     train(write_classes(tmp_path / "0", CLASSES[:2], 12), tmp_path / "in" / "base")
     for name in CLASSES[2:4]:
@@ -124,12 +140,11 @@ def test_kill_9_leaves_every_input_whole_and_the_call_resumes(train, tmp_path):
     before = contents(tmp_path / "in")
     call = ["new", "--from", "in/cat", "--merge", "in/dog", "--forget", "gone", "--tasks", "2"]
     command("bicrcl-train", *call, "--out", "whole", cwd=tmp_path)
-    with subprocess.Popen([executable("bicrcl-train"), *call, "--out", "cut"], cwd=tmp_path) as ran:
-        while not (tmp_path / "cut/unfinished/after-4").exists() and ran.poll() is None:
-            time.sleep(0.002)
-        ran.kill()
-    assert contents(tmp_path / "in") == before
-    command("bicrcl-train", "new", "--out", "cut", "--resume", cwd=tmp_path)
+    killed = [sys.executable, "-c", KILLED, executable("bicrcl-train"), *call, "--out", "cut"]
+    assert subprocess.run(killed, cwd=tmp_path).returncode == -signal.SIGKILL
+    assert contents(tmp_path / "in") == before and not (tmp_path / "cut" / "run.json").exists()
+    done = command("bicrcl-train", "new", "--out", "cut", "--resume", cwd=tmp_path)
+    assert "Resuming with 1 of 2 tasks done" in done.stderr
     assert contents(tmp_path / "cut") == contents(tmp_path / "whole")
 
 

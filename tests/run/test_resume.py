@@ -11,6 +11,7 @@ import torch
 
 import bicrcl
 from bicrcl import BicrclError
+from bicrcl.learning.rows import round_rows
 from bicrcl.nn.encoder import Encoder
 from bicrcl.run.resume import CheckpointManager
 from support import (
@@ -164,41 +165,65 @@ def test_kill_9(backbone, data, tmp_path):
     assert contents(tmp_path / "run") == contents(tmp_path / "whole")
 
 
+RECORDING = """
+import os, runpy, sys, torch
+from bicrcl.learning import algorithm
+
+def recorded(features, seen=[], round_rows=algorithm.round_rows):
+    seen.append(features)
+    torch.save(seen, f"features{os.environ['RANK']}.pt")
+    return round_rows(features)
+
+algorithm.round_rows = recorded
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+
+
+@pytest.fixture
+def one_thread():
+    """As each of torchrun's processes has. Pruning's result, in 16 bits, depends on the number."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.mark.parametrize("preset", [pytest.param("paper", marks=pytest.mark.slow), "default"])
-def test_two_processes_give_one_processs_model(train, backbone, data, files, tmp_path, preset):
+def test_two_processes_give_one_processs_model(
+    train, backbone, data, files, tmp_path, monkeypatch, one_thread, preset
+):
+    """Two processes add a gradient up in another order, which changes the features' last digits.
+
+    Once in a while that tips one over a step of its 8 bits, and heads of so few images then move
+    by up to a hundredth. So the features are compared before they are rounded, and all that
+    follows from the same rounded ones.
+    """
     # 24 images a task: the last batch has one, so one process has no share of it.
     settings = {"preset": preset, "batch_size": 23, "learning_rate": 0.05}
     launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_ports(1)[0]}"]
-    arguments = [data, *flags(backbone, tmp_path, **settings), "--out", tmp_path / "run"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    done = command(
-        "torchrun",
-        *launch,
-        "--no-python",
-        executable("bicrcl-train"),
-        *arguments,
-        env=environment,
-        timeout=300,
-    )
+    (tmp_path / "recording.py").write_text(RECORDING)
+    launch += ["recording.py", executable("bicrcl-train")]
+    arguments = [data, *flags(backbone, tmp_path, **settings), "--out", "run"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    done = command("torchrun", *launch, *arguments, cwd=tmp_path, env=environment, timeout=300)
     assert done.stdout.count("Saved") == 1
+    recorded, others = (torch.load(tmp_path / f"features{rank}.pt") for rank in range(2))
+    torch.testing.assert_close(recorded, others, rtol=0, atol=0)
+
+    def rounded_alike(features):
+        torch.testing.assert_close(features, theirs := recorded.pop(0), rtol=0, atol=1e-5)
+        return round_rows(theirs)
+
+    monkeypatch.setattr("bicrcl.learning.algorithm.round_rows", rounded_alike)
     one, two = train(data, tasks=3, **settings), bicrcl.load(tmp_path / "run", device="cpu")
-    assert two.metrics["accuracy_matrix"] == one.metrics["accuracy_matrix"]
-    torch.testing.assert_close(
-        *(model.state.statistics["conservative"]["cross"] for model in (two, one)),
-        rtol=1e-3,
-        atol=1e-3,
-    )
-    torch.testing.assert_close(
-        two.network.encoder.state_dict(), one.network.encoder.state_dict(), rtol=0, atol=1e-5
-    )
-    # Features are rounded to 8 bits, so the least difference can tip one by a whole step.
-    weights = one.network.heads.weights
-    torch.testing.assert_close(
-        two.network.heads.weights, weights, rtol=0, atol=1e-2 * weights.abs().max()
-    )
-    np.testing.assert_allclose(
-        probabilities(two.predict(files)), probabilities(one.predict(files)), atol=2e-3
-    )
+    assert not recorded and two.metrics["accuracy_matrix"] == one.metrics["accuracy_matrix"]
+    sums = [dict(model.state.statistics) for model in (two, one)]
+    torch.testing.assert_close(*sums, rtol=1e-9, atol=1e-9)
+    encoders = [model.network.encoder.state_dict() for model in (two, one)]
+    torch.testing.assert_close(*encoders, rtol=0, atol=1e-6)
+    weights = [model.network.heads.weights for model in (two, one)]
+    torch.testing.assert_close(*weights, rtol=0, atol=1e-6 * weights[1].abs().max())
+    np.testing.assert_allclose(*(probabilities(m.predict(files)) for m in (two, one)), atol=1e-5)
 
 
 def test_a_finished_run_gives_its_results_to_no_other_call(train, run, data, tmp_path):
