@@ -4,15 +4,14 @@ Export copies this folder into the Triton repository, so it imports nothing else
 """
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from types import ModuleType
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from . import memory, pillow, simd
-from .files import MAX_PIXELS, ImageError, NoPicture, looks_like_an_image, opened, read_file
+from .files import ImageError, NoPicture, as_image_errors, looks_like_an_image, opened, read_file
 from .formats import HEAD, SUFFIXES, is_dicom, is_tiff
 from .intensity import Warn, from_array, to_grey_or_rgb
 
@@ -58,7 +57,7 @@ def frame_count(image: ImageLike) -> int:
     """
     if not isinstance(image, str | os.PathLike | bytes):
         return 1
-    with _as_image_errors(), opened(image) as file:
+    with as_image_errors("image"), opened(image) as file:
         return _reader(file.read(HEAD)).count_frames(file)
 
 
@@ -86,27 +85,13 @@ def _resized(image: ImageLike, size: int, resize: str, warn: Warn, frame: int | 
 
 def _shown(image: ImageLike, frame: int | None, warn: Warn) -> Image.Image:
     """Grey or RGB."""
-    with _as_image_errors():
+    with as_image_errors("image"):
         picture = _open(image, frame)
         if picture is image:  # the caller's, which must not change
             picture = ImageOps.exif_transpose(picture)
         else:
             ImageOps.exif_transpose(picture, in_place=True)
         return to_grey_or_rgb(picture, warn)
-
-
-@contextmanager
-def _as_image_errors() -> Iterator[None]:
-    try:
-        yield
-    except ImageError:
-        raise
-    except Image.DecompressionBombError:
-        raise ImageError(f"the image is far over {MAX_PIXELS:,} pixels") from None
-    except MemoryError:
-        raise ImageError("there is not enough memory to decode it") from None
-    except Exception as error:  # the codecs raise many types for a damaged file
-        raise ImageError(f"damaged image: {error}") from error
 
 
 def _open(image: ImageLike, frame: int | None) -> Image.Image:

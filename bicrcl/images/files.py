@@ -12,6 +12,8 @@ from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO, TypeVar
 
+from PIL.Image import DecompressionBombError
+
 from . import memory
 from .formats import (
     HEAD,
@@ -47,6 +49,20 @@ class NoPicture(ImageError):
 def unsupported(what: str) -> ImageError:
     """For a file that may well be sound."""
     return ImageError(f"{what} is not supported; convert it to PNG")
+
+
+@contextmanager
+def as_image_errors(kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ImageError:
+        raise
+    except DecompressionBombError:
+        raise ImageError(f"the image is far over {MAX_PIXELS:,} pixels") from None
+    except MemoryError:
+        raise ImageError("there is not enough memory to decode it") from None
+    except Exception as error:  # the codecs raise many types for a damaged file
+        raise ImageError(getattr(error, "strerror", None) or f"damaged {kind}: {error}") from error
 
 
 def read_file(image: str | os.PathLike[str] | bytes) -> bytes:

@@ -2,8 +2,7 @@
 
 import math
 import stat
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import lru_cache
 from importlib.util import find_spec
@@ -14,7 +13,7 @@ from PIL import Image
 
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError
-from bicrcl.images.files import check_size
+from bicrcl.images.files import as_image_errors, check_size
 from bicrcl.images.formats import is_tiff
 from bicrcl.slides.pyramid import Box, Pyramid
 from bicrcl.utils.blame import blaming
@@ -34,7 +33,7 @@ class Slide:
     @classmethod
     def at(cls, path: Path) -> "Slide":
         check_extra()
-        with _as_image_errors():
+        with as_image_errors("slide"):
             status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise ImageError("not a regular file")
@@ -90,7 +89,7 @@ class Slide:
 
     def _read(self, level: int, box: Box) -> np.ndarray:
         check_size(*box[2:])
-        with _as_image_errors():
+        with as_image_errors("slide"):
             return self.pyramid.read(level, box)
 
 
@@ -104,18 +103,6 @@ def naming(path: object) -> AbstractContextManager[None]:
     return blaming(path, ImageError)
 
 
-@contextmanager
-def _as_image_errors() -> Iterator[None]:
-    try:
-        yield
-    except (ImageError, ImportError):
-        raise
-    except OSError as error:
-        raise ImageError(error.strerror or str(error)) from error
-    except Exception as error:  # the readers and their codecs raise many types
-        raise ImageError(f"damaged slide: {error}") from error
-
-
 @lru_cache(OPEN_SLIDES)
 def _opened(slide: Slide) -> Pyramid:
     import openslide
@@ -123,7 +110,7 @@ def _opened(slide: Slide) -> Pyramid:
     from bicrcl.slides.tiff import TiffPyramid
     from bicrcl.slides.vendors import VendorPyramid
 
-    with _as_image_errors():
+    with as_image_errors("slide"):
         with slide.path.open("rb") as file:
             head = file.read(4)
         vendor = openslide.OpenSlide.detect_format(slide.path)
@@ -141,7 +128,7 @@ def _direct(path: Path, opened: Pyramid) -> Pyramid:
     from bicrcl.slides.tiff import TiffPyramid
 
     try:
-        with _as_image_errors():
+        with as_image_errors("slide"):
             direct = TiffPyramid(path)
             if not direct.is_jpeg or [s[:2] for s in direct.levels] != [
                 s[:2] for s in opened.levels

@@ -10,7 +10,6 @@ all the parsing of HTTP.
 """
 
 import asyncio
-import contextlib
 import json
 import resource
 import signal
@@ -18,7 +17,6 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import AsyncIterator
 from http import HTTPStatus
 from typing import Any, NamedTuple
 
@@ -114,12 +112,21 @@ class Pool:
 
     async def ask(self, request: Request) -> tuple[bytes, bool]:
         try:
-            async with self._connection() as upstream:
-                return await upstream.send(request)
+            async with asyncio.timeout(WAIT_SECONDS if self._turns.locked() else None):
+                await self._turns.acquire()
         except TimeoutError:
             return reply_to(FULL), True
+        try:
+            upstream = await self._connection()
+            reply = await upstream.send(request)
+            self._idle.append(upstream)
+            if self._closed:
+                upstream.transport.close()
+            return reply
         except OSError:
             return reply_to(GONE), False
+        finally:
+            self._turns.release()
 
     def close(self) -> None:
         """Triton does not stop while a connection to it is open."""
@@ -127,24 +134,12 @@ class Pool:
         for upstream in self._idle:
             upstream.transport.close()
 
-    @contextlib.asynccontextmanager
-    async def _connection(self) -> AsyncIterator[Upstream]:
-        async with asyncio.timeout(WAIT_SECONDS if self._turns.locked() else None):
-            await self._turns.acquire()
-        try:
-            while self._idle and self._idle[-1].transport.is_closing():
-                self._idle.pop()
-            if self._idle:
-                upstream = self._idle.pop()
-            else:
-                connect = asyncio.get_running_loop().create_connection
-                _, upstream = await connect(Upstream, "127.0.0.1", self._port)
-            yield upstream
-            self._idle.append(upstream)
-            if self._closed:
-                upstream.transport.close()
-        finally:
-            self._turns.release()
+    async def _connection(self) -> Upstream:
+        while self._idle:
+            if not (upstream := self._idle.pop()).transport.is_closing():
+                return upstream
+        connect = asyncio.get_running_loop().create_connection
+        return (await connect(Upstream, "127.0.0.1", self._port))[1]
 
 
 class Relay:
