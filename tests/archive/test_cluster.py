@@ -62,13 +62,14 @@ def test_local_stays_on_this_machine_and_either_way_resumes_the_other(bundle, fi
 
 @pytest.mark.slow
 def test_the_rows_stay_when_a_node_is_killed_and_the_bundle_removed(bundle, files, tmp_path):
-    listed, out = long_list(tmp_path, files, 30_000), tmp_path / "out"
+    listed, out = long_list(tmp_path, files, 12_000), tmp_path / "out"
     bicrcl.label_archive(bundle, list_file=listed, out=tmp_path / "whole")
     copy = shutil.copytree(bundle, tmp_path / "bundle")
     with cluster_here(2, 1) as ray, Job([copy, "--list", listed, "--ray", ray.address], out) as job:
-        assert job.watch(lambda: rows_in(out) > 2000)
+        assert job.watch(lambda: rows_in(out) > 500)
         shutil.rmtree(copy)
         ray.remove_node(next(iter(ray.worker_nodes)), allow_graceful=False)
+        assert rows_in(out) < 12_000  # or the job would have ended before the kill
         job.finish()
     assert difference(out, tmp_path / "whole") <= TOLERANCE
 
