@@ -63,7 +63,7 @@ def widths(model):
     return [block.mlp.fc1.out_features for block in model.network.encoder.blocks]
 
 
-@pytest.mark.parametrize("preset", ["default", "fast"])
+@pytest.mark.parametrize("preset", [pytest.param("default", marks=pytest.mark.slow), "fast"])
 def test_the_first_task_prunes_for_good(train, deep, data, files, tmp_path, preset):
     model = train(data, tmp_path / "run", backbone=deep, preset=preset, tasks=2)
     assert max(widths(model)[:-1]) < 128
@@ -84,7 +84,7 @@ def test_the_first_task_prunes_for_good(train, deep, data, files, tmp_path, pres
     ],
 )
 def test_a_pruned_and_pooled_run_exports(train, deep, data, files, tmp_path, precision, tolerance):
-    model = train(data, backbone=deep, sharp_centre=[1, 0.43], tasks=2, adapted_blocks=3)
+    model = train(data, backbone=deep, depth=3, sharp_centre=[1, 0.43], tasks=2, adapted_blocks=2)
     assert any(block.grid and block.grid.pools for block in model.network.encoder.blocks)
     export(model, tmp_path / "bundle", precision=precision, learners="both")
     found = probabilities(bicrcl.load(tmp_path / "bundle", device="cpu").predict(files))

@@ -91,7 +91,10 @@ def test_open_clip(tmp_path, file):
     assert_same_features(tmp_path, model.visual.trunk, *colours, 160)
 
 
-@pytest.mark.parametrize("name", ["google/vit-base-patch16-224", "facebook/dinov2-small"])
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("google/vit-base-patch16-224", marks=pytest.mark.slow), "facebook/dinov2-small"],
+)
 def test_real_weights(name, real_data):
     import transformers
 
@@ -328,6 +331,7 @@ def assert_pruned_pooled_and_in_int8(train, data, files, folder, kind):
     assert logit_error(model, bicrcl.load(folder / "bundle"), files) < 0.1
 
 
+@pytest.mark.slow
 def test_a_gated_rotary_model_is_pruned_pooled_and_exported(train, data, files, tmp_path):
     assert_pruned_pooled_and_in_int8(train, data, files, tmp_path, "gated dinov3")
 
