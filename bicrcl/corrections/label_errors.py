@@ -56,17 +56,10 @@ def rank_suspects(
         logits /= torch.bincount(rows.owners)[:, None]
         own = logits.new_tensor(rows.targets.matrix(len(classes))[:count]).bool()
         best, rivals = logits.masked_fill(own, -torch.inf).max(1)
-        suspects += [
-            Suspect(
-                path=str(images.samples[at]),
-                label=images.labels[at],
-                suggested=classes[rival],
-                doubt=doubt,
-            )
-            for at, rival, doubt in zip(
-                part.images, rivals.tolist(), (best - logits[own]).tolist(), strict=True
-            )
-        ]
+        doubts = (best - logits[own]).tolist()
+        for at, rival, doubt in zip(part.images, rivals.tolist(), doubts, strict=True):
+            path, label = str(images.samples[at]), images.labels[at]
+            suspects.append(Suspect(path=path, label=label, suggested=classes[rival], doubt=doubt))
     return sorted(suspects, key=lambda suspect: -suspect["doubt"])
 
 

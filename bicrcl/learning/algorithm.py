@@ -1,6 +1,6 @@
 """Algorithm 1: the conservative and the radical learner, task after task."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -11,7 +11,7 @@ from torch.nn.functional import cross_entropy
 
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
-from bicrcl.errors import listing
+from bicrcl.errors import Diverged, listing
 from bicrcl.history.lineage import name_task
 from bicrcl.history.records import image_counts
 from bicrcl.learning.calibration import calibrate
@@ -20,22 +20,16 @@ from bicrcl.learning.int8_trial import measure_rounding
 from bicrcl.learning.leave_one_out import record_curves, unseen_images, without_harmful_views
 from bicrcl.learning.ledger import Page
 from bicrcl.learning.pruning import prune_encoder
-from bicrcl.learning.ridge import (
-    FeatureChunk,
-    feature_chunks,
-    fit_heads,
-    lasting_learners,
-    sums_from,
-)
+from bicrcl.learning.ridge import CHUNK, fit_heads, lasting_learners, sums_from
 from bicrcl.learning.rows import Rows, RowTable, plan_entries, round_rows
 from bicrcl.learning.sgd import SgdTrainer, drift_limit
-from bicrcl.learning.state import Context, RunState, Task, begin_task, keep_increments
+from bicrcl.learning.state import Context, RunState, Task, begin_task, within_budget
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.nn.encoder import Trunk
 from bicrcl.nn.fusion import gate_threshold
 from bicrcl.nn.network import Network
 from bicrcl.nn.ranges import observing, pool
-from bicrcl.utils.iterators import chunks, peek
+from bicrcl.utils.iterators import chunks
 from bicrcl.utils.progress import log
 
 PROBE = 32  # images on which an adapter's drift is measured
@@ -137,17 +131,31 @@ def train_adapter(
 
 def imprint(network: Network, learner: int, images: ImageSet, task: Task, context: Context) -> None:
     """Give the cosine heads a row for each new class, from its mean feature."""
-    if not (new := images.of(task.record.new_classes)):
-        return
-    batches = context.features(new.samples, [learner], "imprinting", key="imprinting")
-    first, every = peek(
-        feature_chunks(batches, torch.from_numpy(new.targets(task.classes)), context)
-    )
-    _fit_standardiser(network, first, task, context.config)
-    sums = first.features.new_zeros(len(task.classes), network.encoder.width)
-    for chunk in every:
-        _add_to_classes(sums, network, chunk)
-    _add_missing_rows(network, sums)
+    if new := images.of(task.record.new_classes):
+        batches = context.features(new.samples, [learner], "imprinting", key="imprinting")
+        for _ in _imprinting(network, batches, new.targets(task.classes), task, context):
+            pass
+
+
+def _imprinting(
+    network: Network, batches: Iterable[Tensor], classes: np.ndarray, task: Task, context: Context
+) -> Iterator[Tensor]:
+    """Batches of φ, joined into chunks. After the last, the cosine heads have every class's row.
+
+    In task 1 the first chunk, which is a random sample, sets the standardiser.
+    """
+    heads, start = network.heads, 0
+    sums = heads.centre.new_zeros(len(task.classes), network.encoder.width)
+    for features in map(torch.cat, chunks(batches, CHUNK // context.extractor.compute.batch_size)):
+        if not features.isfinite().all():
+            raise Diverged("the features hold NaN")
+        if not start and task.number == 1 and context.config.standardise:
+            heads.fit_standardiser(features[:, 0])
+        own = torch.from_numpy(classes[start : (start := start + len(features))])
+        sums.index_add_(0, own.to(sums.device), heads.standardise(features[:, -1]))
+        yield features
+    for head in network.cosine_heads:
+        head.imprint(sums[len(head.weight) :])
 
 
 def update_analytic_heads(network: Network, state: RunState, task: Task, context: Context) -> None:
@@ -177,25 +185,20 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
         rounded = table.rounded[:, : lasting_learners(config)]
         page = Page.of(task.images.keys, entries, table.rows.owners, rounded)
         state.ledger = {**state.ledger, task.record.id: page._asdict()}
-    keep_increments(state, fit.added, config)
+    added = {f"{task.record.id}/{name}": packed for name, packed in fit.added.items()}
+    state.increments = within_budget({**state.increments, **added}, config)
 
 
 def rounded_features(network: Network, task: Task, rows: Rows, context: Context) -> RowTable:
-    """The one pass. Its first chunk also sets the standardiser, and the radical learner's drift."""
-    heads, running = network.heads, network.distinct_adapters()
+    """The one pass. It imprints too, for a task with no training has not done so yet."""
+    heads, running, parts = network.heads, network.distinct_adapters(), list[Tensor]()
     batches = context.features(rows.samples(task.images), running, "fitting heads", key="fitting")
-    first, every = peek(feature_chunks(batches, rows.classes, context))
-    _fit_standardiser(network, first, task, context.config)
-    if context.config.radical_statistics == "transferred":
-        # The radical head inherits the conservative sums, so its features must fit them.
-        heads.drift = (first.features[:, -1] - first.features[:, 0]).mean(0)
-    drift = first.features.new_tensor(running)[:, None] * heads.drift
-    sums, parts = first.features.new_zeros(len(task.classes), network.encoder.width), []
-    for chunk in every:
-        parts.append(round_rows(heads.standardise(chunk.features - drift)))
-        _add_to_classes(sums, network, chunk)
-    # A task with no training has not imprinted yet, and a later task will need its rows.
-    _add_missing_rows(network, sums)
+    for features in _imprinting(network, batches, rows.targets.indices, task, context):
+        if not parts and context.config.radical_statistics == "transferred":
+            # The radical head inherits the conservative sums, so its features must fit them.
+            heads.drift = (features[:, -1] - features[:, 0]).mean(0)
+        drift = features.new_tensor(running)[:, None] * heads.drift
+        parts.append(round_rows(heads.standardise(features - drift)))
     return RowTable(heads, rows, torch.cat(parts))
 
 
@@ -220,17 +223,3 @@ def preparing_int8(
     # Other images than gave the ranges, so that what those cut off is measured too.
     noise = measure_rounding(network, state, images.reshuffled(random), context)
     state.rounding = state.rounding.pooled(noise, share)
-
-
-def _fit_standardiser(network: Network, sample: FeatureChunk, task: Task, config: Config) -> None:
-    if config.standardise and task.number == 1:
-        network.heads.fit_standardiser(sample.features[:, 0])
-
-
-def _add_to_classes(sums: Tensor, network: Network, chunk: FeatureChunk) -> None:
-    sums.index_add_(0, chunk.targets, network.heads.standardise(chunk.features[:, -1]))
-
-
-def _add_missing_rows(network: Network, sums: Tensor) -> None:
-    for head in network.cosine_heads:
-        head.imprint(sums[len(head.weight) :])

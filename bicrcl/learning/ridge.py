@@ -1,44 +1,21 @@
 """The ridge fit: add a task to the sums, choose β, and solve the analytic heads (Eq. 8)."""
 
-from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from bicrcl.config import Config
-from bicrcl.errors import Diverged
 from bicrcl.learning.calibration import HeldOut, calibrate
 from bicrcl.learning.distributed import DistributedContext
 from bicrcl.learning.rows import RowTable
-from bicrcl.learning.state import Context, RunState
+from bicrcl.learning.state import RunState
 from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, forward_transfer
 from bicrcl.nn.network import Network
-from bicrcl.utils.iterators import chunks
 
-# Features wait in memory until there are this many. A task's first chunk, being a random sample,
-# also sets the standardiser and the drift.
-CHUNK = 1024
+CHUNK = 1024  # rows to work on at once
 HELD_OUT_IMAGES = 2048  # of a task: enough to set the thresholds
-
-
-class FeatureChunk(NamedTuple):
-    features: Tensor  # [N, 1 or 2 learners, features]
-    targets: Tensor  # [N]
-
-
-def feature_chunks(
-    batches: Iterable[Tensor], targets: Tensor, context: Context
-) -> Iterator[FeatureChunk]:
-    """Batches of features, joined, with their part of `targets`."""
-    compute, start = context.extractor.compute, 0
-    for some in chunks(batches, CHUNK // compute.batch_size):
-        if not (features := torch.cat(some)).isfinite().all():
-            raise Diverged("the features hold NaN")
-        yield FeatureChunk(
-            features, targets[start : (start := start + len(features))].to(compute.device)
-        )
 
 
 class Fit(NamedTuple):

@@ -128,10 +128,8 @@ class SgdTrainer:
 
     def _passes(self, count: int, shard: slice = slice(None)) -> list[list[int]]:
         """The rows of so many images, in the parts that a shard of each batch is computed in."""
-        batches, size = (
-            chunks(range(count), self.config.batch_size),
-            self.extractor.compute.batch_size,
-        )
+        size = self.extractor.compute.batch_size
+        batches = chunks(range(count), self.config.batch_size)
         return [rows for batch in batches for rows in chunks(batch[shard], size)]
 
     def _views(self, count: int, random: np.random.RandomState) -> list[View]:

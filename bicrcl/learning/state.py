@@ -142,13 +142,8 @@ class Context:
         return self.each_batch(key, samples, compute, row)
 
 
-def keep_increments(state: RunState, added: dict[str, Packed], config: Config) -> None:
-    """The last task's, and as many of those before it as there is room for."""
-    every = {**state.increments, **{f"{state.tasks[-1].id}/{n}": p for n, p in added.items()}}
-    state.increments = within_budget(every, config)
-
-
 def within_budget(increments: dict[str, Packed], config: Config) -> dict[str, Packed]:
+    """The last task's, and as many of those before it as there is room for."""
     kept: dict[str, Packed] = {}
     room = 1e6 * config.merge_megabytes
     for task in sorted({name.partition("/")[0] for name in increments}, reverse=True):

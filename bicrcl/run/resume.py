@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from bicrcl.errors import BicrclError
 from bicrcl.migrations import upgraded_plan
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import RUN_MANIFEST, manifest, read_run_manifest, write_manifest
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import flush_tree
@@ -77,18 +78,15 @@ class CheckpointManager:
             return
         existed, lock = self.out.exists(), filelock.FileLock(self.state / LOCK, timeout=0)
         check_destination(self.out, resume)
-        try:
+        with blaming(unwritable := f"{self.out}: cannot be written"):
             self.state.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise BicrclError(f"{self.out}: another bicrcl-train is writing to it") from None
-        except OSError as error:
-            raise BicrclError(f"{self.out}: cannot be written: {error.strerror}") from error
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise BicrclError(f"{self.out}: another bicrcl-train is writing to it") from None
         try:
-            yield
-        except OSError as error:
-            cause = error.strerror or error
-            raise BicrclError(f"{self.out}: cannot be written: {cause}; {MEND}") from error
+            with blaming(unwritable, advice=MEND):
+                yield
         finally:
             lock.release()
             if self.finished or not any(self.state.glob("*-[0-9]*/[!.]*")):
@@ -137,8 +135,7 @@ class CheckpointManager:
         if self.writes and not (self.state / PLAN).exists():
             if resume:
                 log.info("%s: holds nothing to resume, so this starts afresh", self.out)
-            plan = {**digest, "call": job.call}
-            write_manifest(self.state / PLAN, plan)
+            write_manifest(self.state / PLAN, digest | {"call": job.call})
 
     def save(self, model: "Model", done: dict[str, Any] | None) -> None:
         """`done` is the job's digest, once this is the last that the job will save."""

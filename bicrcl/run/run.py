@@ -33,6 +33,7 @@ from bicrcl.migrations import upgraded_ledger, upgraded_run, upgraded_statistics
 from bicrcl.nn.backbone import Origin, load_backbone
 from bicrcl.nn.network import Network
 from bicrcl.run.manifest import check_fixed
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import (
     DAMAGED,
     RUN_MANIFEST,
@@ -249,7 +250,5 @@ def _part(prefix: str, tensors: Tensors) -> Tensors:
 
 
 def _map(path: Path) -> Tensors:
-    try:
+    with blaming(f"{path}: missing or damaged", OSError, SafetensorError):
         return load_file(path)
-    except (OSError, SafetensorError) as error:
-        raise BicrclError(f"{path}: missing or damaged: {error}") from error

@@ -51,7 +51,8 @@ def test_eq_2():
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_heads_learnt_task_by_task_equal_ridge_on_all_the_data(train, data, preset, monkeypatch):
-    monkeypatch.setattr("bicrcl.learning.ridge.CHUNK", 8)
+    for module in ("algorithm", "ridge"):
+        monkeypatch.setattr(f"bicrcl.learning.{module}.CHUNK", 8)
     model = train(data, tasks=3, preset=preset, epochs=0, symmetry="none")
     images = read_dataset(data).part("train")
     h = as_summed(model, features(model, images, CONSERVATIVE))

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from bicrcl.data.sample import Sample
-from bicrcl.errors import BicrclError
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.nn.backbone import Backbone
 from bicrcl.nn.encoder import Trunk
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.iterators import chunks
 
 
@@ -35,11 +35,9 @@ class Cache:
 
     def __init__(self, folder: Path, gigabytes: float) -> None:
         self.path, self.limit = folder / "features.sqlite", gigabytes * 1e9
-        try:
+        with blaming(f"{folder}: cannot hold the cache", OSError, sqlite3.Error):
             folder.mkdir(parents=True, exist_ok=True)
             self._db = sqlite3.connect(self.path, timeout=600, isolation_level=None)
-        except (OSError, sqlite3.Error) as error:
-            raise BicrclError(f"{folder}: cannot hold the cache: {error}") from error
         for statement in (
             "PRAGMA page_size = 16384",
             "PRAGMA journal_mode = WAL",
@@ -66,10 +64,8 @@ class Cache:
             self._execute("INSERT OR IGNORE INTO arrays VALUES (?, ?)", key, file.getvalue())
 
     def _execute(self, statement: str, *values: object) -> sqlite3.Cursor:
-        try:
+        with blaming(self.path, sqlite3.Error, advice="remove it, or lower --cache-gb"):
             return self._db.execute(statement, values)
-        except sqlite3.Error as error:
-            raise BicrclError(f"{self.path}: {error}; remove it, or lower --cache-gb") from error
 
 
 class CachingExtractor(FeatureExtractor):
