@@ -54,13 +54,14 @@ def graph_of(
     tensors = weights | dict(module.named_buffers(remove_duplicate=False))
     path = trace_folder() / f"{_layout_digest(module, tensors, outputs, inputs)}.trace"
     try:
-        model = ir.from_proto(onnx.load_from_string(without_checksum(path.read_bytes())))
+        content = without_checksum(path.read_bytes())
     except (OSError, ValueError):
-        model = _trace(module, tensors, outputs, inputs)
+        content = ir.to_proto(_trace(module, tensors, outputs, inputs)).SerializeToString()
         with contextlib.suppress(OSError):  # it only saves time
             path.parent.mkdir(parents=True, exist_ok=True)
-            content = ir.to_proto(model).SerializeToString()
             replace_file(path, with_checksum(content), path.parent)
+    # A new trace is read back too. Else its nodes would get other names, and so other checksums.
+    model = ir.from_proto(onnx.load_from_string(content))
     _fill(model.graph, tensors | constants, classes)
     with quiet_exporter():
         # With no size limit, weights are transposed here and not at every start-up.

@@ -2,6 +2,7 @@ import onnx_ir as ir
 import pytest
 import torch
 
+import bicrcl
 from bicrcl.config import Config
 from bicrcl.nn.fusion import Fusion
 from bicrcl.nn.heads import AnalyticHeads
@@ -9,7 +10,9 @@ from bicrcl.runtime.backends import REFERENCE
 from bicrcl.runtime.sessions import Session
 from bicrcl.runtime.versions import Version
 from bicrcl_export.graphs import trace_cache
+from bicrcl_export.graphs.layers import with_patch_product
 from bicrcl_export.graphs.tracing import write_heads
+from support import SIZE
 
 SECRET = 0.123456789
 
@@ -57,6 +60,15 @@ def test_a_trace_holds_no_weight_and_gives_way_to_damage_or_a_new_setting(traced
     assert len(traced) == 2
     fused(temperature=0.5)
     assert len(traced) == 3
+
+
+@pytest.mark.slow
+def test_a_new_trace_and_a_cached_one_give_the_same_bytes(traced, run):
+    trained = bicrcl.load(run, device="cpu").network.encoder
+    inputs = {"pixels": torch.zeros(3, SIZE, SIZE, 3).byte(), "learner": torch.zeros(3, 2).int()}
+    encoder = with_patch_product(trained).folded()
+    new, cached = (ir.to_proto(trace_cache.graph_of(encoder, ["features"], inputs)) for _ in "ab")
+    assert len(traced) == 1 and new == cached
 
 
 def test_a_cache_that_cannot_be_written_only_costs_time(traced, tmp_path):
