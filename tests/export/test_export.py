@@ -84,7 +84,11 @@ def test_configs_fit_tritons_schema_and_their_graphs(versions, number):
     [
         ({"depth": 8}, {"tasks": 2}),
         ({}, {"depth": 1, "preset": "paper"}),
-        ({"architecture": "vit_giant_patch14_dinov2"}, {"tasks": 2, "read_mean_token": [0]}),
+        pytest.param(
+            {"architecture": "vit_giant_patch14_dinov2"},
+            {"tasks": 2, "read_mean_token": [0]},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["default", "one block, one learner", "swiglu"],
 )
