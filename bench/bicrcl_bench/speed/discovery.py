@@ -1,7 +1,6 @@
 """Which engines this machine can time for the given models, and why not the others."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -20,11 +19,10 @@ from bicrcl.runtime.versions import Version
 from bicrcl.utils.checksums import RUN_MANIFEST
 from bicrcl.utils.progress import log
 from bicrcl_bench.speed import hardware, openvino_peer, resnet_peer
-from bicrcl_bench.speed.engines import Baseline, Engine, open_run
+from bicrcl_bench.speed.engines import Engine, open_run
 from bicrcl_bench.speed.options import LatencyOptions
-from bicrcl_bench.speed.paper_model import is_paper_model, stock_export, stock_int8
+from bicrcl_bench.speed.paper_model import Baseline, is_paper_model, stock_export, stock_int8
 from bicrcl_export import export
-from bicrcl_export.bundle import releases
 
 EAGER = "eager PyTorch fp32"
 NO_GPU = "no CUDA GPU is in use"
@@ -104,10 +102,10 @@ class Discovery:
             stock_export(model, baseline.image_size, graph)
         if self._wanted(name := "stock ONNX export", "stock"):
             device = "cpu" if lacking(backend_for("onnx", "cuda"), self.device) else "cuda"
-            add(name, partial(baseline.in_onnx_runtime, graph, device), "fp32", device)
+            add(name, baseline.stock_opener(graph, device), "fp32", device)
         if self._wanted(name := "stock ONNX export, dynamic int8", "stock-int8"):
             stock_int8(graph, rounded)
-            add(name, partial(baseline.in_onnx_runtime, rounded, "cpu"), "int8", "cpu")
+            add(name, baseline.stock_opener(rounded, "cpu"), "int8", "cpu")
 
     def _add_resnet(self, classes: list[str], train: ImageSet | None) -> None:
         name, graph = resnet_peer.NAME, self.folder / "resnet.onnx"
@@ -164,15 +162,13 @@ class Discovery:
             self.engines.append(Engine(name, opener, "cpu", "int8", operations))
 
     def _add_bundle(self, path: str, run: Path | None = None) -> Baseline:
-        made = (version := Version.find(path)).manifest
+        made = Version.find(path).manifest
         name = f"{run or path}: {made.backend.name}, {made.precision}, {made.learners}"
         if self._wanted(name, None, lacking(made.backend, self.device)):
             one, both = made.operations
             work = [one, 2 * one if made.learners == "cascade" else both]
-            details = {"bytes": releases.size(version), "engines": asdict(made)["engines"]}
             opener = partial(bicrcl.load, path, device=made.device)
-            engine = Engine(name, opener, made.device, made.precision, work, details=details)
-            self.engines.append(engine)
+            self.engines.append(Engine(name, opener, made.device, made.precision, work))
         backbone = self.backbone or made.backbone
         return Baseline(backbone, made.image_size, made.resize, made.classes, self.device, None)
 

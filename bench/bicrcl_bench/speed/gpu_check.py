@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 import bicrcl
-from bicrcl.errors import BicrclError, CheckFailed, suggestion
+from bicrcl.errors import CheckFailed
 from bicrcl.learning.features import LONG_PASS
 from bicrcl.nn.network import operations_per_image
 from bicrcl.run.model import Model
-from bicrcl.runtime.backends import REFERENCE, backend_for, targets
+from bicrcl.runtime.backends import REFERENCE, backend_for
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.predictor import Predictor
 from bicrcl.runtime.versions import Version
@@ -27,9 +27,10 @@ from bicrcl.utils.hardware import cores
 from bicrcl.utils.progress import log
 from bicrcl_bench.speed import hardware, samples
 from bicrcl_bench.speed.discovery import EAGER, NO_GPU, exports, lacking
-from bicrcl_bench.speed.engines import Baseline, Engine, open_run
+from bicrcl_bench.speed.engines import Engine, open_run
 from bicrcl_bench.speed.latency import Race
 from bicrcl_bench.speed.options import GpuCheckOptions
+from bicrcl_bench.speed.paper_model import Baseline
 from bicrcl_bench.speed.workers import Worker, cause_of
 from bicrcl_export import export
 from bicrcl_export.bundle.probes import feature_error
@@ -47,9 +48,6 @@ TRITON = "Triton, from files over HTTP"
 
 def check_gpu(asked: GpuCheckOptions) -> dict[str, Any]:
     """A latency report, with each path's verdict under `checks`."""
-    for name in asked.skip:
-        if name not in (optional := ("compiled", "triton", *targets())):
-            raise BicrclError(f"--skip: no path {name!r}; {suggestion(name, optional)}")
     with samples.bench_folder() as folder, contextlib.ExitStack() as stack:
         return GpuCheck(folder, stack, asked).run(asked.backbone)
 

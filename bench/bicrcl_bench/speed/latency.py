@@ -121,7 +121,7 @@ class Race:
 
     def _summary(self, name: str, scored: ImageSet | None) -> Row:
         engine, worker, cost = self.entries[name]
-        row = {"engine": name, "device": engine.device, **cost, **engine.details}
+        row = {"engine": name, "device": engine.device, **cost}
         row["peak_memory_bytes"] = worker.ask(peak_memory)
         row["step_ms"] = worker.ask(step_times, self.files[:PROFILED])
         scores: Row = {}

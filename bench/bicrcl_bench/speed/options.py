@@ -1,7 +1,7 @@
 """What each benchmark of speed can be asked."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -9,11 +9,13 @@ from bicrcl.config import MAX_BATCH_SIZE
 from bicrcl.data.options import Count, MppOption, ReadingOptions, TileMicronsOption
 from bicrcl.decisions.options import BatchSizeOption
 from bicrcl.run.options import TestOption
+from bicrcl.runtime.backends import targets
 from bicrcl.runtime.options import BackboneOption, DeviceOption
 from bicrcl.utils.validation import Flag, Options, Ordinal, option
 from bicrcl_export.options import DecodersOption
 
 Peer = Literal["compiled", "stock", "stock-int8", "run", "openvino", "resnet"]
+GpuPath: Any = Literal["compiled", "triton", *targets()]
 Clients = Annotated[int, Field(ge=1, le=4096)]
 RequestSize = Annotated[int, Field(ge=1, le=MAX_BATCH_SIZE)]
 Seconds = Annotated[float, Field(ge=0.1, le=86400)]
@@ -48,7 +50,7 @@ class GpuCheckOptions(Options):
     device: Literal["cuda", "cpu"] = option("cpu rehearses the check.", default="cuda")
     backbone: str | None = option("In place of a random ViT-B.", "NAME_OR_FOLDER")
     triton: Path | None = option("An installed Triton; else any that is found.", "FOLDER")
-    skip: list[str] = option("compiled, triton, or a target such as tensorrt.", "A,B", ())
+    skip: list[GpuPath] = option("compiled, triton, or a target such as tensorrt.", "A,B", ())
 
 
 class LoadOptions(Options):

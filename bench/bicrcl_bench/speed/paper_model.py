@@ -2,18 +2,23 @@
 
 import copy
 from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
 
 from bicrcl.config import PRESETS
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
-from bicrcl.nn.backbone import load_backbone
+from bicrcl.nn.backbone import PAPER_IMAGE_SIZE, load_backbone
 from bicrcl.nn.encoder import CLASS_TOKEN
-from bicrcl.nn.network import Network
+from bicrcl.nn.network import Network, count_operations
+from bicrcl.run.model import Model
+from bicrcl_bench.speed.engines import Plain, open_stock
 from bicrcl_export.graphs.trace_cache import quiet_exporter
 
 
@@ -64,15 +69,61 @@ def is_paper_model(network: Network, backbone: str) -> bool:
     return whole and not network.heads.drift.any()
 
 
-def random_network(backbone: str, size: int, classes: int, device: str) -> Network:
-    """The paper's preset on every block of a backbone. Random weights take as long as trained."""
-    network = Network(load_backbone(backbone, "all", size), PRESETS["paper"]).to(device)
-    weights = torch.randn(2, network.heads.width, classes, device=device)
-    network.heads.weights = 1e-4 * weights
-    for adapter in network.encoder.adapters.values():
-        for up in adapter.up:
-            up.normal_(std=0.01)  # an exporter could drop zeros, or merge equal learners
-    return network
+@dataclass(frozen=True)
+class Baseline:
+    """The paper's model: from a run of that preset if there is one, else with random adapters."""
+
+    backbone: str
+    image_size: int
+    resize: str
+    classes: list[str]
+    device: str
+    run: Path | None
+
+    @classmethod
+    def like(cls, model: Model, device: str, run: Path | None = None) -> "Baseline":
+        return cls(
+            model.config.backbone, model.image_size, model.resize, model.classes, device, run
+        )
+
+    def as_in_the_paper(self) -> "Baseline":
+        """The small backbone of `fast` is one of our savings, so it is timed against ViT-B."""
+        if self.backbone != PRESETS["fast"].backbone or self.run:
+            return self
+        return replace(self, backbone=PRESETS["paper"].backbone, image_size=PAPER_IMAGE_SIZE)
+
+    def model(self, mixed: bool = False) -> PaperModel:
+        """Random weights take as long as trained ones."""
+        if self.run:
+            network = Model.open(self.run, self.device, backbone=self.backbone).network
+            return PaperModel(network, self.backbone, mixed)
+        whole = load_backbone(self.backbone, "all", self.image_size)
+        network = Network(whole, PRESETS["paper"]).to(self.device)
+        weights = torch.randn(2, network.heads.width, len(self.classes), device=self.device)
+        network.heads.weights = 1e-4 * weights
+        for adapter in network.encoder.adapters.values():
+            for up in adapter.up:
+                up.normal_(std=0.01)  # an exporter could drop zeros, or merge equal learners
+        return PaperModel(network, self.backbone, mixed)
+
+    def operations(self, model: PaperModel | None = None) -> list[int]:
+        built = model or replace(self, device="cpu").model()
+        pixels = torch.zeros(1, self.image_size, self.image_size, 3).byte().to(built.mean.device)
+        return [count_operations(lambda: built(pixels))] * 2
+
+    def in_pytorch(self, mixed: bool = False, compiled: bool = False) -> Plain:
+        model: Any = torch.compile(self.model(mixed)) if compiled else self.model(mixed)
+
+        @torch.inference_mode()
+        def run(pixels: np.ndarray) -> list[np.ndarray]:
+            # Copying the result back also waits for a GPU.
+            return [out.cpu().numpy() for out in model(torch.from_numpy(pixels).to(self.device))]
+
+        return Plain(run, self.classes, self.image_size, self.resize)
+
+    def stock_opener(self, graph: Path, device: str) -> partial[Plain]:
+        """Its process imports nothing of this module, and so no PyTorch."""
+        return partial(open_stock, graph, device, self.classes, self.image_size, self.resize)
 
 
 def stock_export(model: PaperModel, size: int, path: Path) -> None:

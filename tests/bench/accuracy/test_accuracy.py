@@ -25,7 +25,7 @@ from bicrcl_bench.accuracy.methods import METHODS
 from bicrcl_bench.accuracy.protocols import MEDMNIST_SUB, PROTOCOLS, read_protocol
 from bicrcl_bench.accuracy.report import quoted_figures
 from bicrcl_bench.accuracy.study import Study
-from bicrcl_bench.cli import app
+from bicrcl_bench.cli import app, text
 from support import CLASSES, QUICK, picture, write_classes, write_timm_backbone
 
 
@@ -136,7 +136,7 @@ def test_validation_never_touches_a_test_image(bench, tmp_path):
     (tmp_path / "d" / "test" / "ant" / "unreadable.png").touch()
     report = bench("accuracy", tmp_path / "d", "--validation")
     assert (report["train_images"], report["scored_images"]) == (16, 4)
-    assert bench("depth", tmp_path / "d")["validation_images"] == 4
+    assert text.depth(bench("depth", tmp_path / "d")).endswith("on 4 validation images")
 
 
 def test_a_hold_out_is_stratified_and_ignores_the_order(data):

@@ -1,3 +1,4 @@
+from bicrcl_bench.cli import text
 from support import CLASSES, QUICK, command, json_lines, write_classes
 
 
@@ -11,6 +12,7 @@ def test_it_counts_refusals_of_each_kind(backbone, tmp_path):
     flags = ["--config", config, "--reference", 6, "--draws", 2, "--site", site, "--json"]
     (found,) = json_lines(command("bicrcl-bench", "gate", data, *flags))
     assert (found["learnt"], found["reference"]) == (81, 18)
+    assert text.gate(found).startswith("81 learnt and 18 reference images; 2 lessons each")
     refused = {name: counts["refused"] for name, counts in found["lessons"].items()}
     assert len(refused) == 7 and refused == {name: 2 * ("honest" not in name) for name in refused}
     assert "lower --reference" in command("bicrcl-bench", "gate", site, status=2).stderr

@@ -12,7 +12,7 @@ from bicrcl.errors import BicrclError
 from bicrcl.evaluation.scoring import evaluate
 from bicrcl_bench.speed import latency, resnet_peer
 from bicrcl_bench.speed.discovery import EAGER
-from bicrcl_bench.speed.engines import Baseline
+from bicrcl_bench.speed.paper_model import Baseline
 from bicrcl_bench.speed.timing import batches, step_times, take_turns
 from support import command, json_lines
 
@@ -22,6 +22,7 @@ def test_a_run_is_exported_and_timed_beside_every_baseline(
     run, versions, data, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(latency, "SETTLE_SECONDS", 0)
+    monkeypatch.setattr(latency.hardware, "SIDE", {"cpu": 512})
     flags = ["--data", data, "--batch-sizes", "1,4", "--rounds", 1, "--skip", "compiled,resnet"]
     flags += ["--device", "cpu", "--out", tmp_path / "report", "--json"]
     (report,) = json_lines(command("bicrcl-bench", "latency", run, f"{versions}@2", *flags))

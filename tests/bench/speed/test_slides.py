@@ -6,6 +6,7 @@ import pytest
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.loading import pixel_batches
 from bicrcl.slides.slide import Slide
+from bicrcl_bench.cli import text
 from bicrcl_bench.speed.slides_generated import PERIOD, write_pattern
 from support import command
 
@@ -35,6 +36,7 @@ def test_a_generated_slide_of_any_size_repeats_its_pattern(files, tmp_path):
 def test_it_times_the_map_beside_the_same_tiles_as_files(bundle):
     flags = ["--side", 2240, "--rounds", 1, "--skip", "wsinfer", "--json"]
     report = json.loads(command("bicrcl-bench", "slides", bundle, *flags).stdout)
+    assert "generated: 2,240 x 2,240 px" in text.slides(report)
     ours, files = report["results"]
     assert 80 < report["tiles"] < 100 and report["mm2"] == pytest.approx(report["tiles"] * 0.112**2)
     assert ours["mm2_per_second"] == pytest.approx(report["mm2"] / ours["seconds"][0])

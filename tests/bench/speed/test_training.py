@@ -1,5 +1,6 @@
 import pytest
 
+from bicrcl_bench.cli import text
 from bicrcl_bench.speed.training import RECIPE
 from support import command, json_lines
 
@@ -10,6 +11,7 @@ def test_a_preset_is_timed_beside_the_recipe(backbone, data):
     (report,) = json_lines(command("bicrcl-bench", "train", data, *flags))
     recipe, ours = report["results"]
     assert (recipe["method"], ours["method"]) == (RECIPE, "fast")
+    assert text.training(report).splitlines()[1].endswith(" -")  # the recipe saves no run
     assert ours["speedup"] == recipe["seconds"] / ours["seconds"]
     assert min(recipe["accuracy"], ours["accuracy"]) > 80
     assert 0 < ours["bytes"] < ours["peak_memory_bytes"]
