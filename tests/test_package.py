@@ -131,7 +131,7 @@ def test_the_readme_runs_from_a_wheel_outside_the_checkout(backbone, data, tmp_p
     script = shell_blocks("README.md")[0].replace("--tasks 4", f"--tasks 4 --backbone {backbone}")
     script, serve = script.rstrip().rsplit("\n", 1)
     script += f"""
-        python -c 'from bicrcl_export.bundle import repository as r; print(r.triton_models())'
+        python -c 'from bicrcl_export.bundle import steps as r; print(r.triton_models())'
         {serve.partition("#")[0]} > serve.log &
         until grep -q Ready serve.log; do kill -0 $!; sleep 0.2; done
         {shell_blocks("README.md")[1]}

@@ -41,12 +41,9 @@ class Desk:
         """Returns its first case, and the action before it."""
         if (action := self.store.action(number)) is None:
             raise Conflict("That has been undone already.")
-        run = self.versions.held_by(self.versions.live)
-        taught = {
-            name for task in (run.tasks if run else ()) for name in self.store.taught(task.id)
-        }
+        taught = self.versions.taught_by(self.store.lessons(), self.versions.live)
         for case in action.before:
-            if case.label is None and case.id in taught:
+            if case.label is None and taught(case):
                 raise Conflict(
                     "The live version has learnt that label, so it is too late to undo it. "
                     "Change the label, or withdraw the image."

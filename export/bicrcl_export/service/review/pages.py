@@ -280,14 +280,15 @@ def labels() -> Page:
     desk, query, now = _desk(), request.args.get("q", "").strip(), _summary()
     only, page = request.args.get("class"), max(request.args.get("page", 1, int), 1)
     version = request.args.get("version", type=int)
-    lessons = [] if version is None else desk.store.lessons()
-    tasks = [lesson.task for lesson in lessons if lesson.version == version]
-    taught = {name for task in tasks for name in desk.store.taught(task)}
+    lessons = [] if version is None else [x for x in desk.store.lessons() if x.version == version]
+    # The live version has the tasks of those before it, whose own runs may have been deleted.
+    holder = next(filter(None, map(desk.versions.version_of, lessons)), desk.versions.live)
+    taught = desk.versions.taught_by(lessons, holder)
     cases = [
         case
         for case in reversed(desk.store.cases.values())
         if not case.is_open and (not only or case.label == only)
-        if version is None or case.id in taught
+        if version is None or taught(case)
         if query.casefold() in f"{Path(case.path).name}\n{case.patient or ''}".casefold()
     ]
     run, shown = desk.versions.held_by(desk.versions.live), cases[(page - 1) * ROWS : page * ROWS]

@@ -229,7 +229,8 @@ class Store:
             self._db.executemany("INSERT INTO taught VALUES (?, ?, ?)", rows)
 
     def taught(self, task: str) -> dict[str, str]:
-        """The labels that a task of a run learnt from this page."""
+        """The labels that this page gave to a task. The ledger tells which a run still holds, and
+        so which of them a command has taken out."""
         return dict(self._all("SELECT id, label FROM taught WHERE task = ?", task))
 
     def note_switch(self, version: int, kind: Literal["promote", "rollback"]) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from bicrcl.errors import BicrclError
@@ -46,6 +46,13 @@ class Versions:
 
     def run_from(self, lesson: Lesson) -> StoredRun | None:
         return self.space.run_of(version) if (version := self.version_of(lesson)) else None
+
+    def taught_by(self, lessons: list[Lesson], version: Version) -> Callable[[Case], bool]:
+        """Whether the version's ledger holds a case from one of these lessons."""
+        run, ids = self.held_by(version), {lesson.task for lesson in lessons}
+        return lambda case: (
+            run is not None and any(run.tasks[at].id in ids for at, _ in run.places(case.sample()))
+        )
 
     def withdrawn_in(self, run: Holdings | None) -> list[Case]:
         """A run that is not at hand may hold any of them."""
