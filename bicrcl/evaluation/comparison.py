@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from bicrcl.decisions.drift import MANY_FLAGS
 from bicrcl.evaluation.scoring import Evaluation, Scorer
-from bicrcl.evaluation.screening import screened, threshold_for
+from bicrcl.evaluation.screening import Outcomes, referral_outcomes
 from bicrcl.history.lineage import contradictions, news, successors
 from bicrcl.metrics.classification import share
 from bicrcl.metrics.falls import Bar, Fall
@@ -18,8 +19,7 @@ from bicrcl.utils.formatting import tally
 
 MARGIN = 5.0
 ACCURACY = "accuracy"  # the names of figures; `recall_of` gives a class's
-REFERRALS = {"sensitivity": True, "specificity": False}  # with whether their cases are positive
-Outcomes = list[tuple[bool, bool]]  # whether each case was right before, and after
+RELABEL = "correct those labels, and teach the lesson again to the model from before it"
 SUSPECTS = "`bicrcl-eval RUN DATA --suspects FILE.csv` lists the doubtful ones first"
 
 
@@ -50,7 +50,7 @@ class Gate:
             for name, now in self.names.items()
             if now and (fall := self.old.falls.get(recall_of(name)))
         }
-        figures = len(self.known) + 1 + len(REFERRALS) * bool(self.old.screening)
+        figures = len(self.known) + 1 + 2 * bool(self.old.screening)
         self.bar = Bar(self.margin, figures)
 
     def compare(self, before: Evaluation, after: Evaluation) -> dict[str, Any]:
@@ -66,8 +66,7 @@ class Gate:
         for each in (contradicted := contradictions(self.old.tasks, self.new.tasks)):
             self._refuse(
                 str(each),
-                "correct the lesson's labels, and learn it again in place of this one; "
-                "if they are right, force the version live",
+                RELABEL,
             )
         rows = {name: self._old_class(name, outcomes[name], now_wrong) for name in self.known}
         added = [name for name in after.classes if name not in self.known]
@@ -95,6 +94,11 @@ class Gate:
         if referrals := self._referrals(before, after):
             found["refer"] = referrals
         found["falls"] = {name: asdict(f) for name, f in self.falls.items() if f.points > 0}
+        found["adding_up"] = [x for x in found["falls"] if self.falls[x].since != self.old.number]
+        if self.problems and str(place := self.new.location).endswith(f"@{self.new.number}"):
+            self.advice.append(
+                f"to accept it as it is, run `bicrcl-release {place} promote --force`"
+            )
         verdict = {"passed": not self.problems, "problems": self.problems}
         return verdict | {"advice": [*dict.fromkeys(self.advice)]} | found
 
@@ -207,30 +211,21 @@ class Gate:
                 self._refuse("the old model refers on a threshold, and the new one has none", again)
             return {}
         positive = [*filter(None, map(self.names.get, old.positive))]
-        cases, risks = screened(before, old, positive)
-        was = dict(zip(cases.samples, (risks >= old.threshold).tolist(), strict=True))
-        cases, risks = screened(after, new, positive)
-        shared = np.array([case in was for case in cases.samples]) & np.isin(
-            cases.labels, self.known
-        )
-        truth, risks = np.isin(cases.labels, positive)[shared], risks[shared]
-        referred = np.array([was.get(case, False) for case in cases.samples])[shared]
-
-        def outcomes(wanted: bool, threshold: float) -> Outcomes:
-            right = np.column_stack([referred, risks >= threshold]) == wanted
-            return [*map(tuple, right[truth == wanted].tolist())]
-
-        # A threshold that was set for a sensitivity rests on a few positives, and their luck moves
-        # the specificity a long way. So that is judged where they might as well have put it.
-        highest, aim = new.threshold, self.new.wanted_sensitivity
-        if aim and 0 < (count := truth.sum()) < len(truth):
-            least = 100 * wilson(aim / 100 * count, count)[0]
-            highest = max(threshold_for(risks, truth, least), highest)
-        rows = {}
-        for figure, wanted in REFERRALS.items():
-            judged = outcomes(wanted, new.threshold if wanted else highest)
-            row = self._judge(f"{figure} of `refer`", judged, self.bar)
-            rows[figure] = row | recall_change(outcomes(wanted, new.threshold))
+        aim, rows = self.new.wanted_sensitivity, {}
+        shown = referral_outcomes(before, after, positive, self.known)
+        # Whether a healthy case is referred also turns on two thresholds that each version
+        # estimates anew from a few images. Their luck is no harm, so it is allowed for.
+        flags = after.scores.unfamiliar[np.isin(after.cases.labels, self.known)]
+        if not len(flags) or wilson(flags.sum(), len(flags))[0] <= MANY_FLAGS:
+            before, after = before.unflagged(), after.unflagged()
+        judged = shown | {
+            "specificity": referral_outcomes(before, after, positive, self.known, aim)[
+                "specificity"
+            ]
+        }
+        for figure, outcomes in judged.items():
+            row = self._judge(f"{figure} of `refer`", outcomes, self.bar)
+            rows[figure] = row | recall_change(shown[figure])
             if row["harm"]:
                 self.advice.append(self._remedy("every class", after.classes) if aim else again)
         return rows
@@ -261,12 +256,11 @@ def in_words(found: dict[str, Any], unit: str) -> list[str]:
                 f"To show one of {power['smaller']} points in any class takes about "
                 f"{sum(more.values())} more: {tally(more)}."
             )
-    falls = [
-        f"the {figure} by {fall['points']:.1f} points since version {fall['since']}"
-        for figure, fall in found["falls"].items()
-        if fall["since"] is not None
-    ]
-    lines += [f"Below its best: {'; '.join(falls)}."] * bool(falls)
+    for figure in found["adding_up"]:
+        fall = found["falls"][figure]
+        lines.append(
+            f"The {figure} is {fall['points']:.1f} points below version {fall['since']}'s."
+        )
     if found["passed"]:
         margin = f"the margin of {found['margin']:g} points"
         lines.append(f"Passed: no tested class fell beyond both chance and {margin}.")

@@ -64,6 +64,11 @@ class Evaluation:
     def predicted(self) -> list[str]:
         return [self.classes[index] for index in self.scores.decisions.label]
 
+    def unflagged(self) -> "Evaluation":
+        """As if no image were unfamiliar."""
+        scores = replace(self.batch.scores, unfamiliarity=0 * self.batch.scores.unfamiliarity)
+        return replace(self, batch=replace(self.batch, scores=scores))
+
     def summary(self) -> dict[str, Any]:
         """The figures that `bicrcl-eval --json` always prints."""
         index, labels = {name: i for i, name in enumerate(self.classes)}, self.cases.labels

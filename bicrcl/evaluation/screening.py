@@ -12,6 +12,9 @@ from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError
 from bicrcl.evaluation.scoring import Evaluation, group_label
 from bicrcl.metrics.classification import ranking, shares
+from bicrcl.metrics.intervals import wilson
+
+Outcomes = list[tuple[bool, bool]]  # whether each case was right before, and after
 
 
 class Screened(NamedTuple):
@@ -46,6 +49,35 @@ def assess_screening(
     facts = {"wanted_sensitivity": sensitivity, "optimistic": sensitivity is not None}
     figures = screening_figures(risks, risks >= screening.threshold, positive)
     return asdict(screening) | facts | figures
+
+
+def referral_outcomes(
+    before: Evaluation,
+    after: Evaluation,
+    positive: list[str],
+    classes: list[str],
+    aim: float | None = None,
+) -> dict[str, Outcomes]:
+    """On the cases of these classes, by each model's own threshold.
+
+    With the sensitivity that the new one had as its `aim`, by the highest that is within chance.
+    """
+    old, new = before.batch.screening, after.batch.screening
+    assert old and new
+    cases, risks = screened(before, old, positive)
+    was = dict(zip(cases.samples, (risks >= old.threshold).tolist(), strict=True))
+    cases, risks = screened(after, new, positive)
+    rows = [row for row, x in enumerate(cases.samples) if x in was and cases.labels[row] in classes]
+    cases, risks, threshold = cases.take(rows), risks[rows], new.threshold
+    truth = np.isin(cases.labels, positive)
+    if aim and 0 < (count := truth.sum()) < len(truth):
+        least = 100 * wilson(aim / 100 * count, count)[0]
+        threshold = max(threshold_for(risks, truth, least), threshold)
+    right = np.column_stack([[*map(was.get, cases.samples)], risks >= threshold]) == truth[:, None]
+    return {
+        "sensitivity": [*map(tuple, right[truth].tolist())],
+        "specificity": [*map(tuple, right[~truth].tolist())],
+    }
 
 
 def threshold_for(risks: np.ndarray, positive: np.ndarray, sensitivity: float) -> float:

@@ -93,7 +93,7 @@ class ScenarioBuilder:
         tasks = [names for task in self.tasks if (names := [c for c in task if c in left])]
         if test and (lacking := ", ".join(sorted(set(classes) - set(test.labels)))):
             log.warning("%s: no test image, and so no score, for %s", self.test_name, lacking)
-        if not test:
+        if not test and self.holdout is None:
             log.info("There are no test images. To score on some of these, pass --holdout 0.2")
         warn_of_oddities(train, tasks, earlier)
         log.info("Known classes: %s", ", ".join(known) or "none")
@@ -156,7 +156,7 @@ def warn_of_oddities(train: ImageSet, plan: list[list[str]], earlier: list[TaskR
     sizes = [task.image_size for task in earlier]
     for classes in plan:
         size = train.of(classes).typical_size
-        if sizes and all(np.abs(np.log(np.divide(size, s))).max() > np.log(UNLIKE) for s in sizes):
+        if is_unlike(size, sizes):
             log.warning(
                 "the images of %s are typically %d x %d, unlike the earlier tasks' %d x %d; "
                 "the model may learn the camera in place of the disease",
@@ -165,6 +165,12 @@ def warn_of_oddities(train: ImageSet, plan: list[list[str]], earlier: list[TaskR
                 *sizes[-1],
             )
         sizes.append(size)
+
+
+def is_unlike(size: list[int], earlier: list[list[int]]) -> bool:
+    """Whether a task's images have another size than those of every earlier task."""
+    ratios = (np.abs(np.log(np.divide(size, other))).max() for other in earlier)
+    return bool(min(ratios, default=0) > np.log(UNLIKE))
 
 
 def plan_tasks(

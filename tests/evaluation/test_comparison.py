@@ -16,6 +16,7 @@ import bicrcl
 from bicrcl.data.imageset import ImageSet
 from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import Scores
+from bicrcl.decisions.screening import Screening
 from bicrcl.evaluation.comparison import Gate, in_words
 from bicrcl.evaluation.figures import assess
 from bicrcl.evaluation.scoring import Evaluation
@@ -163,6 +164,7 @@ def gate(before, after, earlier=None, **options):
 
     falls = {name: Fall(**fall) for name, fall in (earlier or {"falls": {}})["falls"].items()}
     model = SimpleNamespace(classes=names, tasks=[], screening=None, falls=falls, number=1)
+    model.location = None
     return Gate(model, model, **options).compare(answers(before), answers(after))
 
 
@@ -189,6 +191,27 @@ def test_small_losses_in_many_updates_add_up():
     assert "class 0 has fallen by 33.3 points since version 1" in found["problems"][0]
 
 
+def test_referrals_are_judged_without_the_luck_of_their_thresholds():
+    names, truth = ["well", "ill"], np.repeat([0, 1], [200, 40])
+    cases = ImageSet.of_files(map(str, range(240)), np.array(names)[truth].tolist())
+    risks = np.r_[np.linspace(0, 0.45, 200), 0.3, 0.44, np.linspace(0.55, 1, 38)]
+
+    def problems(threshold, flagged=0, aim=None):
+        def answers(threshold, flagged):
+            flags = 2.0 * (np.arange(240) < flagged)
+            scores = Scores(np.column_stack([1 - risks, risks]), *np.zeros((3, 240)), flags)
+            batch = Batch(cases.samples, {}, scores, names, None, Screening(["ill"], threshold))
+            return Evaluation(cases, batch, cases, scores)
+
+        model = SimpleNamespace(classes=names, tasks=[], screening=True, falls={}, number=1)
+        model.wanted_sensitivity, model.location = aim, None
+        return Gate(model, model).compare(answers(0.44, 0), answers(threshold, flagged))["problems"]
+
+    assert "specificity of `refer` fell" in problems(0.3)[0] and not problems(0.3, aim=100)
+    assert "sensitivity of `refer` fell" in problems(0.7, aim=95)[0]
+    assert not problems(0.44, flagged=25) and problems(0.44, flagged=80)
+
+
 def test_a_bundle_carries_its_falls_from_verdict_to_verdict(run, bundle, data, tmp_path):
     live = shutil.copytree(bundle, tmp_path / "bundle")
     write_classes(tmp_path / "new" / "gnu", ["cat"], 60, "mislabelled")
@@ -200,6 +223,7 @@ def test_a_bundle_carries_its_falls_from_verdict_to_verdict(run, bundle, data, t
     export(harmed, live, update=True, stage=True)
     done = command("bicrcl-eval", f"{live}@4", data, "--against", live, status=1)
     assert re.search("recall of cat has fallen by .* since version 1", done.stderr)
+    assert re.search("The recall of cat is .* points below version 1's", done.stdout)
     promote(live, force=True)
     assert bicrcl.load(live).falls == {}
 

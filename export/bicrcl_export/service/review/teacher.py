@@ -5,10 +5,8 @@ that failed, was cut short or was rolled back leaves nothing to repair: its labe
 """
 
 import contextlib
-import logging
 import threading
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,11 +16,11 @@ from bicrcl.data.options import at_scale
 from bicrcl.data.receipts import ANY_LABEL
 from bicrcl.data.scanning import read_whole
 from bicrcl.errors import BicrclError
-from bicrcl.evaluation.options import GateOptions
 from bicrcl.evaluation.scoring import under_current_names
 from bicrcl.history.holdings import RETIRED, Holdings, StoredRun
 from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.records import image_counts
+from bicrcl.run.scenario import is_unlike
 from bicrcl.utils.formatting import now
 from bicrcl.utils.progress import log
 from bicrcl_export.service.review.inbox import Inbox
@@ -32,6 +30,10 @@ from bicrcl_export.service.review.store import Case, Conflict, Lesson, Store
 from bicrcl_export.service.review.versions import Versions
 from bicrcl_export.service.updating.update import STEPS, Refused, update
 
+OTHER_CAMERA = (
+    "these images have another size than the earlier ones, so the model may learn the camera in "
+    "place of the disease"
+)
 INTERRUPTED = "The page was stopped while it was teaching."
 
 
@@ -62,7 +64,6 @@ class Teacher:
     def prepare(self) -> None:
         """Refuse now what would stop every lesson, and clear up after one that was cut short."""
         settings, versions = self.settings, self.versions
-        GateOptions(margin=settings.margin, new_recall=settings.new_recall).gate()
         self.live_run()
         reference = self._reference_images()
         known_images(reference, self.inbox.view.model.classes, settings.reference)
@@ -152,22 +153,22 @@ class Teacher:
             options["forget"] = ImageSet(going, [ANY_LABEL] * len(going))
         if (old := live.manifest.screening) and lesson.new_classes:
             options["positive"] = [*old.positive, *(x for x in refer if x in lesson.new_classes)]
-        with _warnings() as notes:
-            try:
-                result = update(settings.bundle, self._images(plan), progress=self._at, **options)
-            except Refused as refusal:
-                result = refusal.result
+        try:
+            result = update(settings.bundle, self._images(plan), progress=self._at, **options)
+        except Refused as refusal:
+            result = refusal.result
         new, run = live.sibling(result["version"]), StoredRun(Path(result["run"]))
         if plan.learn:
             lesson.task = run.tasks[-1].id
             self.store.note_taught(lesson.task, plan.learn)
+            *earlier, size = (task.image_size for task in run.tasks)
+            lesson.notes = [OTHER_CAMERA] * is_unlike(size, earlier)
         self.store.save(
             lesson,
             state="passed" if result["gate"]["against"]["passed"] else "failed",
             version=new.number,
             checksum=new.manifest.digest,
             outcome=outcome_of(result["gate"]),
-            notes=notes,
         )
 
     def _at(self, step: str) -> None:
@@ -224,20 +225,3 @@ class Teacher:
         self.store.reset({name: new for name, new in labels.items() if new != cases[name].label})
         self.store.withdraw(forgotten)
         self.store.note_given(run.checksum)
-
-
-@contextlib.contextmanager
-def _warnings() -> Iterator[list[str]]:
-    """Those that this thread logs, without the lists of files that may follow their first line."""
-    found, thread = list[str](), threading.get_ident()
-
-    def note(record: logging.LogRecord) -> bool:
-        if record.levelno >= logging.WARNING and record.thread == thread:
-            found.append(record.getMessage().partition("\n")[0].rstrip(":"))
-        return True
-
-    log.addFilter(note)
-    try:
-        yield found
-    finally:
-        log.removeFilter(note)

@@ -8,17 +8,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from bicrcl.api import load
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, known_images
-from bicrcl.data.options import Data, at_scale
+from bicrcl.data.options import Data, LessonOptions, at_scale
 from bicrcl.data.receipts import images_to_forget
 from bicrcl.data.scanning import read_whole
 from bicrcl.errors import BicrclError, CheckFailed, listing, naming_missing_packages
 from bicrcl.evaluation.options import Request as Examination
 from bicrcl.evaluation.scoring import under_current_names
 from bicrcl.history.lineage import still_held
-from bicrcl.run.scenario import DataOptions, ScenarioBuilder
-from bicrcl.runtime.bundle import Bundle
+from bicrcl.run.options import DataOptions
+from bicrcl.run.scenario import ScenarioBuilder
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.provenance import stored_run
 from bicrcl.utils.progress import log
@@ -73,7 +74,7 @@ def update(
         if gate := result["gate"]:
             space.discard_staged(lambda version: version.number != result["version"])
             if not (gate["against"]["passed"] or asked.force):
-                raise Refused(_refusal(space, result), result)
+                raise Refused(_refusal(result), result)
         if asked.stage:
             return result
         if gate:
@@ -106,8 +107,7 @@ def _stage(
     from bicrcl_export.exporting import export_model
 
     model = Model.open(run.folder, asked.device, backbone=asked.backbone)
-    about = {name: getattr(asked, name) for name in ("receipts", "group_by", "skip_unreadable")}
-    lesson = DataOptions(**reading, **about, holdout=0)
+    lesson = DataOptions(**asked.given(LessonOptions) | reading, holdout=0)
     builder = None if data is None else ScenarioBuilder(data, lesson, model.config.seed)
     progress(STEPS[1])
     if forgetting is not None:
@@ -124,7 +124,7 @@ def _stage(
     )
     del model
     progress(STEPS[3])
-    new, old = (Bundle(v, asked.device) for v in (live.sibling(made["version"]), live))
+    new, old = (load(str(v), device=asked.device) for v in (live.sibling(made["version"]), live))
     gate = new.evaluate(images, old, group_by=export.group_by, report=asked.report, **asked.gate())
     result |= {key: made[key] for key in ("version", "screening", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
@@ -155,12 +155,12 @@ def _reference_images(
     return read_whole(images)
 
 
-def _refusal(space: Workspace, result: Result) -> str:
+def _refusal(result: Result) -> str:
     found, number = result["gate"]["against"], result["version"]
-    advice = [line.replace(" RUN ", f" {result['run']} ") for line in found["advice"]]
+    advice = [line.replace("-eval RUN ", f"-eval {result['run']} ") for line in found["advice"]]
     if result["forgot"]:
-        advice.append("the images to forget are still in the live version; --forget alone may pass")
-    advice.append(f"`bicrcl-release {space.bundle} promote {number} --force` makes it live anyway")
+        alone = "; to remove them first, leave out DATA" * bool(result["learnt"])
+        advice.insert(0, f"the live version still holds the images to forget{alone}")
     return (
         f"version {number} is refused, and version {result['before']} stays live:"
         f"{listing(found['problems'])}\nnext:{listing(advice)}"

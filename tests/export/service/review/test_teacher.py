@@ -137,7 +137,7 @@ def test_a_label_stays_with_the_pixels_and_not_with_the_name(desk, clinic):
 
 def test_a_lesson_that_breaks_says_why_and_leaves_nothing(desk, clinic, monkeypatch):
     desk.store.decide(waiting(desk, NEW), NEW)
-    monkeypatch.setattr(update, "Bundle", Mock(side_effect=BicrclError("the disk is full")))
+    monkeypatch.setattr(update, "load", Mock(side_effect=BicrclError("the disk is full")))
     desk.teacher.start([])
     with pytest.raises(Conflict, match="being taught"):
         desk.teacher.start([])

@@ -72,7 +72,8 @@ def test_a_refused_lesson_leaves_the_live_version_and_has_ways_on(clinic):
     assert (result["live"], result["gate"]["against"]["passed"]) == (False, False)
     assert "the 15 images labelled bee contradict the model" in done.stderr
     assert learnt(clinic) == OLD and on_disk(clinic) == ([1, 2], 1)
-    command("bicrcl-release", clinic.bundle, "promote", status=1)
+    assert f"`bicrcl-release {clinic.bundle}@2 promote --force`" in done.stderr
+    command("bicrcl-release", f"{clinic.bundle}@2", "promote", status=1)
 
     (wrong / "bee").rename(wrong / "ant")
     update(clinic, wrong)
@@ -160,7 +161,7 @@ KILLED_AT = [
     "bicrcl.run.run:write_manifest",
     "bicrcl_export.exporting:Selector",
     "bicrcl_export.bundle.releases:flush_tree",
-    "bicrcl_export.service.updating.update:Bundle",
+    "bicrcl_export.service.updating.update:load",
     "bicrcl_export.bundle.releases:promote",
     "bicrcl_export.bundle.publishing:write_index",
     "bicrcl_export.bundle.releases:prune",
