@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-MARKS := not gpu and not slow
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: install demo test test-all lint
+.PHONY: install demo test test-slow test-all lint
 
 install: .venv/installed
 
@@ -16,11 +16,13 @@ demo: install
 	$(BIN)/python -m bicrcl_bench.demo $(if $(DATA),"$(DATA)")
 
 test: install
-	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder -m '$(MARKS)'
+	$(PYTEST) -m 'not gpu and not slow'
 	if command -v nvidia-smi > /dev/null; then $(BIN)/python -m pytest -m gpu; fi
 
-test-all: MARKS := not gpu
-test-all: test
+test-slow: install
+	$(PYTEST) -m 'slow and not gpu'
+
+test-all: test test-slow
 
 lint: install
 	$(BIN)/ruff check .

@@ -105,20 +105,35 @@ def train(backbone):
 
 @pytest.fixture(scope="session")
 def run(train, data, shared):
-    """Three tasks with the paper's preset."""
-    options = {"preset": "paper", "tasks": 3, "class_order": CLASSES, "learning_rate": 0.05}
+    """Three tasks with the `fast` preset. A third of the tiny backbone would be only one block."""
+    options = {"preset": "fast", "depth": "all", "tasks": 3, "class_order": CLASSES}
     return shared("run", lambda folder: train(data, folder, **options))
 
 
 @pytest.fixture(scope="session")
 def bundle(run, shared):
-    return shared("bundle", partial(bicrcl_export.export, run, precision="fp32", device="cpu"))
+    """What users get: int8, on the CPU."""
+    return shared("bundle", partial(bicrcl_export.export, run, precision="int8", device="cpu"))
 
 
 @pytest.fixture(scope="session")
 def screening_bundle(run, shared):
-    options = {"precision": "fp32", "device": "cpu", "positive": ["ant", "cat"], "threshold": 0.3}
+    options = {"precision": "int8", "device": "cpu", "positive": ["ant", "cat"], "threshold": 0.3}
     return shared("screening", partial(bicrcl_export.export, run, **options))
+
+
+@pytest.fixture(scope="session")
+def paper_run(train, data, shared):
+    """For what needs two learners that differ much, or an unpruned encoder."""
+    options = {"preset": "paper", "tasks": 3, "class_order": CLASSES, "learning_rate": 0.05}
+    return shared("paper_run", lambda folder: train(data, folder, **options))
+
+
+@pytest.fixture(scope="session")
+def paper_bundle(paper_run, shared):
+    """In fp32, so it gives its run's answers."""
+    options = {"precision": "fp32", "device": "cpu"}
+    return shared("paper_bundle", partial(bicrcl_export.export, paper_run, **options))
 
 
 @pytest.fixture(scope="session")

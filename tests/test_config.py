@@ -48,11 +48,11 @@ def test_bad_files_and_presets(tmp_path):
         new_config(None, {"preset": "papr"})
 
 
-def test_from_keeps_what_the_statistics_depend_on(run):
-    config = continued_config(run, None, {"epochs": 9, "depth": 3, "preset": "paper"})
+def test_from_keeps_what_the_statistics_depend_on(paper_run):
+    config = continued_config(paper_run, None, {"epochs": 9, "depth": 3, "preset": "paper"})
     assert (config.later_epochs, config.learning_rate) == (9, 0.05)
     with pytest.raises(BicrclError, match="depth is 3, not 2"):
-        continued_config(run, None, {"depth": 2})
+        continued_config(paper_run, None, {"depth": 2})
 
 
 scalars = st.booleans() | st.integers() | st.floats() | st.text() | st.sampled_from(["all", "auto"])
@@ -86,11 +86,11 @@ def test_a_run_accepts_the_config_that_trained_it(backbone, data, tmp_path, dept
     assert bicrcl.train(data, from_run=tmp_path / "a", config=file).config == first.config
 
 
-def test_a_word_is_a_change_only_if_it_comes_to_another_value(run, data):
-    same = continued_config(run, None, {"adapted_blocks": 3, "resize": "auto"})
+def test_a_word_is_a_change_only_if_it_comes_to_another_value(paper_run, data):
+    same = continued_config(paper_run, None, {"adapted_blocks": 3, "resize": "auto"})
     assert (same.adapted_blocks, same.resize) == ("all", "pillow")
     with pytest.raises(BicrclError, match=r"depth is 3, not 2\s+projection is 96, not 160"):
-        bicrcl.train(data, from_run=run, depth="two-thirds", projection="auto")
+        bicrcl.train(data, from_run=paper_run, depth="two-thirds", projection="auto")
 
 
 @pytest.mark.parametrize("setting", [{"balance_classes": True}, {"radical_statistics": "shared"}])

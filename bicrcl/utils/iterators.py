@@ -37,8 +37,3 @@ def map_ahead(
             yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def peek(items: Iterator[T]) -> tuple[T, Iterator[T]]:
-    """The first item, and all of them."""
-    return (first := next(items)), chain([first], items)

@@ -37,15 +37,15 @@ def test_predict_reports_a_bad_image_and_does_the_rest(bundle, data, files, tmp_
     assert lines[0]["confidence"] == lines[0]["probabilities"][lines[0]["label"]]
 
 
-def test_eval_of_run_and_bundle_match_training(run, bundle, data):
+def test_eval_of_run_and_bundle_match_training(paper_run, paper_bundle, data):
     by_run, by_bundle = (
-        json_lines(command("bicrcl-eval", m, data, "--json"))[0] for m in (run, bundle)
+        json_lines(command("bicrcl-eval", m, data, "--json"))[0] for m in (paper_run, paper_bundle)
     )
     assert by_run["confusion"] == by_bundle["confusion"]
     assert by_run["ece"] == pytest.approx(by_bundle["ece"], abs=1e-4)
-    stored = json.loads((run / "metrics.json").read_text())["tasks"][-1]["evaluation"]
+    stored = json.loads((paper_run / "metrics.json").read_text())["tasks"][-1]["evaluation"]
     assert stored == {key: by_run[key] for key in stored}
-    assert by_run["accuracy"] == json.loads((run / "metrics.json").read_text())["acc_last"]
+    assert by_run["accuracy"] == json.loads((paper_run / "metrics.json").read_text())["acc_last"]
     assert (by_run["images"], by_run["classes"]) == (24, CLASSES)
     assert [sum(row) for row in by_run["confusion"]] == [4] * 6
 

@@ -82,19 +82,21 @@ def test_each_aggregate():
     assert (pooled.tolist(), rows) == (pytest.approx([0.9 / 1.6, 0.7 / 1.6]), [0])
 
 
-def test_a_group_gets_one_answer_and_counts_once(run, bundle, tmp_path):
+def test_a_group_gets_one_answer_and_counts_once(paper_run, paper_bundle, tmp_path):
     for patient, label in enumerate(CLASSES):
         write_classes(tmp_path, [label], 3, f"p{patient}_")
     shutil.move(odd := tmp_path / "ant" / "p0_000.png", odd := odd.with_name("p2_009.png"))
     by = ["--group-by", r"(p\d)_", "--json"]
-    answers = json_lines(command("bicrcl-predict", bundle, tmp_path, *by))
+    answers = json_lines(command("bicrcl-predict", paper_bundle, tmp_path, *by))
     assert {a["group"]: a["label"] for a in answers} == {f"p{n}": c for n, c in enumerate(CLASSES)}
     by += ["--aggregate", "max", "--positive", "ant", "--threshold", 0.5]
-    answers = json_lines(command("bicrcl-predict", bundle, tmp_path, *by))
+    answers = json_lines(command("bicrcl-predict", paper_bundle, tmp_path, *by))
     referred = {a["group"]: a["drivers"] for a in answers if a["refer"]}
     assert list(referred) == ["p0", "p2"] and referred["p2"] == [str(odd)]
     (result,) = json_lines(
-        command("bicrcl-eval", run, tmp_path, *by, "--against", bundle, "--allow-missing")
+        command(
+            "bicrcl-eval", paper_run, tmp_path, *by, "--against", paper_bundle, "--allow-missing"
+        )
     )
     assert (result["groups"], result["images"], result["screening"]["positives"]) == (6, 18, 2)
     assert result["screening"]["sensitivity_interval"] == pytest.approx([34.24, 100], abs=0.01)

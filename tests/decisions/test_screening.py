@@ -97,8 +97,8 @@ def test_the_command_and_python_refer_and_say_why(screening_bundle, clinic):
     assert bicrcl.load(screening_bundle).summarise(clinic / "ant") == summary
 
 
-def test_a_run_refers_by_a_threshold_that_is_given(run, clinic):
-    answers = bicrcl.load(run).predict(clinic / "ant", positive="dog", threshold=1)
+def test_a_run_refers_by_a_threshold_that_is_given(paper_run, clinic):
+    answers = bicrcl.load(paper_run).predict(clinic / "ant", positive="dog", threshold=1)
     assert [a["refer_reason"] for a in answers] == [None, "unfamiliar", "unreadable"]
     assert not any("version" in answer for answer in answers)
 

@@ -74,10 +74,10 @@ def against(run):
     return against
 
 
-def test_an_update_that_harms_a_class_fails(run, bundle, data, tmp_path):
+def test_an_update_that_harms_a_class_fails(paper_run, paper_bundle, data, tmp_path):
     write_classes(tmp_path / "new" / "gnu", ["cat"], 60, "mislabelled")
-    bicrcl.train(tmp_path / "new", tmp_path / "run", from_run=run, device="cpu", epochs=0)
-    arguments = [tmp_path / "run", data, "--against", bundle, "--json"]
+    bicrcl.train(tmp_path / "new", tmp_path / "run", from_run=paper_run, device="cpu", epochs=0)
+    arguments = [tmp_path / "run", data, "--against", paper_bundle, "--json"]
     done = command("bicrcl-eval", *arguments, status=1)
     update = json_lines(done)[0]["against"]
     assert "the recall of cat fell" in done.stderr

@@ -25,13 +25,13 @@ from support import (
 
 
 @pytest.mark.parametrize("count", [1, 2, 13])
-def test_the_bundle_equals_two_plain_passes_in_any_batch(run, bundle, count):
+def test_the_bundle_equals_two_plain_passes_in_any_batch(paper_run, paper_bundle, count):
     pixels = some_pixels(13)
-    expected = PaperModel((model := bicrcl.load(run, device="cpu")).network, model.backbone)(
+    expected = PaperModel((model := bicrcl.load(paper_run, device="cpu")).network, model.backbone)(
         torch.tensor(pixels)
     )
     assert (expected[0][:, 0] - expected[0][:, 1]).abs().max() > 0.01
-    found = bicrcl.load(bundle, device="cpu").scores(pixels[:count])
+    found = bicrcl.load(paper_bundle, device="cpu").scores(pixels[:count])
     for ours, theirs in zip(
         (found.logits, found.probabilities, found.disagreement[:, None]), expected, strict=True
     ):
@@ -48,8 +48,8 @@ def test_each_row_can_choose_its_learner(bundle):
     )
 
 
-def test_the_backbone_is_stored_once_with_wider_mlps(bundle, backbone):
-    graph = onnx.load(Version.find(bundle).graph("encoder"))
+def test_the_backbone_is_stored_once_with_wider_mlps(paper_bundle, backbone):
+    graph = onnx.load(Version.find(paper_bundle).graph("encoder"))
     assert graph.ir_version <= 10
     assert {o.domain: o.version for o in graph.opset_import} == {"": 20, "com.microsoft": 1}
     shapes = [tuple(tensor.dims) for tensor in graph.graph.initializer]
@@ -102,10 +102,10 @@ def test_other_models_export_and_stand_alone(train, data, files, tmp_path, argum
     assert (found[0]["disagreement"] is None) == ("tasks" not in options)
 
 
-def test_a_wrong_fold_is_not_published(run, tmp_path, monkeypatch):
+def test_a_wrong_fold_is_not_published(paper_run, tmp_path, monkeypatch):
     monkeypatch.setattr("bicrcl.nn.encoder.SHARPNESS", 0.1)
     with pytest.raises(CheckFailed, match="logits differ"):
-        export(run, tmp_path / "bundle", precision="fp32")
+        export(paper_run, tmp_path / "bundle", precision="fp32")
     assert not list(tmp_path.iterdir())
 
 
@@ -132,6 +132,10 @@ def test_the_command_prints_what_it_checked(run, tmp_path):
     assert (tmp_path / "b" / "triton" / "cells" / "config.pbtxt").exists()
 
 
-def test_a_model_in_another_precision_exports_as_its_run_does(run, bundle, files, tmp_path):
-    export(bicrcl.load(run, precision="bf16"), tmp_path / "out", precision="fp32", device="cpu")
-    assert bicrcl.load(tmp_path / "out").predict(files) == bicrcl.load(bundle).predict(files)
+def test_a_model_in_another_precision_exports_as_its_run_does(
+    paper_run, paper_bundle, files, tmp_path
+):
+    export(
+        bicrcl.load(paper_run, precision="bf16"), tmp_path / "out", precision="fp32", device="cpu"
+    )
+    assert bicrcl.load(tmp_path / "out").predict(files) == bicrcl.load(paper_bundle).predict(files)

@@ -10,9 +10,9 @@ from bicrcl_export import export, selection
 from bicrcl_export.options import Options
 
 
-def test_updates_keep_what_the_check_chose(run, data, tmp_path, monkeypatch, caplog):
+def test_updates_keep_what_the_check_chose(paper_run, data, tmp_path, monkeypatch, caplog):
     def kind(**options):
-        made = export(run, tmp_path / "bundle", device="cpu", **options)
+        made = export(paper_run, tmp_path / "bundle", device="cpu", **options)
         return made["precision"], made["learners"]
 
     with monkeypatch.context() as patch:

@@ -147,8 +147,8 @@ def test_forward_transfer_then_one_consolidation(train, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("cross_loss", ["paper", "authors"])
-def test_eq_5(run, cross_loss):
-    model = bicrcl.load(run, device="cpu")
+def test_eq_5(paper_run, cross_loss):
+    model = bicrcl.load(paper_run, device="cpu")
     network, context = (
         model.network,
         Context(model.config, model.extractor),

@@ -114,12 +114,12 @@ def test_one_image_a_class_sets_no_threshold(train, tmp_path):
     assert (result["unfamiliar"], result["unfamiliarity"]) == (None, None)
 
 
-def test_a_bundle_flags_as_its_run_does_whatever_the_batch(run, bundle):
+def test_a_bundle_flags_as_its_run_does_whatever_the_batch(paper_run, paper_bundle):
     pixels = np.concatenate(
         [mixed_pixels(10), np.zeros((1, SIZE, SIZE, 3), np.uint8), some_pixels(1)]
     )
-    expected = bicrcl.load(run, device="cpu").scores(pixels).unfamiliarity
+    expected = bicrcl.load(paper_run, device="cpu").scores(pixels).unfamiliarity
     assert expected.min() < 1 < expected.max()
     for size in (1, 12):
-        found = bicrcl.load(bundle, device="cpu").predict(pixels, size)
+        found = bicrcl.load(paper_bundle, device="cpu").predict(pixels, size)
         np.testing.assert_allclose([r["unfamiliarity"] for r in found], expected, rtol=1e-3)

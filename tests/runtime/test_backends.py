@@ -39,13 +39,18 @@ class InNumPy(Backend):
         return Evaluator(graph)
 
 
-def test_a_new_backend_is_exported_run_configured_and_timed(run, bundle, files, tmp_path):
+def test_a_new_backend_is_exported_run_configured_and_timed(
+    paper_run, paper_bundle, files, tmp_path
+):
     backends.BACKENDS.append(InNumPy())
     try:
-        made = export(run, out := tmp_path / "bundle", target="numpy", learners="both")
+        made = export(paper_run, out := tmp_path / "bundle", target="numpy", learners="both")
         model = bicrcl.load(out)
         assert (made["precision"], model.runtime) == ("fp32", "NumPy")
-        before, expected = model.graphs["encoder"].rows, bicrcl.load(bundle).predict(files[:3])
+        before, expected = (
+            model.graphs["encoder"].rows,
+            bicrcl.load(paper_bundle).predict(files[:3]),
+        )
         found = model.predict(files[:3])
         assert model.graphs["encoder"].rows >= before + 3
         np.testing.assert_allclose(probabilities(found), probabilities(expected), atol=1e-3)

@@ -89,7 +89,7 @@ def test_only_the_line_ends_of_text_may_change(tmp_path, name, now, message):
 
 
 def test_a_gpu_with_no_cudnn_is_not_accepted_and_nothing_is_printed(
-    bundle, files, monkeypatch, capsys
+    paper_bundle, files, monkeypatch, capsys
 ):
     real = onnxruntime.InferenceSession
 
@@ -110,7 +110,7 @@ def test_a_gpu_with_no_cudnn_is_not_accepted_and_nothing_is_printed(
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: print("Failed to load libcudnn"))
     monkeypatch.setattr("bicrcl.runtime.sessions.has_cuda", lambda: True)
     with pytest.raises(bicrcl.BicrclError, match=r"libcudnn.*onnxruntime-gpu\[cuda,cudnn\]"):
-        bicrcl.load(bundle, device="cuda")
-    model = bicrcl.load(bundle)
+        bicrcl.load(paper_bundle, device="cuda")
+    model = bicrcl.load(paper_bundle)
     assert model.device == "cpu" and model.predict(files[0])[0]["label"] == "ant"
     assert capsys.readouterr().out == ""

@@ -66,8 +66,8 @@ def test_mistakes_are_named(train, data, message):
         train(data)
 
 
-def test_a_run_and_its_bundle_answer_in_arrays(run, bundle, data, files, tmp_path):
-    models = bicrcl.load(run), bicrcl.load(bundle)
+def test_a_run_and_its_bundle_answer_in_arrays(paper_run, paper_bundle, data, files, tmp_path):
+    models = bicrcl.load(paper_run), bicrcl.load(paper_bundle)
     tensors = torch.stack([transforms.ToTensor()(Image.open(file)) for file in files])
     for model in models:
         rows = [[r["probabilities"][c] for c in model.classes] for r in model.predict(files)]

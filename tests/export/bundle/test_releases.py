@@ -56,7 +56,7 @@ def test_an_update_inherits_options_and_never_reuses_a_number(staged, run):
     releases.rollback(staged)
     releases.prune(staged, 0)
     made = export(run, staged, update=True, learners="conservative")
-    assert (made["version"], made["precision"], made["learners"]) == (3, "fp32", "conservative")
+    assert (made["version"], made["precision"], made["learners"]) == (3, "int8", "conservative")
     assert (states(staged), in_repository(staged)) == ({1: "old", 3: "live"}, {1, 3})
     assert releases.prune(staged, 0) == [1]
     assert in_repository(staged) == {3}

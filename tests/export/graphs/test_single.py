@@ -15,12 +15,14 @@ from support import SIZE, command
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("int8", 0.15)])
-def test_one_file_answers_as_the_run_does(run, files, tmp_path, precision, tolerance):
+def test_one_file_answers_as_the_run_does(paper_run, files, tmp_path, precision, tolerance):
     flags = ["--precision", precision, "--positive", "cat", "--threshold", 0.4]
-    command("bicrcl-export", run, "--single", "--out", file := tmp_path / "model.onnx", *flags)
+    command(
+        "bicrcl-export", paper_run, "--single", "--out", file := tmp_path / "model.onnx", *flags
+    )
     assert list(tmp_path.iterdir()) == [file]
     onnx.checker.check_model(file)
-    model, session = bicrcl.load(run), onnxruntime.InferenceSession(file)
+    model, session = bicrcl.load(paper_run), onnxruntime.InferenceSession(file)
     facts = session.get_modelmeta().custom_metadata_map
     assert [tensor.name for tensor in session.get_inputs()] == ["pixels"]
     assert json.loads(facts["classes"]) == model.classes
@@ -45,5 +47,5 @@ def test_one_file_answers_as_the_run_does(run, files, tmp_path, precision, toler
     assert sum(map(bool, lines.splitlines())) == 5 and done.stdout == "fox\n", done.stderr
     assert (
         "already exists"
-        in command("bicrcl-export", run, "--single", "--out", file, status=2).stderr
+        in command("bicrcl-export", paper_run, "--single", "--out", file, status=2).stderr
     )

@@ -83,9 +83,11 @@ def released(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def plain(bundle, released, tmp_path_factory):
+def plain(paper_bundle, released, tmp_path_factory):
     """One server for those, a new bundle, and each of the `FAULTS`."""
-    repository = shutil.copytree(bundle / "triton", tmp_path_factory.mktemp("plain") / "triton")
+    repository = shutil.copytree(
+        paper_bundle / "triton", tmp_path_factory.mktemp("plain") / "triton"
+    )
     for name, (old, new, _) in FAULTS.items():
         path = shutil.copytree(repository / "bicrcl_heads_v1", repository / name) / "config.pbtxt"
         before, _, warmups = (
@@ -99,11 +101,11 @@ def plain(bundle, released, tmp_path_factory):
 
 
 @needs_triton
-def test_a_bundle_loads_as_it_is_and_wrong_configs_do_not(plain, bundle, files):
+def test_a_bundle_loads_as_it_is_and_wrong_configs_do_not(plain, paper_bundle, files):
     ports, refused = plain
     assert refused.keys() == FAULTS.keys()
     assert all(cause in refused[name] for name, (*_, cause) in FAULTS.items())
-    assert_same_answers(infer(ports, "grpc", files), bicrcl.load(bundle).predict(files))
+    assert_same_answers(infer(ports, "grpc", files), bicrcl.load(paper_bundle).predict(files))
 
 
 @needs_triton
