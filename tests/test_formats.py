@@ -9,7 +9,7 @@ import torch
 
 import bicrcl
 from bicrcl.runtime.versions import Version
-from bicrcl_export import export
+from bicrcl_export import update
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.configs import entry_config, mend, parse, read_config, render
 from support import CLASSES, ROOT, picture, probabilities, statistics, write_classes
@@ -63,9 +63,10 @@ def test_their_sums_have_the_weights_of_a_new_run(folder, train, tmp_path, any_s
 
 def test_they_can_learn_and_be_updated(folder, tmp_path):
     new = write_classes(tmp_path / "new", ["gnu"], 12)
-    model = bicrcl.train(new, from_run=folder / "run", backbone=folder / "backbone", device="cpu")
     bundle = shutil.copytree(folder / "bundle", tmp_path / "bundle")
-    export(model, bundle, update=True)
+    places = {"run": folder / "run", "backbone": folder / "backbone", "work": tmp_path / "work"}
+    reference = write_classes(tmp_path / "reference", CLASSES[:4], 4, "reference")
+    assert update(bundle, new, reference=reference, **places)["live"]
     labels = ["gnu", *CLASSES[:4]]
     found = bicrcl.load(bundle).predict([picture(label, "fixture") for label in labels])
     assert [result["label"] for result in found] == labels

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bicrcl.errors import BicrclError
 from bicrcl.history.holdings import StoredRun
+from bicrcl.history.records import image_counts
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.versions import Version, stamp
 from bicrcl.utils.checksums import RUN_MANIFEST
@@ -37,4 +38,8 @@ def _read(folder: Path, stamp: object) -> StoredRun | None:
 def _is_source(run: StoredRun, manifest: Manifest) -> bool:
     if checksum := manifest.provenance and manifest.provenance.run_checksum:
         return run.checksum == checksum
-    return run.backbone_sha256 == manifest.backbone_sha256 and run.has_history(manifest.tasks)
+    if run.backbone_sha256 != manifest.backbone_sha256:
+        return False
+    if not manifest.tasks:  # with no history, its classes are all that there is to go by
+        return [*image_counts(run.tasks)] == manifest.classes
+    return run.has_history(manifest.tasks)

@@ -70,6 +70,8 @@ def update(
         keep_apart(f"--receipts {asked.receipts}", asked.receipts, [run, work, bundle])
     space = Workspace(Path(bundle), Path(run), Path(work), data, reference, asked.forget)
     with space.claimed():
+        if not asked.stage:  # an update may have been killed just as it went live
+            space.discard_withdrawn()
         result = _stage(space, data, reference, asked, progress or log.info)
         if gate := result["gate"]:
             space.discard_staged(lambda version: version.number != result["version"])
@@ -79,7 +81,6 @@ def update(
             return result
         if gate:
             releases.promote(space.bundle, result["version"], gated=True, force=asked.force)
-        # Even with nothing new, since an update may have been killed just as it went live.
         releases.prune(space.bundle, asked.keep)
     if (given := stored_run(space.given)) and (
         held := still_held(space.live.manifest.tasks, given.tasks)

@@ -14,10 +14,11 @@ from bicrcl.errors import BicrclError
 from bicrcl.history.holdings import StoredRun
 from bicrcl.runtime.provenance import run_of, stored_run
 from bicrcl.runtime.verdicts import own_verdict
-from bicrcl.runtime.versions import Version, live_version
+from bicrcl.runtime.versions import Version, live_version, read_index
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import keep_apart, numbered_paths, write_output_file
 from bicrcl_export.bundle import releases
+from bicrcl_export.bundle.admission import withdrawn_images
 from bicrcl_export.bundle.locking import recover_if_possible
 
 DATABASE = "review.sqlite"  # the review page's
@@ -87,6 +88,12 @@ class Workspace:
                 ours = (self.bundle / str(made.run)).resolve().parent == self.runs.resolve()
                 numbers += [version.number] * ours
         if numbers:
+            releases.discard(self.bundle, numbers)
+
+    def discard_withdrawn(self) -> None:
+        """The earlier versions that hold images which have since been forgotten."""
+        earlier = map(self.live.sibling, read_index(self.bundle).history)
+        if numbers := [version.number for version in earlier if withdrawn_images(version)]:
             releases.discard(self.bundle, numbers)
 
     def _tidy(self) -> None:

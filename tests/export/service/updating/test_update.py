@@ -99,6 +99,16 @@ def test_forgetting_leaves_no_run_or_version_with_those_images(clinic, tmp_path)
     assert "still holds 11 forgotten images" in update(clinic, "--forget", old, "--force").stderr
 
 
+def test_a_forgetting_that_was_cut_short_as_it_went_live_is_finished(clinic, monkeypatch):
+    update(clinic, week(clinic, 1))
+    with monkeypatch.context() as patch:
+        patch.setattr("bicrcl_export.bundle.releases.prune", lambda *_: None)
+        update(clinic, "--forget", week(clinic, 1))
+    assert on_disk(clinic) == ([1, 2, 3], 2)
+    assert "forgotten already" in update(clinic, "--forget", week(clinic, 1), status=2).stderr
+    assert on_disk(clinic) == ([1, 3], 1)
+
+
 def test_reference_images_are_never_learnt(clinic):
     assert "holds only reference images" in update(clinic, clinic.reference, status=1).stderr
     shutil.copy(clinic.reference / "ant" / "reference000.png", week(clinic, 1) / "ant")
@@ -191,6 +201,7 @@ for place, folder in json.loads(sys.argv[2]).items():
 """
 
 
+@pytest.mark.slow
 def test_kill_9_at_any_stage_leaves_a_whole_version_live_and_loses_nothing(clinic, tmp_path):
     for number in (1, 2):
         update(clinic, week(clinic, number))
