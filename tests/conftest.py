@@ -34,8 +34,10 @@ def pytest_runtest_setup(item):
 def pytest_collection_modifyitems(items):
     """The slow files first, so that the workers finish together."""
     slow = [
-        "tests/test_package",
-        "tests/export/service/serve",
+        "tests/test_tutorial",
+        "tests/test_small_install",
+        "tests/test_readme",
+        "tests/export/service",
         "tests/bench",
         "tests/export",
         "tests/run",
