@@ -81,7 +81,7 @@ class Gate:
             self._refuse(
                 f"{len(after.batch.errors)} of the images cannot be read", "mend or remove those"
             )
-        found = {
+        found: dict[str, Any] = {
             "margin": self.margin,
             "contradicted": [*map(asdict, contradicted)],
             "per_class": rows,
@@ -158,7 +158,9 @@ class Gate:
                 "judge on images that were never learnt, or take these out again with --forget",
             )
         elif not self.allow_missing:
-            self._refuse(problem, f"add images of {name} to the test set, or pass --allow-missing")
+            self._refuse(
+                problem, f"add images of {name} to the reference set, or pass --allow-missing"
+            )
 
     def _overall(self, outcomes: Outcomes, by_class: dict[str, Outcomes]) -> dict[str, Any]:
         """Small falls in many classes add up. What a new class gains counts against them."""
@@ -258,9 +260,8 @@ def in_words(found: dict[str, Any], unit: str) -> list[str]:
             )
     for figure in found["adding_up"]:
         fall = found["falls"][figure]
-        lines.append(
-            f"The {figure} is {fall['points']:.1f} points below version {fall['since']}'s."
-        )
+        lost = f"{fall['points']:.1f} points in all"
+        lines.append(f"The {figure} has lost {lost} in the updates since version {fall['since']}.")
     if found["passed"]:
         margin = f"the margin of {found['margin']:g} points"
         lines.append(f"Passed: no tested class fell beyond both chance and {margin}.")

@@ -73,7 +73,8 @@ def referral_outcomes(
     if aim and 0 < (count := truth.sum()) < len(truth):
         least = 100 * wilson(aim / 100 * count, count)[0]
         threshold = max(threshold_for(risks, truth, least), threshold)
-    right = np.column_stack([[*map(was.get, cases.samples)], risks >= threshold]) == truth[:, None]
+    earlier = np.array([was[case] for case in cases.samples], bool)
+    right = np.column_stack([earlier, risks >= threshold]) == truth[:, None]
     return {
         "sensitivity": [*map(tuple, right[truth].tolist())],
         "specificity": [*map(tuple, right[~truth].tolist())],

@@ -24,8 +24,7 @@ class Contradiction:
     def __str__(self) -> str:
         return (
             f"the {self.images} images labelled {self.label} contradict the model that they were "
-            f"taught to, which took {sum(self.taken_for.values())} of them for "
-            f"{tally(self.taken_for) or 'another class'}"
+            f"taught to, which took them for {tally(self.taken_for) or 'another class'}"
         )
 
 

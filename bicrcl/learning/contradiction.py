@@ -2,7 +2,7 @@
 
 A right label falls on each class about as often as the model's calibrated probability says, however
 the images were chosen. A wrong one falls on some other class. The odds between those two accounts
-are taken for the whole task, and for each label by itself.
+are taken for the whole task, and for the labels that stand out.
 """
 
 import math
@@ -18,7 +18,7 @@ from bicrcl.learning.rows import RowTable, unrounded
 from bicrcl.learning.state import RunState, Task
 from bicrcl.nn.network import Network
 
-LEAST = 10  # images: of a class for the model to know it, and of a task or a label to be judged
+LEAST = 10  # images: of a class for the model to know it, and of labels for them to be judged
 MOST = 4 * CHUNK  # of a task's images, which are in random order
 ODDS = 20  # to one, against the labels
 SURPRISE = 0.05  # of the probability is spread evenly, so that no one image can decide
@@ -71,10 +71,14 @@ def _judge(
     sizes = Counter(cases)  # a patient's images under one label count as one
     evidence = log_odds(probabilities, targets) / [sizes[case] for case in cases]
     by_label, counts = np.bincount(targets, evidence), np.bincount(targets)
-    if evidence.sum() > math.log(ODDS):
-        blamed = by_label > 0
-    else:  # two folders may have been swapped among many right ones
-        blamed = (counts >= LEAST) & (by_label > math.log(ODDS * np.count_nonzero(counts)))
+    blamed = by_label > 0
+    if evidence.sum() <= math.log(ODDS):
+        # Two folders may have been swapped among right ones. Any label might stand out by chance,
+        # so each has the odds of being picked against it.
+        beyond = by_label - math.log(np.count_nonzero(counts))
+        blamed = beyond > 0
+        if counts[blamed].sum() < LEAST or beyond[blamed].sum() <= math.log(ODDS):
+            return []
     found = []
     for target in np.flatnonzero(blamed):
         others = Counter(answers[(targets == target) & (answers != target)].tolist())

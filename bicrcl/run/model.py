@@ -1,7 +1,7 @@
 """A run at work: it predicts, learns and is corrected, on one device and in one precision."""
 
 import copy
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,7 +22,7 @@ from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole
 from bicrcl.decisions.drift import Profile
 from bicrcl.decisions.scores import FIGURES, Scores
-from bicrcl.errors import CheckFailed, Diverged
+from bicrcl.errors import Diverged
 from bicrcl.evaluation.figures import assess
 from bicrcl.history.accuracy import score_earlier_tasks, score_last_task, summarise
 from bicrcl.history.holdings import Holdings, without
@@ -43,6 +43,8 @@ from bicrcl.runtime.predictor import LocalPredictor
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import check_output_file
 from bicrcl.utils.validation import Flag, Names, PathLike, Renames, checked
+
+Filter = Callable[[ImageSet], ImageSet]
 
 
 class Model(LocalPredictor):
@@ -104,9 +106,9 @@ class Model(LocalPredictor):
         asked = DataOptions(**at_scale(options, self.tile_microns))
         return self.learn_from(ScenarioBuilder(data, asked, self.config.seed))
 
-    def learn_from(self, data: ScenarioBuilder, reference: Container[bytes] = ()) -> "Model":
-        """`reference` has the keys of images that must stay unlearnt."""
-        asked, scenario = data.options, self.plan(data, len(self.tasks), reference)
+    def learn_from(self, data: ScenarioBuilder, admit: Filter = lambda x: x) -> "Model":
+        """`admit` picks, from the scanned images, those that may be learnt."""
+        asked, scenario = data.options, self.plan(data, len(self.tasks), admit)
         self.write_receipts(scenario, len(self.tasks))
         draft = copy.copy(self)
         if asked.tile_microns != self.tile_microns:  # it is stated for the first time
@@ -144,21 +146,10 @@ class Model(LocalPredictor):
         self.apply(plan_changes(self.classes, rename, retire))
         return self
 
-    def plan(
-        self, builder: ScenarioBuilder, before: int, reference: Container[bytes] = ()
-    ) -> Scenario:
+    def plan(self, builder: ScenarioBuilder, before: int, admit: Filter = lambda x: x) -> Scenario:
         """For a call that began when the model had so many tasks."""
         state = self.state.until(before)
-
-        def to_learn(images: ImageSet) -> ImageSet:
-            free = images.take(row for row, key in enumerate(images.keys) if key not in reference)
-            if not free:
-                raise CheckFailed(f"{builder.name}: holds only reference images, so none is learnt")
-            if count := len(images) - len(free):
-                log.warning("%s: leaving out %d reference images", builder.name, count)
-            return not_yet_learnt(state, free)
-
-        scenario = builder.build(state.tasks, to_learn)
+        scenario = builder.build(state.tasks, lambda images: not_yet_learnt(state, admit(images)))
         held, coming = state.holdings, set(scenario.train.keys)
         learnt = [bool(held.places(s)) or s.key in coming for s in scenario.test.samples]
         test = without(scenario.test, np.array(learnt, bool), builder.test_name)

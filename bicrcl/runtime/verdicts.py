@@ -9,7 +9,7 @@ from bicrcl.history.lineage import run_digest
 from bicrcl.metrics.falls import Fall
 from bicrcl.runtime.manifest import Failure, Verdict
 from bicrcl.runtime.predictor import Predictor
-from bicrcl.runtime.versions import Version, read_index
+from bicrcl.runtime.versions import Version, read_index, version_numbers
 from bicrcl.utils.checksums import manifest, write_manifest
 from bicrcl.utils.progress import log
 from bicrcl.utils.validation import validated
@@ -26,6 +26,14 @@ def baseline(version: Version) -> Version | None:
 def is_against(verdict: Verdict, version: Version | None) -> bool:
     found = version.sound_manifest if version else None
     return found is not None and found.digest == verdict.against_sha256
+
+
+def is_binding(verdict: Verdict, version: Version) -> bool:
+    """Whether it is against the baseline. One by which a version went live outlasts that."""
+    index = read_index(version.bundle)
+    gone = verdict.against is not None and verdict.against not in version_numbers(version.bundle)
+    went_live = version.number in (*index.history, index.live)
+    return (gone and went_live) or is_against(verdict, baseline(version))
 
 
 def record_verdict(version: Version, digest: str, old: Predictor, result: dict[str, Any]) -> None:
@@ -66,22 +74,23 @@ def own_verdict(version: Version) -> Verdict | None:
                 verdicts.append(validated(Verdict, content))
         except BicrclError as error:
             log.warning("passing over a verdict: %s", error)
-    old, digest = baseline(version), version.manifest.digest
+    digest = version.manifest.digest
     return max(
         (verdict for verdict in verdicts if verdict.sha256 == digest),
-        key=lambda v: (not v.passed or is_against(v, old), v.time),
+        key=lambda v: (not v.passed or is_binding(v, version), v.time),
         default=None,
     )
 
 
 def falls_until(version: Version) -> dict[str, Fall]:
-    """By the last verdict on the way to it. A version that failed and went live starts afresh."""
-    while version.sound_manifest:
-        if (verdict := own_verdict(version)) and verdict.against not in (None, version.number):
-            return verdict.falls if verdict.passed else {}
-        if (earlier := baseline(version)) is None:
-            break
-        version = earlier
+    """By its verdict, or that of an earlier export of its run. With none, or a failure, none."""
+    if (manifest := version.sound_manifest) is None:
+        return {}
+    if (verdict := own_verdict(version)) and (verdict.against or version.number) < version.number:
+        return verdict.falls if verdict.passed else {}
+    earlier = baseline(version)
+    if earlier and (found := earlier.sound_manifest):
+        return falls_until(earlier) if run_digest(found.tasks) == run_digest(manifest.tasks) else {}
     return {}
 
 
@@ -96,7 +105,7 @@ def failure_of(version: Version) -> Failure | None:
 def standing_verdict(version: Version) -> Verdict | None:
     """Its own, or the failure of another export of its run, until it passes for itself."""
     own = own_verdict(version)
-    if own and (not own.passed or is_against(own, baseline(version))):
+    if own and (not own.passed or is_binding(own, version)):
         return own
     ours, index = version.manifest, read_index(version.bundle)
     run, live = run_digest(ours.tasks), version.sibling(index.live).sound_manifest

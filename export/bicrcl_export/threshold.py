@@ -83,7 +83,8 @@ def threshold_for(model: Classifier, asked: Request, live: Manifest | None) -> T
         # Its images were unfamiliar, and so referred. Learning them must not clear them unasked.
         if new := [name for name in model.classes if name not in names.values()]:
             log.info("Referring the new %s too; --positive says otherwise", ", ".join(new))
-        positive = [*filter(None, map(names.get, live.screening.positive)), *new]
+        kept = [names[name] for name in live.screening.positive]
+        positive = [name for name in model.classes if name in (*kept, *new)]
     aggregate = asked.aggregate or ("mean" if asked.group_by else None)
     screening = Screening(
         positive_classes(positive, model.classes), asked.threshold or 0, aggregate

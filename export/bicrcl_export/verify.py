@@ -115,7 +115,7 @@ def images_to_check(dataset: Dataset, model: Model) -> ImageSet:
             f"{dataset.path}: the run has learnt them all; --check needs other images"
         )
     if lacking := [name for name in model.classes if name not in images.classes]:
-        log.warning("%s: has no image to check for %s", dataset.path, ", ".join(lacking))
+        log.warning("there is no image to check for %s", ", ".join(lacking))
     return images
 
 

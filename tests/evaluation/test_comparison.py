@@ -223,8 +223,12 @@ def test_a_bundle_carries_its_falls_from_verdict_to_verdict(run, bundle, data, t
     export(harmed, live, update=True, stage=True)
     done = command("bicrcl-eval", f"{live}@4", data, "--against", live, status=1)
     assert re.search("recall of cat has fallen by .* since version 1", done.stderr)
-    assert re.search("The recall of cat is .* points below version 1's", done.stdout)
-    promote(live, force=True)
+    assert re.search("The recall of cat has lost .* since version 1", done.stdout)
+    export(
+        bicrcl.load(run).learn(tmp_path / "new").learn(data / "test"), live, update=True, force=True
+    )
+    assert bicrcl.load(live).falls == {}  # with no gate, nobody knows what it has won back
+    promote(live, 4, force=True)
     assert bicrcl.load(live).falls == {}
 
 

@@ -45,7 +45,8 @@ def test_wrong_labels_are_named_and_right_ones_are_not(base, caplog):
 
 def test_two_swapped_classes_are_found_among_more_right_labels(base):
     right = [(picture(kind, f"more{n}"), kind) for kind in ("cat", "dog") for n in range(40)]
-    assert {*contradicted(base, right + lesson(ant="bee", bee="ant"))} == {"ant", "bee"}
+    swapped = lesson(ant="bee", bee="ant")[::2]  # under ten of each
+    assert {*contradicted(base, right + swapped)} == {"ant", "bee"}
 
 
 def test_a_new_class_a_new_site_and_a_few_images_are_not_judged(base):

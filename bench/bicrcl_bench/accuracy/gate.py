@@ -63,6 +63,7 @@ class Trial:
             f"{ONE_CLASS} of one class, called another": self._one_class,
             "two classes swapped": self._swapped,
             "all labels wrong, at random": self._all_wrong,
+            "two classes swapped, among as many right labels": self._half_swapped,
         }
 
     def from_a_site(self, images: ImageSet) -> Draw:
@@ -114,10 +115,15 @@ class Trial:
         images = self._any(self.pool.of([label := self.random.choice(self.common)]), ONE_CLASS)
         return replace(images, labels=[self._other(label)] * len(images))
 
-    def _swapped(self) -> ImageSet:
+    def _swapped(self, count: int = LESSON) -> ImageSet:
         pair = self.random.choice(self.common, 2, replace=False).tolist()
-        images = self.pool.of(pair).shuffled(self.random).per_class(LESSON // 2)
+        images = self.pool.of(pair).shuffled(self.random).per_class(count // 2)
         return replace(images, labels=[pair[label == pair[0]] for label in images.labels])
+
+    def _half_swapped(self) -> ImageSet:
+        wrong = self._swapped(LESSON // 2 + 1)
+        others = self.pool.of({*self.model.classes} - {*wrong.labels})
+        return wrong + self._any(others, len(wrong))
 
     def _all_wrong(self) -> ImageSet:
         images = self._any(self.pool, LESSON)

@@ -105,7 +105,7 @@ def _by_its_lessons(version: Version, live: Version) -> list[Refusal]:
     if lost := lost_classes(old, new):
         cause = f"it does not know {', '.join(lost)}, which the live version {live.number} does"
         way_on = f"learn on from {source}, and --retire a class that is to go"
-        return [*found, Refusal(cause, way_on, "lessons")]
+        found.append(Refusal(cause, way_on, "lessons"))
     lacking = lacking_images(old.tasks, new.tasks)
     if theirs and (ours := run_of(version)) and theirs.holdings.is_whole and ours.holdings.is_whole:
         lacking = theirs.holdings.lacking_in(ours.holdings)  # they may have been learnt again
@@ -118,10 +118,11 @@ def _by_its_lessons(version: Version, live: Version) -> list[Refusal]:
 
 def _by_the_gate(version: Version, gated: bool) -> list[Refusal]:
     verdict, old = standing_verdict(version), baseline(version)
-    gate = f"`bicrcl-eval {version} DATA --against {old or 'OLD'}`"
+    gate = f"`bicrcl-eval {version} DATA --against {old}`"
     if verdict and not verdict.passed:
         cause = f"it {verdict}: {'; '.join(verdict.problems)}"
-        return [Refusal(cause, f"mend the cause; a pass in {gate} overturns the verdict")]
+        overturn = f"mend the cause; a pass in {gate} overturns the verdict"
+        return [Refusal(cause, overturn if old else "export its run again, and gate that")]
     if gated and old is None:
         cause = "it is live already, with no earlier version to pass against"
         return [Refusal(cause, "leave out --gated")]

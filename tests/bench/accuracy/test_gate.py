@@ -14,5 +14,5 @@ def test_it_counts_refusals_of_each_kind(backbone, tmp_path):
     assert (found["learnt"], found["reference"]) == (81, 18)
     assert text.gate(found).startswith("81 learnt and 18 reference images; 2 lessons each")
     refused = {name: counts["refused"] for name, counts in found["lessons"].items()}
-    assert len(refused) == 7 and refused == {name: 2 * ("honest" not in name) for name in refused}
+    assert len(refused) == 8 and refused == {name: 2 * ("honest" not in name) for name in refused}
     assert "lower --reference" in command("bicrcl-bench", "gate", site, status=2).stderr

@@ -149,6 +149,7 @@ class Teacher:
         )
         options = settings.for_update()
         options |= {"allow_missing": not lacking, "stage": True}
+        options["restore_withdrawn"] = True  # the page keeps those out itself, until it is asked
         if going := [case.sample(settings.frame) for case in plan.corrected + plan.withdrawn]:
             options["forget"] = ImageSet(going, [ANY_LABEL] * len(going))
         if (old := live.manifest.screening) and lesson.new_classes:

@@ -30,5 +30,6 @@ class UpdateOptions(TeachingOptions, LessonOptions):
     sensitivity: SensitivityOption = None
     report: ReportOption = None
     stage: Flag = option("Stop after the gate, and wait for bicrcl-release promote.")
+    restore_withdrawn: Flag = option("Learn images again that an update has forgotten.")
     force: ForceOption = None
     keep: KeepOption = 1

@@ -4,6 +4,7 @@ The live version changes in the last step alone, by one rename. Whatever an upda
 or killed has made by then is a staged version or a spare run, which a later one deletes.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,13 @@ from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, known_images
 from bicrcl.data.options import Data, LessonOptions, at_scale
 from bicrcl.data.receipts import images_to_forget
+from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole
 from bicrcl.errors import BicrclError, CheckFailed, listing, naming_missing_packages
+from bicrcl.evaluation.comparison import RELABEL
 from bicrcl.evaluation.options import Request as Examination
 from bicrcl.evaluation.scoring import under_current_names
+from bicrcl.history.holdings import Holdings, id_of
 from bicrcl.history.lineage import still_held
 from bicrcl.run.options import DataOptions
 from bicrcl.run.scenario import ScenarioBuilder
@@ -102,7 +106,9 @@ def _stage(
     export, stored = settled(export, space.bundle)
     progress(STEPS[0])
     images = _reference_images(reference, export.group_by, reading, live.manifest)
-    forgetting = None if asked.forget is None else images_to_forget(asked.forget, reading)
+    forgetting = (
+        None if asked.forget is None else read_whole(images_to_forget(asked.forget, reading))
+    )
 
     from bicrcl.run.model import Model  # a wrong call is refused before PyTorch is imported
     from bicrcl_export.exporting import export_model
@@ -111,10 +117,13 @@ def _stage(
     lesson = DataOptions(**asked.given(LessonOptions) | reading, holdout=0)
     builder = None if data is None else ScenarioBuilder(data, lesson, model.config.seed)
     progress(STEPS[1])
+    admit = _admission(space, run.holdings, images, forgetting, bool(asked.restore_withdrawn))
     if forgetting is not None:
-        model.take_out(read_whole(forgetting))
+        model.take_out(forgetting)
     if builder:
-        model.learn_from(builder, set(images.keys))
+        model.learn_from(builder, admit)
+    if forgetting is not None:
+        space.note_forgotten(forgetting)
     result: Result = {"version": live.number, "live": True, "before": live.number, "gate": None}
     if model.run.folder:  # it is still the stored run
         return result | {"run": str(run.folder), "learnt": {}, "forgot": 0}
@@ -130,6 +139,42 @@ def _stage(
     result |= {key: made[key] for key in ("version", "screening", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
     return result | {"live": False, "run": str(folder), "gate": gate}
+
+
+def _admission(
+    space: Workspace,
+    live: Holdings,
+    reference: ImageSet,
+    forgetting: ImageSet | None,
+    restore: bool,
+) -> Callable[[ImageSet], ImageSet]:
+    """It leaves out reference images, and forgotten ones, which a growing table would bring back.
+
+    An image that is forgotten and given another label in the same call is being corrected.
+    """
+    reserved, going = set(reference.keys), set(forgetting.keys if forgetting else ())
+    earlier = space.forgotten()
+
+    def objection(sample: Sample, label: str) -> str:
+        if sample.key in reserved:
+            return "reference images, which are never learnt"
+        held = live.label(sample)
+        if sample.key in going:
+            gone = held == label
+        else:
+            gone = not held and id_of(sample.key).hex() in earlier
+        return "forgotten images; --restore-withdrawn learns them again" * (gone and not restore)
+
+    def admit(images: ImageSet) -> ImageSet:
+        causes = [*map(objection, images.samples, images.labels)]
+        left_out = [f"{count} {cause}" for cause, count in Counter(filter(None, causes)).items()]
+        if all(causes):
+            raise CheckFailed(f"nothing was changed, as DATA holds only{listing(left_out)}")
+        for line in left_out:
+            log.warning("leaving out %s", line)
+        return images.take(row for row, cause in enumerate(causes) if not cause)
+
+    return admit
 
 
 def _export_request(live: Manifest, reference: Data, asked: UpdateOptions) -> Request:
@@ -159,6 +204,7 @@ def _reference_images(
 def _refusal(result: Result) -> str:
     found, number = result["gate"]["against"], result["version"]
     advice = [line.replace("-eval RUN ", f"-eval {result['run']} ") for line in found["advice"]]
+    advice = ["correct those labels, and run this again" if x == RELABEL else x for x in advice]
     if result["forgot"]:
         alone = "; to remove them first, leave out DATA" * bool(result["learnt"])
         advice.insert(0, f"the live version still holds the images to forget{alone}")

@@ -10,18 +10,21 @@ from pathlib import Path
 
 import filelock
 
+from bicrcl.data.imageset import ImageSet
 from bicrcl.errors import BicrclError
-from bicrcl.history.holdings import StoredRun
+from bicrcl.history.holdings import StoredRun, id_of
 from bicrcl.runtime.provenance import run_of, stored_run
 from bicrcl.runtime.verdicts import own_verdict
 from bicrcl.runtime.versions import Version, live_version, read_index
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import keep_apart, numbered_paths, write_output_file
+from bicrcl.utils.text import read_text
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.admission import withdrawn_images
 from bicrcl_export.bundle.locking import recover_if_possible
 
 DATABASE = "review.sqlite"  # the review page's
+FORGOTTEN = "forgotten.txt"
 OWNER = ".bundle"  # it holds the path to the bundle whose runs are here
 OUR_RUNS = re.compile(r"[0-9][0-9-]*")
 OUR_DRAFTS = ".*.partial"
@@ -59,9 +62,18 @@ class Workspace:
         return run
 
     def new_run(self) -> Path:
-        """Named for the day."""
-        day = datetime.now(UTC).date().isoformat()
-        return next(path for path in numbered_paths(self.runs, day, "") if not path.exists())
+        """Named for the time, so that a name in a log or a backup means one run."""
+        time = f"{datetime.now(UTC):%Y-%m-%d-%H%M%S}"
+        return next(path for path in numbered_paths(self.runs, time, "") if not path.exists())
+
+    def forgotten(self) -> set[str]:
+        """The ids of the images that updates have forgotten, in hex. No run keeps those."""
+        file = self.folder / FORGOTTEN
+        return set(read_text(file).split()) if file.exists() else set()
+
+    def note_forgotten(self, images: ImageSet) -> None:
+        ids = sorted(self.forgotten() | {id_of(key).hex() for key in images.keys})
+        write_output_file(self.folder / FORGOTTEN, "\n".join(ids).encode(), private=True)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:

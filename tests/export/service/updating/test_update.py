@@ -62,7 +62,7 @@ def test_week_after_week_it_keeps_only_what_a_rollback_needs(clinic):
     assert learnt(clinic) == dict.fromkeys(KNOWN, 18) | {NEW: 12} and on_disk(clinic) == ([3, 5], 2)
     assert bicrcl.load(clinic.bundle).predict(picture(NEW, "unseen"))[0]["label"] == NEW
     refusal = update(clinic, week(clinic, 5), status=1).stderr
-    assert f"add images of {NEW} to the test set, or pass --allow-missing" in refusal
+    assert f"add images of {NEW} to the reference set, or pass --allow-missing" in refusal
     update(clinic, week(clinic, 5), "--allow-missing")
 
 
@@ -109,8 +109,33 @@ def test_a_forgetting_that_was_cut_short_as_it_went_live_is_finished(clinic, mon
     assert on_disk(clinic) == ([1, 3], 1)
 
 
+def test_forgotten_images_are_not_learnt_again_unasked(clinic, tmp_path):
+    update(clinic, everything := week(clinic, 1))
+    shutil.copytree(everything / "ant", (withdrawn := tmp_path / "withdrawn") / "ant")
+    assert "leaving out 3 forgotten" in update(clinic, everything, "--forget", withdrawn).stderr
+    write_classes(everything, ["cat"], 2, "later")
+    assert "leaving out 3 forgotten" in update(clinic, everything, "--force").stderr
+    assert learnt(clinic) == {"ant": 12, "bee": 15, "cat": 17}
+    assert "--restore-withdrawn" in update(clinic, withdrawn, status=1).stderr
+    update(clinic, withdrawn, "--restore-withdrawn")
+    assert "leaving out" not in update(clinic, everything).stderr
+    shutil.copytree(withdrawn / "ant", tmp_path / "corrected" / "bee")
+    update(clinic, tmp_path / "corrected", "--forget", withdrawn, "--force")
+    assert learnt(clinic) == {"ant": 12, "bee": 18, "cat": 17}
+
+
+def test_a_pass_outlasts_the_version_that_it_was_against(clinic, tmp_path):
+    (clinic.reference / "cat").rename(tmp_path / "cat")
+    update(clinic, week(clinic, 1), status=1)
+    (tmp_path / "cat").rename(clinic.reference / "cat")
+    for number in (1, 2):
+        update(clinic, week(clinic, number))
+    assert "failed" not in command("bicrcl-release", clinic.bundle, "list").stdout
+    assert bicrcl_export.rollback(clinic.bundle) == 3
+
+
 def test_reference_images_are_never_learnt(clinic):
-    assert "holds only reference images" in update(clinic, clinic.reference, status=1).stderr
+    assert "holds only\n  30 reference images" in update(clinic, clinic.reference, status=1).stderr
     shutil.copy(clinic.reference / "ant" / "reference000.png", week(clinic, 1) / "ant")
     assert "leaving out 1 reference images" in update(clinic, week(clinic, 1)).stderr
     assert learnt(clinic) == dict.fromkeys(KNOWN, 15)
