@@ -3,6 +3,8 @@ import subprocess
 import sys
 import zipfile
 
+import pytest
+
 from scripts import run_script, shell_blocks
 from serving import needs_triton
 from support import CLASSES, ROOT, write_classes
@@ -11,6 +13,7 @@ PACKAGES = ["bicrcl", "bicrcl_export", "bicrcl_bench"]
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_readme_runs_from_a_wheel_outside_the_checkout(backbone, data, tmp_path):
     pip, site = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "site"
     alone = ["--no-deps", "--no-index"]

@@ -152,6 +152,7 @@ def flags(backbone, tmp_path, **settings):
     ]
 
 
+@pytest.mark.slow
 def test_kill_9(backbone, data, tmp_path):
     arguments = [data, *flags(backbone, tmp_path, preset="paper", epochs=6), "--out"]
     command("bicrcl-train", *arguments, tmp_path / "whole")
@@ -188,7 +189,8 @@ def one_thread():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("preset", [pytest.param("paper", marks=pytest.mark.slow), "default"])
+@pytest.mark.parametrize("preset", ["paper", "default"])
+@pytest.mark.slow
 def test_two_processes_give_one_processs_model(
     train, backbone, data, files, tmp_path, monkeypatch, one_thread, preset
 ):

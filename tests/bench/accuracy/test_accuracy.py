@@ -56,7 +56,8 @@ def learner(backbone, tmp_path):
     return learner
 
 
-@pytest.mark.parametrize("preset", ["paper", pytest.param("default", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("preset", ["paper", "default"])
+@pytest.mark.slow
 def test_every_method_runs_and_bi_crcl_is_the_product(bench, train, data, tmp_path, preset):
     report = bench("accuracy", data, "--study", "all", "--tasks", 3, "--preset", preset)
     rows = {row["method"]: row["seeds"][0] for row in report["rows"]}

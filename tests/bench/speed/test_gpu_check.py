@@ -77,6 +77,7 @@ class AtOnce(Executor):
         return future
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_path_that_fails_and_exits_1(backbone, tmp_path, monkeypatch):
     for module in ("gpu_check", "latency"):
         monkeypatch.setattr(f"bicrcl_bench.speed.{module}.Worker", InProcess)

@@ -19,8 +19,9 @@ from support import command, json_lines
 
 @pytest.mark.slow
 def test_a_run_is_exported_and_timed_beside_every_baseline(
-    run, versions, data, tmp_path, monkeypatch
+    paper_run, versions, data, tmp_path, monkeypatch
 ):
+    run = paper_run  # its bundle is a cascade
     monkeypatch.setattr(latency, "SETTLE_SECONDS", 0)
     monkeypatch.setattr(latency.hardware, "SIDE", {"cpu": 512})
     flags = ["--data", data, "--batch-sizes", "1,4", "--rounds", 1, "--skip", "compiled,resnet"]

@@ -100,9 +100,8 @@ class Killed(BaseException):
     pass
 
 
-@pytest.mark.parametrize(
-    "action", ["promote", "update", pytest.param("rollback", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("action", ["promote", "update", "rollback"])
+@pytest.mark.slow
 def test_a_kill_anywhere_is_mended_by_the_next_command(
     staged, versions, tmp_path, files, monkeypatch, action
 ):

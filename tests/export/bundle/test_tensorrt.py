@@ -22,6 +22,7 @@ from bicrcl_export.bundle.configs import write_configs
 from support import assert_configs_fit, command, logit_error, write_timm_backbone
 
 trt = pytest.importorskip("tensorrt_rtx", reason="needs bicrcl[tensorrt-rtx]")
+pytestmark = pytest.mark.slow  # building the engines takes most of a minute
 
 
 @pytest.fixture(scope="module", autouse=True)

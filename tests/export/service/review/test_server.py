@@ -121,10 +121,11 @@ def started(folder):
     "moment",
     [
         "bundle/.draft",
-        pytest.param("work/runs/.*/draft", marks=pytest.mark.slow),
-        pytest.param("bundle/versions/2.json", marks=pytest.mark.slow),
+        "work/runs/.*/draft",
+        "bundle/versions/2.json",
     ],
 )
+@pytest.mark.slow
 def test_a_kill_while_teaching_loses_no_label_and_leaves_a_whole_version(clinic, moment):
     with open_desk(clinic) as desk:
         cases = waiting(all_read(desk), NEW)

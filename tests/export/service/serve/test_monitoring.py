@@ -43,6 +43,7 @@ def assert_refers_what_it_cannot_judge(ports, local, files):
     ]
 
 
+@pytest.mark.slow
 def test_each_version_refers_and_counts_what_it_answered(run, data, files, tmp_path):
     """The first version is a released one, whose own steps would clear an unfamiliar image."""
     bundle = shutil.copytree(ROOT / "tests" / "fixtures" / "format3" / "bundle", tmp_path / "old")

@@ -402,6 +402,7 @@ def processes_naming(folder):
     return found
 
 
+@pytest.mark.slow
 def test_the_server_outlives_a_step_but_not_the_command_and_the_next_clears_up(
     bundle, files, tmp_path
 ):

@@ -133,6 +133,7 @@ def test_a_stale_backend_is_refused_at_the_start(staged):
         pass
 
 
+@pytest.mark.slow
 def test_a_broken_update_a_good_one_and_a_rollback_fail_no_request(staged):
     second = Version.find(f"{staged}@2")
     with (
