@@ -96,6 +96,11 @@ class Sums:
         return float((self.total @ self.total - self.energy) / (self.images * (self.images - 1)))
 
 
+def many_are_flagged(flagged: int, images: int) -> bool:
+    """Clearly more than `MANY_FLAGS` of them."""
+    return images > 0 and wilson(flagged, images)[0] > MANY_FLAGS
+
+
 def summary(
     sums: Sums, model: Batch, learnt: dict[str, int], profile: Profile | None, passed_over: int
 ) -> dict[str, Any]:
@@ -108,7 +113,7 @@ def summary(
                 f"these images differ from the training images in a way that they share (shift "
                 f"{shift:.2f}, limit {limit:.2f}), as after a change of scanner or stain"
             )
-    if count and wilson(sums.unfamiliar, count)[0] > MANY_FLAGS:
+    if many_are_flagged(sums.unfamiliar, count):
         warnings.append(
             f"{sums.unfamiliar} of {count} images are unfamiliar, where about 5% is usual"
         )

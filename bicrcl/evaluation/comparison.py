@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from bicrcl.decisions.drift import MANY_FLAGS
+from bicrcl.decisions.drift import many_are_flagged
 from bicrcl.evaluation.scoring import Evaluation, Scorer
 from bicrcl.evaluation.screening import Outcomes, referral_outcomes
 from bicrcl.history.lineage import contradictions, news, successors
@@ -36,19 +36,18 @@ class Gate:
     margin: float = MARGIN
     allow_missing: bool = False
     new_recall: float | None = None
-    learnt: Mapping[str, int] = field(
-        default_factory=dict
-    )  # each class's images that were left out
+    learnt: Mapping[str, int] = field(default_factory=dict)  # each class's images, left out
 
     def __post_init__(self) -> None:
         self.names = successors(self.old, self.new)
         self.known = [*dict.fromkeys(filter(None, self.names.values()))]
         self.problems, self.advice = list[str](), list[str]()
         self.falls: dict[str, Fall] = {}
-        self.earlier = {**self.old.falls} | {
+        falls = self.old.falls  # a bundle reads them from its verdicts
+        self.earlier = {**falls} | {
             recall_of(now): fall
             for name, now in self.names.items()
-            if now and (fall := self.old.falls.get(recall_of(name)))
+            if now and (fall := falls.get(recall_of(name)))
         }
         figures = len(self.known) + 1 + 2 * bool(self.old.screening)
         self.bar = Bar(self.margin, figures)
@@ -64,10 +63,7 @@ class Gate:
                 if right == (True, False):
                     now_wrong.append({"path": str(case), "label": label, "predicted": now})
         for each in (contradicted := contradictions(self.old.tasks, self.new.tasks)):
-            self._refuse(
-                str(each),
-                RELABEL,
-            )
+            self._refuse(str(each), RELABEL)
         rows = {name: self._old_class(name, outcomes[name], now_wrong) for name in self.known}
         added = [name for name in after.classes if name not in self.known]
         for name in added:
@@ -85,7 +81,7 @@ class Gate:
             "margin": self.margin,
             "contradicted": [*map(asdict, contradicted)],
             "per_class": rows,
-            "overall": self._overall([o for some in outcomes.values() for o in some], outcomes),
+            "overall": self._overall(outcomes),
             "new_classes": added,
             "retired_classes": [name for name, now in self.names.items() if now is None],
             "right_to_wrong": now_wrong,
@@ -162,9 +158,9 @@ class Gate:
                 problem, f"add images of {name} to the reference set, or pass --allow-missing"
             )
 
-    def _overall(self, outcomes: Outcomes, by_class: dict[str, Outcomes]) -> dict[str, Any]:
+    def _overall(self, by_class: dict[str, Outcomes]) -> dict[str, Any]:
         """Small falls in many classes add up. What a new class gains counts against them."""
-        alone = not any(self.problems)
+        alone, outcomes = not self.problems, [each for some in by_class.values() for each in some]
         row = self._judge(ACCURACY, outcomes, Bar(self.margin / 2, self.bar.figures))
         if row["harm"] and alone:
             if untested := [x for x in by_class if x not in self.known and not by_class[x]]:
@@ -218,13 +214,10 @@ class Gate:
         # Whether a healthy case is referred also turns on two thresholds that each version
         # estimates anew from a few images. Their luck is no harm, so it is allowed for.
         flags = after.scores.unfamiliar[np.isin(after.cases.labels, self.known)]
-        if not len(flags) or wilson(flags.sum(), len(flags))[0] <= MANY_FLAGS:
+        if not many_are_flagged(flags.sum(), len(flags)):
             before, after = before.unflagged(), after.unflagged()
-        judged = shown | {
-            "specificity": referral_outcomes(before, after, positive, self.known, aim)[
-                "specificity"
-            ]
-        }
+        lenient = referral_outcomes(before, after, positive, self.known, aim)
+        judged = shown | {"specificity": lenient["specificity"]}
         for figure, outcomes in judged.items():
             row = self._judge(f"{figure} of `refer`", outcomes, self.bar)
             rows[figure] = row | recall_change(shown[figure])

@@ -109,7 +109,7 @@ class StoredRun:
 
 def are_learnt(images: ImageSet, *runs: Holdings) -> np.ndarray:
     """For each image, whether any of the runs holds it. One that cannot be read is not held."""
-    samples = scanned(images.samples) if runs else images.samples
+    samples = scanned(images.samples)
     return np.array([any(run.places(sample) for run in runs) for sample in samples], bool)
 
 
