@@ -18,9 +18,12 @@ LARGEST_SIDE, LEAST_SIDE = 1024, 224  # of the picture that is written
 
 
 def heat_map(
-    score: Callable[[np.ndarray], Scores], pixels: np.ndarray, batch_size: int
+    score: Callable[[np.ndarray], Scores],
+    pixels: np.ndarray,
+    batch_size: int,
+    label: int | None = None,
 ) -> np.ndarray:
-    """uint8 [size, size, 3] → [size, size]: above 0 where the image speaks for its label."""
+    """uint8 [size, size, 3] → [size, size]: above 0 where it speaks for `label`, or its own."""
     size, fill = len(pixels), np.median(pixels.reshape(-1, 3), 0)
     edges, corners = np.linspace(0, size, CELLS + 1).round().astype(int), range(CELLS - 1)
     windows = list(itertools.product(corners, corners))
@@ -29,7 +32,7 @@ def heat_map(
         image[edges[row] : edges[row + 2], edges[column] : edges[column + 2]] = fill
     scores = [score(np.stack(some)) for some in chunks(images, batch_size)]
     logits = np.concatenate([part.logits[:, 0] for part in scores])
-    label = scores[0].decisions.label[0]
+    label = scores[0].decisions.label[0] if label is None else label
     lead = logits[:, label] - np.delete(logits, label, 1).mean(1) if logits.shape[1] > 1 else logits
     falls, covers = np.zeros((2, CELLS, CELLS), np.float32)
     for fall, (row, column) in zip((lead[0] - lead[1:]).ravel(), windows, strict=True):
@@ -41,17 +44,16 @@ def heat_map(
 
 
 def overlay(picture: Image.Image, heat: np.ndarray) -> Image.Image:
-    """Red to yellow, the more a part speaks for the label. The rest of the picture is as it was."""
+    """Blue to green, unlike tissue, the more a part speaks for the label. The rest is grey."""
     longest = max(picture.size)
     scale = np.clip(longest, LEAST_SIDE, LARGEST_SIDE) / longest
     size = max(round(picture.width * scale), 1), max(round(picture.height * scale), 1)
     share = np.asarray(Image.fromarray(heat).resize(size, Image.Resampling.BILINEAR)).clip(0)
     share = share / max(share.max(), 1e-12)
-    colour = np.stack([np.ones_like(share), (2 * share - 1).clip(0), np.zeros_like(share)], -1)
+    colour = np.stack([np.zeros_like(share), (0.3 + share).clip(0, 1), 1 - share**3], -1)
     opacity = Image.fromarray((150 * (2 * share).clip(0, 1)).astype(np.uint8))
-    return Image.composite(
-        Image.fromarray((255 * colour).astype(np.uint8)), picture.resize(size), opacity
-    )
+    grey = picture.resize(size).convert("L").convert("RGB")
+    return Image.composite(Image.fromarray((255 * colour).astype(np.uint8)), grey, opacity)
 
 
 def save_overlay(picture: Image.Image, heat: np.ndarray, folder: Path, stem: str) -> Path:
