@@ -5,6 +5,7 @@ import functools
 import inspect
 import json
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from bicrcl.errors import BicrclError, suggestion
 P = ParamSpec("P")
 T = TypeVar("T")
 STRICT = pydantic.ConfigDict(strict=True, arbitrary_types_allowed=True)
+# gs://bucket, which `Path` shortens to gs:/bucket; host:/folder; and Windows' drives and shares.
+ADDRESS = re.compile(r"[^/\\]+:[/\\]|\\\\")
 
 
 class Invalid(BicrclError):
@@ -65,7 +68,20 @@ def option(
     return Field(default, description=text, json_schema_extra=about)
 
 
-PathLike = Annotated[str | os.PathLike[str], expected("a path")]
+def local(given: T) -> T:
+    """Refuse an address where a path belongs, or in a list of paths. Anything else passes."""
+    for item in given if isinstance(given, list | tuple) else [given]:
+        path = os.fsdecode(item) if isinstance(item, str | os.PathLike) else ""
+        if ADDRESS.match(path) and not os.path.splitdrive(path)[0]:
+            raise BicrclError(
+                f"{path}: is an address, not a path on this machine; mount that storage and give "
+                "its folder, or use a local copy"
+            )
+    return given
+
+
+Location = Annotated[str | os.PathLike[str], expected("a path")]  # or a server's URL
+PathLike = Location
 Text = Annotated[str, expected("a string")]
 Flag = Annotated[bool | Literal[0, 1] | None, expected("True or False")]
 Number = Annotated[float, expected("a number")]
