@@ -87,6 +87,7 @@ def read_dataset(
     group_by: str | None = None,
     argument: str = "DATA",
     for_scoring: bool = False,
+    skip_unreadable: bool = False,
     **reading: Any,
 ) -> Dataset:
     """`reading` are the fields of `ReadingOptions`. `argument` is what messages call `data`.
@@ -97,7 +98,8 @@ def read_dataset(
         return Dataset(NAME, {"all": data}, Reading(literal_labels=True, split_column="none"))
     options = ReadingOptions(images=images, **reading)
     grouping = None if group_by is None else Grouping(group_by)
-    how, unnamed = Reading(**dict(options), group_by=group_by, for_scoring=for_scoring), False
+    purpose = {"for_scoring": for_scoring, "skip_unreadable": skip_unreadable}
+    how, unnamed = Reading(**dict(options), group_by=group_by, **purpose), False
     # os.path's tests give False, where Path's raise, for a name that no file can have.
     if images and not os.path.isdir(images):  # noqa: PTH112
         raise BicrclError(f"{images}: no such folder of images")
@@ -123,7 +125,7 @@ def read_dataset(
     parts = without_unlabelled(parts, how, path)
     labels = dict.fromkeys(label for part in parts.values() for label in part.labels)
     if not how.literal_labels:
-        check_meaning(labels, path)
+        check_meaning(labels, path, how.kept_classes)
     check_names(labels, path, known=labels if how.literal_labels else ())
     parts = {name: without_repeats(part, how, path) for name, part in parts.items()}
     ungrouped = {name: part for name, part in parts.items() if part.groups is None}

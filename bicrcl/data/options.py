@@ -9,8 +9,9 @@ from pydantic import Field
 
 from bicrcl.errors import listing
 from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, tile_side
+from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log
-from bicrcl.utils.validation import Flag, Options, Ordinal, PathLike, Text, expected, option
+from bicrcl.utils.validation import Flag, Names, Options, Ordinal, PathLike, Text, expected, option
 
 Masks = Literal["skip", "keep"]
 Frames = Annotated[Ordinal | Literal["all"], expected('a whole number from 0, or "all"')]
@@ -40,6 +41,8 @@ class ReadingOptions(Options):
     encoding: Text | None = option("A table's encoding, such as cp1250.", "NAME")
     frame: FrameOption = None
     masks: Masks | None = option("What to do with segmentation masks.")
+    keep_class: Names | None = option("A doubtful label is one class.", "NAME", repeated=True)
+    unlabelled: Names | None = option("Leave out the images of this label.", "NAME", repeated=True)
     literal_labels: Flag = option("Take each label as a class, even a list of findings.")
     tile_microns: TileMicronsOption = None
     mpp: MppOption = None
@@ -65,6 +68,7 @@ class Reading(ReadingOptions):
 
     group_by: str | None = None
     for_scoring: bool = False  # then an outline gives all its tiles, however large it is
+    skip_unreadable: Flag = False
     choices: list[str] = Field(default_factory=list)
     left_out: Counter[str] = Field(default_factory=Counter)  # images, with a warning
     passed_over: Counter[str] = Field(default_factory=Counter)  # other things, by their names
@@ -72,6 +76,10 @@ class Reading(ReadingOptions):
     @property
     def names_columns(self) -> bool:
         return self.image_column is not None or self.label_column is not None
+
+    @property
+    def kept_classes(self) -> list[str]:
+        return as_names(self.keep_class)
 
     @property
     def one_frame(self) -> int | None:
@@ -100,6 +108,10 @@ def at_scale(reading: Mapping[str, Any], learnt: float | None) -> dict[str, Any]
     """Keywords for `read_dataset`, with which slides give tiles of the side that a model learnt."""
     asked = ReadingOptions(tile_microns=reading.get("tile_microns")).tile_microns
     return {**reading, "tile_microns": tile_side(learnt, asked)}
+
+
+def as_names(given: Names | None) -> list[str]:
+    return [composed(str(name)) for name in ([given] if isinstance(given, str) else given or ())]
 
 
 def _named(count: int, things: str) -> str:

@@ -1,10 +1,11 @@
 """Names that are no classes: those of parts, of containers, of no label, and lists of findings."""
 
 import re
+import shlex
 from collections.abc import Collection, Iterable
 
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.options import Reading
+from bicrcl.data.options import Reading, as_names
 from bicrcl.errors import BicrclError, listing
 from bicrcl.utils.names import words
 
@@ -14,7 +15,9 @@ CONTAINERS = {"images", "imgs", "img", "data", "dataset", "set", "split", "part"
 # What programs write in a cell that has no value.
 MISSING = {"", "na", "n/a", "nan", "<na>", "null", "?", "#n/a", "#name?", "#ref!", "#value!"}
 NO_LABEL = "(no label)"  # stands where a format has its own way to say so
+FLAGS_SHOWN = 12
 _FILLER = {*CONTAINERS, *PART_NAMES, "cases", "files", "yet"}
+_SAYS_NO_LABEL = re.compile(r"(un|no|not)(label|label+ed|annotated)")
 _UNLABELLED = re.compile(
     r".*((un|not|non)(label+ed|annotated)|unsorted|unsure).*|"
     r"(un|no|non|not|without|missing|to|tobe|for|needs?|pending|awaiting)"
@@ -48,15 +51,21 @@ def check_meaning(labels: Collection[str], where: object, known: Collection[str]
     new = sorted(set(labels) - set(known))
     if lists := [label for label in new if _is_list(label.casefold(), findings)]:
         raise BicrclError(
-            f"{where}: is multi-label, but each image must have one class; give each one finding, "
-            f"or pass --literal-labels to make a class of each of these lists:{listing(lists, 5)}"
+            f"{where}: looks multi-label, but each image must have one class; give each one "
+            f"finding, or if each of these is one class, pass:{_flags('--keep-class', lists)}"
+            + "\n--literal-labels takes every label as it stands"
+            * (len(lists) > FLAGS_SHOWN)
         )
     named = [parts_named(label) for label in new]
     if all(named) and len(set[str]().union(*named)) > 1:
         raise BicrclError(
             f"{where}: the labels {', '.join(new[:5])} name parts of the data, not classes; "
-            "pass --literal-labels if they are classes"
+            f"if they are classes, pass:{_flags('--keep-class', new)}"
         )
+
+
+def _flags(flag: str, labels: Iterable[str]) -> str:
+    return listing([f"{flag} {shlex.quote(label)}" for label in labels], FLAGS_SHOWN)
 
 
 def _is_list(label: str, findings: set[str]) -> bool:
@@ -70,28 +79,42 @@ def _is_list(label: str, findings: set[str]) -> bool:
 
 
 def meaning_no_label(labels: Collection[str]) -> set[str]:
-    """Those that say that nobody has labelled the image, or could. NA may stand for a disease."""
+    """Those that may say that nobody has labelled the image, or could."""
     found, folded = set(), {label.casefold() for label in labels}
     for label in labels:
         said = "".join(w for w in words(label) if not (w.isdecimal() or w in _FILLER))
-        blank = label.casefold() in MISSING - {"na"} or set(label) == {"?"}
-        if (blank or _UNLABELLED.fullmatch(said)) and not (said == "unclear" and "clear" in folded):
+        doubtful = _UNLABELLED.fullmatch(said) and not (said == "unclear" and "clear" in folded)
+        if doubtful or _is_no_label(label):
             found.add(label)
     return found
+
+
+def _is_no_label(label: str) -> bool:
+    """An empty cell as programs write it, or "unlabelled" itself. NA may stand for a disease."""
+    blank = label.casefold() in MISSING - {"na"} or set(label) == {"?"}
+    return blank or bool(_SAYS_NO_LABEL.fullmatch("".join(words(label))))
 
 
 def without_unlabelled(
     parts: dict[str, ImageSet], reading: Reading, where: object
 ) -> dict[str, ImageSet]:
+    """Leave out the images that plainly have no label. "Unclassified" may be a diagnosis."""
     labels = {label for part in parts.values() for label in part.labels}
-    none = meaning_no_label(labels)
-    # A column that the user chose, and that holds nothing else, is taken at its word.
-    if reading.literal_labels or (none == labels and reading.label_column):
-        none &= {NO_LABEL}
+    none = labels & {NO_LABEL, *as_names(reading.unlabelled)}
+    if not reading.literal_labels:
+        unsettled = meaning_no_label(labels) - none - {*reading.kept_classes}
+        none |= set(filter(_is_no_label, unsettled))
+        if doubtful := sorted(unsettled - none):
+            raise BicrclError(
+                f"{where}: some labels may be classes, or may mean that an image has no label; for "
+                f"each that is a class, pass:{_flags('--keep-class', doubtful)}\n"
+                f"and for each whose images are to be left out:{_flags('--unlabelled', doubtful)}"
+            )
     if not none:
         return parts
     shown = ", ".join(map(repr, sorted(none)[:5]))
-    advice = "; --literal-labels takes each name as a class" * (none != {NO_LABEL})
+    unasked = none - {NO_LABEL, *as_names(reading.unlabelled)}
+    advice = "; --keep-class NAME takes one as a class" * bool(unasked)
     if none == labels:
         raise BicrclError(f"{where}: no image has a label, only {shown}{advice}")
     lacking = [sample for part in parts.values() for sample in part.of(none).samples]

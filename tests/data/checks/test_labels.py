@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shlex
 import shutil
 
 import numpy as np
@@ -43,9 +44,10 @@ def build(data, known=(), **options):
 )
 def test_lists_of_findings_are_refused_unless_insisted_on(tmp_path, joined):
     path = table(tmp_path, labels := ["Mass", "Fluid", joined])
-    with pytest.raises(BicrclError, match=r"multi-label.*--literal-labels") as refusal:
+    with pytest.raises(BicrclError, match=r"(?s)multi-label.*--keep-class") as refusal:
         read_dataset(path)
-    assert joined in str(refusal.value)
+    assert shlex.split(str(refusal.value).splitlines()[-1]) == ["--keep-class", joined]
+    assert read_dataset(path, keep_class=joined).part("train").labels == labels
     assert read_dataset(path, literal_labels=True).part("train").labels == labels
 
 
@@ -90,33 +92,43 @@ def test_two_spellings_of_a_number(tmp_path, caplog, other):
     assert plan_changes(["0", "0.0", "1", other], {other: "1"}, None) == {other: "1"}
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "no_label",
-        "Unsure",
-        "_Unlabelled images",
-        "Not Labeled",
-        "unknown",
-        "to-review",
-        "nan",
-        "??",
-        "notSure",
-        "don't know",
-        "uncategorized",
-        "needs_annotation",
-        "3_unlabeled_cells",
-    ],
-)
-def test_what_means_no_label_is_no_class(tmp_path, name):
+@pytest.mark.parametrize("name", ["no_label", "_Unlabelled", "Not Labeled", "nan", "??"])
+def test_what_plainly_means_no_label_is_no_class(tmp_path, name):
     folders = write_classes(tmp_path / "f", ["ant", "bee", name], 2)
     for data in (folders, table(tmp_path / "t", ["ant", name, "bee", name])):
         found = read_dataset(data)
         assert found.part("train").classes == ["ant", "bee"]
         assert f"left out: 2 images with no label ({name!r})" in found.describe()
         assert name in read_dataset(data, literal_labels=True).part("train").classes
+        assert name in read_dataset(data, keep_class=name).part("train").classes
     with pytest.raises(BicrclError, match="no image has a label"):
         read_dataset(write_classes(tmp_path / "alone", [name], 1))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("Unclassified", "undetermined", "Unsure", "unknown", "to-review", "notSure"),
+        *("don't know", "needs_annotation", "3_unlabeled_cells", "_Unlabelled images"),
+    ],
+)
+def test_a_class_is_never_dropped_on_a_guess(tmp_path, name):
+    folders = write_classes(tmp_path / "f", ["ant", "todo", name], 2)
+    for data in (folders, table(tmp_path / "t", ["ant", name, "todo", name, "nan"])):
+        with pytest.raises(BicrclError, match="may be classes") as refusal:
+            read_dataset(data, unlabelled="todo")
+        assert all(f"{f} {shlex.quote(name)}" in str(refusal.value) for f in ("class", "labelled"))
+        assert read_dataset(data, unlabelled=[name, "todo"]).part("train").classes == ["ant"]
+        kept = read_dataset(data, keep_class=name, unlabelled="todo").part("train")
+        assert set(kept.labels) == {"ant", name}
+
+
+def test_keeping_one_class_leaves_the_other_guards_on(tmp_path):
+    gleason = ["3", "4", "3+4"]
+    assert read_dataset(table(tmp_path / "a", gleason), keep_class="3+4").parts["all"].labels
+    for other, cause in [("4+3", "multi-label"), ("3.0", "spell a number"), ("Unsure", "may be")]:
+        with pytest.raises(BicrclError, match=cause):
+            read_dataset(table(tmp_path / other, [*gleason, other]), keep_class="3+4")
 
 
 def test_findings_that_sound_like_no_label_are_classes(tmp_path):
@@ -135,14 +147,14 @@ def test_findings_that_sound_like_no_label_are_classes(tmp_path):
 
 
 def test_training_says_how_it_read_the_data(tmp_path, caplog):
-    write_classes(tmp_path / "train", ["ant", "bee", "unsure"], 3)
+    write_classes(tmp_path / "train", ["ant", "bee", "unlabelled"], 3)
     write_classes(tmp_path / "test", ["ant"], 2, "test")
     shutil.copy(tmp_path / "train/ant/train000.png", tmp_path / "train/bee/copy.png")
     with caplog.at_level("INFO", "bicrcl"):
         assert len(build(tmp_path).train) == 5
     assert (
         "classes from the folders at level 1\n  train, 7 images: ant (3), bee (4)\n"
-        "  test, 2 images: ant (2)\n  left out: 3 images with no label ('unsure')"
+        "  test, 2 images: ant (2)\n  left out: 3 images with no label ('unlabelled')"
     ) in caplog.text
     assert "leaving out 1 image under different labels" in caplog.text
 

@@ -97,7 +97,7 @@ def test_test_rows_may_come_without_labels(read):
 
 def test_a_row_for_each_reader(read):
     twice = FILES[:3] * 2
-    assert read({"image": twice, "dx": [*"aba", "a", "b", "unsure"]}) == {"all": [*"aba"]}
+    assert read({"image": twice, "dx": [*"aba", "a", "b", "unlabelled"]}) == {"all": [*"aba"]}
     with pytest.raises(BicrclError, match="multi-label: 3 of its 3"):
         read({"image": twice})
     assert read({"image": twice}, literal_labels=True) == {"all": ["neg|pos"] * 3}
@@ -159,9 +159,9 @@ def test_paths_may_start_with_the_tables_own_folder(tmp_path, start, place):
     (folder := tmp_path / "data" / "Chest" / "p1").mkdir(parents=True)
     (folder / "a.jpg").touch()
     (table := folder.parent / place / "l.csv").parent.mkdir(exist_ok=True)
-    table.write_text(f"Path,Sex\n{start}p1/a.jpg,Unknown")
+    table.write_text(f"Path,Sex\n{start}p1/a.jpg,Female")
     images = read_dataset(table, label_column="Sex").part("train")
-    assert (str(images.samples[0]), images.labels) == (str(folder / "a.jpg"), ["Unknown"])
+    assert (str(images.samples[0]), images.labels) == (str(folder / "a.jpg"), ["Female"])
 
 
 @pytest.mark.parametrize(
