@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
-from images import ImageError, decode, memory  # bicrcl/images/, copied beside this file
+from images import Decoding, ImageError, decode, memory  # bicrcl/images/, copied beside this file
 
 # As `base64` writes it, with or without line breaks, or in a data URL.
 BASE64 = re.compile(rb"(?:data:[^,]{0,99};base64,)?([\w+/=\r\n-]+)")
@@ -19,10 +19,10 @@ class TritonPythonModel:
         file = Path(__file__).with_name("settings.json")
         settings = json.loads(file.read_text())
         memory.PIXELS.lock_file = file  # each of this step's instances is a process
-        self.size, self.resize = settings["image_size"], settings["resize"]
+        self.size, self.decoding = settings.pop("image_size"), Decoding(**settings)
         # A version with a threshold refers a bad image, and so wants its cause.
         self.refers = any(o["name"] == "cause" for o in json.loads(args["model_config"])["output"])
-        decode(np.zeros((2, 2), np.uint8), self.size, self.resize)  # a missing package fails now
+        decode(np.zeros((2, 2), np.uint8), self.size, self.decoding)  # a missing package fails now
         # Once glibc has freed a block this large, it keeps smaller ones for reuse. Otherwise every
         # image's buffers would be faulted in anew, which adds a third to the work.
         np.empty(2**24, np.uint8)
@@ -51,7 +51,7 @@ class TritonPythonModel:
     def _decode(self, data: bytes) -> np.ndarray:
         """JSON holds only text, so a file may also come in base64. It costs the rest nothing."""
         try:
-            return decode(data, self.size, self.resize)
+            return decode(data, self.size, self.decoding)
         except ImageError:
             if not (text := BASE64.fullmatch(data)):
                 raise
@@ -59,4 +59,4 @@ class TritonPythonModel:
             content = base64.urlsafe_b64decode(text[1] + b"==")
         except ValueError:
             raise ImageError("not an image, nor one in whole base64") from None
-        return decode(content, self.size, self.resize)
+        return decode(content, self.size, self.decoding)

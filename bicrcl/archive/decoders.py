@@ -36,7 +36,7 @@ class Reading:
     """What a decoder is to do with every file."""
 
     size: int
-    resize: str
+    decoding: Any
     frame: int | Literal["all"] | None
     keyword: str | None  # the one DICOM attribute to read
     base: str  # the folder that relative paths start from
@@ -153,7 +153,7 @@ def serve() -> None:
     link = socket.socket(fileno=0)
     with suppress(OSError, EOFError, pickle.UnpicklingError), link.makefile("rb") as requests:
         reading = pickle.load(requests)
-        decode(ONE_PIXEL, reading.size, reading.resize)  # its imports are no file's fault
+        decode(ONE_PIXEL, reading.size, reading.decoding)  # its imports are no file's fault
         link.sendall(pickle.dumps("ready"))
         while True:
             for file in pickle.load(requests):
@@ -176,6 +176,6 @@ def _decode(file: File, reading: Reading) -> tuple[Any, str | None, list[str]]:
         if reading.frame == "all" and file.frame is None and (frames := frame_count(path)) > 1:
             return frames, tag, doubts
         frame = file.frame if reading.frame == "all" else reading.frame
-        return decode(path, reading.size, reading.resize, doubts.append, frame), tag, doubts
+        return decode(path, reading.size, reading.decoding, doubts.append, frame), tag, doubts
     except ImageError as error:
         return error, tag, doubts

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from bicrcl.data.views import View
+from bicrcl.images.decoding import Window
 from bicrcl.slides.slide import Slide
 
 TILE = re.compile(r"(.+)#xywh=(\d{1,9}),(\d{1,9}),([1-9]\d{0,8}),([1-9]\d{0,8})")  # its name
@@ -45,6 +46,7 @@ class Sample:
     patient: str | None = field(default=None, compare=False, repr=False)  # None unless DICOM
     size: tuple[int, int] = field(default=(0, 0), compare=False)  # its width and height
     blank: bool = field(default=False, compare=False)  # a file's frame that is all one colour
+    window: Window | None = field(default=None, compare=False)  # None unless it is a slice of CT
 
     def __str__(self) -> str:
         if isinstance(file := self.file, Slide):

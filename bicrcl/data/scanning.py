@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, BinaryIO, cast
@@ -9,6 +10,7 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 from PIL import Image
 
+from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import image_of
 from bicrcl.data.sample import Sample
@@ -61,6 +63,25 @@ def read_whole(images: ImageSet) -> ImageSet:
     return readable
 
 
+def with_ct_window(config: Config, images: ImageSet) -> Config:
+    """The first scanned CT that a run learns fixes its window, unless that was given.
+
+    It is the narrowest that holds each class's usual one, so it hides nothing that those show.
+    """
+    ends = defaultdict(list)
+    for sample, label in zip(images.samples, images.labels, strict=True):
+        if sample.window:
+            centre, width = sample.window
+            ends[label].append((centre - width / 2, centre + width / 2))
+    if getattr(config, "window", None) != "auto" or not ends:
+        return config
+    usual = np.array([np.median(own, 0) for own in ends.values()])
+    black, white = float(usual.min()), float(usual.max())
+    window = (black + white) / 2, max(white - black, 1)
+    log.info("All CT will be shown through the window %g,%g; --window sets another", *window)
+    return replace(config, **cast(Any, {"window": window}))
+
+
 def _read_all(parts: Sequence[ImageSet]) -> tuple[list[ImageSet], list[str], list[str]]:
     """The readable images; a line for each unreadable one; and one for each doubtful one."""
     problems, doubtful, readable = [], [], []
@@ -102,6 +123,7 @@ def _scan(sample: Sample) -> tuple[Sample, list[str]] | ImageError:
                     patient = _patient(image, image)
             blank = faint and sample.is_file and frame is not None and bool(picture.getcolors(1))
             found: dict[str, Any] = {"key": key, "file_hash": file_hash, "patient": patient}
+            found["window"] = picture.info.get("ct_window")
             return replace(sample, size=picture.size, blank=blank, **found), doubts
     except ImageError as error:
         return ImageError(str(error))  # without its traceback, which holds the whole image

@@ -11,12 +11,15 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from . import memory, pillow, simd
+from .decoding import AS_STORED, Decoding
 from .files import ImageError, NoPicture, as_image_errors, looks_like_an_image, opened, read_file
 from .formats import HEAD, SUFFIXES, is_dicom, is_tiff
 from .intensity import Warn, from_array, to_grey_or_rgb
 
 __all__ = [
+    "AS_STORED",
     "SUFFIXES",
+    "Decoding",
     "ImageError",
     "ImageLike",
     "NoPicture",
@@ -32,22 +35,29 @@ ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 
 
 def decode(
-    image: ImageLike, size: int, resize: str = "pillow", warn: Warn = None, frame: int | None = None
+    image: ImageLike,
+    size: int,
+    decoding: Decoding | str = AS_STORED,
+    warn: Warn = None,
+    frame: int | None = None,
 ) -> np.ndarray:
     """The whole image, resized with no crop, as uint8 RGB [size, size, 3].
 
     `warn` is told if the picture may not be the one that was meant.
     """
+    decoding = Decoding(decoding) if isinstance(decoding, str) else decoding
     with memory.reserving():
-        values = _resized(image, size, resize, warn, frame)
+        values = _resized(image, size, decoding, warn, frame)
     # Grey becomes RGB only now: the pixels are the same, for a third of the work.
     return values if values.ndim == 3 else np.stack([values] * 3, -1)
 
 
-def picture_of(image: ImageLike, frame: int | None = None, warn: Warn = None) -> Image.Image:
+def picture_of(
+    image: ImageLike, frame: int | None = None, warn: Warn = None, decoding: Decoding = AS_STORED
+) -> Image.Image:
     """What a viewer would show, in RGB. `frame` picks from a file that holds several."""
     with memory.reserving():
-        return _shown(image, frame, warn).convert("RGB")
+        return _shown(image, frame, warn, decoding).convert("RGB")
 
 
 def frame_count(image: ImageLike) -> int:
@@ -73,20 +83,23 @@ def dicom_tag(image: str | os.PathLike[str] | bytes, keyword: str) -> str | None
     return None
 
 
-def _resized(image: ImageLike, size: int, resize: str, warn: Warn, frame: int | None) -> np.ndarray:
-    if resize != "simd":
-        return np.asarray(_shown(image, frame, warn).resize((size, size), Image.Resampling.BICUBIC))
+def _resized(
+    image: ImageLike, size: int, decoding: Decoding, warn: Warn, frame: int | None
+) -> np.ndarray:
+    if decoding.resize != "simd":
+        picture = _shown(image, frame, warn, decoding)
+        return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
     if frame is None and isinstance(image, str | os.PathLike | bytes):
         image = read_file(image)
         if (values := simd.read_plain_jpeg(image)) is not None:
             return simd.resized(values, size)
-    return simd.resized(_shown(image, frame, warn), size)
+    return simd.resized(_shown(image, frame, warn, decoding), size)
 
 
-def _shown(image: ImageLike, frame: int | None, warn: Warn) -> Image.Image:
+def _shown(image: ImageLike, frame: int | None, warn: Warn, decoding: Decoding) -> Image.Image:
     """Grey or RGB."""
     with as_image_errors("image"):
-        picture = _open(image, frame)
+        picture = _open(image, frame, decoding)
         if picture is image:  # the caller's, which must not change
             picture = ImageOps.exif_transpose(picture)
         else:
@@ -94,7 +107,7 @@ def _shown(image: ImageLike, frame: int | None, warn: Warn) -> Image.Image:
         return to_grey_or_rgb(picture, warn)
 
 
-def _open(image: ImageLike, frame: int | None) -> Image.Image:
+def _open(image: ImageLike, frame: int | None, decoding: Decoding) -> Image.Image:
     if isinstance(image, Image.Image):
         memory.PIXELS.reserve(image.width * image.height)
         return image
@@ -105,10 +118,10 @@ def _open(image: ImageLike, frame: int | None) -> Image.Image:
     if frame is not None:
         with opened(image) as file:
             reader = _reader(file.read(HEAD))
-            if reader is not pillow and (picture := reader.read_frame(file, frame)):
+            if reader is not pillow and (picture := reader.read_frame(file, frame, decoding)):
                 return picture
     data = read_file(image)
-    return _reader(data).read(data, frame)
+    return _reader(data).read(data, frame, decoding)
 
 
 def _reader(head: bytes) -> ModuleType:

@@ -17,8 +17,9 @@ from pydicom.pixels.utils import get_expected_length
 from pydicom.tag import Tag
 
 from . import memory
+from .decoding import Decoding
 from .dicom_codecs import OFFSET_TABLES, OVERLAY_BITS, frame_stream, stored_frame
-from .dicom_grey import PADDING, shown_grey, unsigned_bits
+from .dicom_grey import PADDING, ct_window, shown_grey, unsigned_bits
 from .dicom_luts import through_palette
 from .files import (
     MAX_BYTES,
@@ -42,7 +43,7 @@ FIELDS: list[Any] = [
     *range(0x00280002, 0x00280126),  # the layout of the pixels, and padding
     *range(0x00281050, 0x00281224),  # window, rescale and palette
     *("ModalityLUTSequence", "VOILUTSequence", "PresentationLUTShape", "SOPClassUID"),
-    *("SOPInstanceUID", *OFFSET_TABLES, *GROUPS, *PIXEL_DATA),
+    *("Modality", "ImageType", "SOPInstanceUID", *OFFSET_TABLES, *GROUPS, *PIXEL_DATA),
     *OVERLAY_BITS,
 ]
 TAGS: list[Any] = [*map(Tag, FIELDS)]
@@ -67,7 +68,7 @@ class Layout(NamedTuple):
     fragments: Sequence[int] = ()  # where each frame starts, if it is compressed in one piece
 
 
-def read(data: bytes, frame: int | None) -> Image.Image:
+def read(data: bytes, frame: int | None, decoding: Decoding) -> Image.Image:
     with _without_quotes():
         _check_deflated(data)
         file = read_partial(io.BytesIO(data), force=True, specific_tags=TAGS)
@@ -75,10 +76,10 @@ def read(data: bytes, frame: int | None) -> Image.Image:
             raise _why_no_pixels(file)
         _settle_syntax(file)
         index = _pick(file, _frames(file), frame)
-        return _shown(file, index, _overrides(file, index))
+        return _shown(file, index, _overrides(file, index), decoding)
 
 
-def read_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
+def read_frame(stream: BinaryIO, frame: int, decoding: Decoding) -> Image.Image | None:
     """Only that frame's bytes are read. None if it has no others, or they cannot be parted."""
     with _without_quotes():
         layout = _layout(stream)
@@ -92,7 +93,7 @@ def read_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
         file.add_new("NumberOfFrames", "IS", 1)
         for table in OFFSET_TABLES:
             file.pop(table, None)
-        return _shown(file, 0, layout.overrides[min(index, len(layout.overrides) - 1)])
+        return _shown(file, 0, layout.overrides[min(index, len(layout.overrides) - 1)], decoding)
 
 
 def count_frames(stream: BinaryIO) -> int:
@@ -211,7 +212,7 @@ def _pick(file: Any, frames: int, frame: int | None) -> int:
     return pick_frame("a DICOM volume or clip", frames, frame) if frames > 1 else 0
 
 
-def _shown(file: Any, index: int, overrides: list[Any]) -> Image.Image:
+def _shown(file: Any, index: int, overrides: list[Any], decoding: Decoding) -> Image.Image:
     stored = stored_frame(file, index)
     if file.PhotometricInterpretation == "PALETTE COLOR":
         return from_array(through_palette(stored, file))
@@ -219,7 +220,9 @@ def _shown(file: Any, index: int, overrides: list[Any]) -> Image.Image:
         return from_array(to_eight_bits(stored, unsigned_bits(file)))
     for item in overrides:
         file.update(item)
-    return from_array(shown_grey(stored, file))
+    picture = from_array(shown_grey(stored, file, decoding))
+    picture.info["ct_window"] = ct_window(file)
+    return picture
 
 
 def _overrides(file: Any, index: int) -> list[Any]:

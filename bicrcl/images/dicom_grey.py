@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+from pydicom import uid
 
+from .decoding import Decoding, Window
 from .dicom_luts import Range, first_lut, stored_range
 from .intensity import between, to_eight_bits
 
@@ -12,11 +14,24 @@ PADDING = {
     "FloatPixelData": ("FloatPixelPaddingValue", "FloatPixelPaddingRangeLimit"),
     "DoubleFloatPixelData": ("DoubleFloatPixelPaddingValue", "DoubleFloatPixelPaddingRangeLimit"),
 }
+# In angiography and fluoroscopy the stored values are the ones to show. A modality LUT leads back
+# from them to the beam's intensity, for measuring (PS3.3 C.8.7.1.1.2). The last is for two planes.
+SHOWN_AS_STORED = (
+    uid.XRayAngiographicImageStorage,
+    uid.XRayRadiofluoroscopicImageStorage,
+    "1.2.840.10008.5.1.4.1.1.12.3",
+)
+AIR_TO_BONE = 0.0, 2000.0
 
 
-def shown_grey(stored: np.ndarray, file: Any) -> np.ndarray:
-    values, possible, bits = _modality(stored, file)
+def shown_grey(stored: np.ndarray, file: Any, decoding: Decoding) -> np.ndarray:
+    if decoding.measuring_luts or file.get("SOPClassUID") not in SHOWN_AS_STORED:
+        values, possible, bits = _modality(stored, file)
+    else:
+        values, possible, bits = stored, stored_range(file), unsigned_bits(file)
     padding, graded = _padding(stored, file)
+    if decoding.window and ct_window(file):  # nothing else that the file asks for has a say
+        return np.where(padding, np.uint8(0), _through(decoding.window, values))
     grey = _voi(values, possible, file)
     windowed = grey is not None
     if not windowed and padding.any() and not padding.all():
@@ -30,6 +45,22 @@ def shown_grey(stored: np.ndarray, file: Any) -> np.ndarray:
         grey = 255 - grey
     # A window's author has seen to the padding, unless it falls off the bright end.
     return np.where(padding & (grey == 255) if windowed else padding, np.uint8(0), grey)
+
+
+def ct_window(file: Any) -> Window | None:
+    """The one that it asks for, or else a wide one. None unless it is CT in Hounsfield units.
+
+    A scout, a screen capture and a map of iodine are not (PS3.3 C.8.2.1). Converters call the units
+    US, for unspecified, where the scanner left them unsaid.
+    """
+    is_slice = file.get("Modality") == "CT" and "LOCALIZER" not in (file.get("ImageType") or ())
+    if not is_slice or (file.get("BitsStored") or file.BitsAllocated) <= 8:
+        return None
+    units = str(file.get("RescaleType") or "HU").upper()
+    in_hounsfields = units.startswith(("HU", "HOUNSFIELD", "US"))
+    if not in_hounsfields or _number(file, "RescaleIntercept") is None:
+        return None
+    return _window(file) or AIR_TO_BONE
 
 
 def unsigned_bits(file: Any) -> int | None:
@@ -58,9 +89,12 @@ def _voi(values: np.ndarray, possible: Range, file: Any) -> np.ndarray | None:
     """By the first LUT or else the first window, if there is one."""
     if lut := first_lut(file, "VOILUTSequence", possible):
         return lut.in_eight_bits()(values)
-    if not (window := _window(file)):
-        return None
-    (centre, width), shape = window, file.get("VOILUTFunction")
+    window = _window(file)
+    return _through(window, values, file.get("VOILUTFunction")) if window else None
+
+
+def _through(window: Window, values: np.ndarray, shape: str | None = None) -> np.ndarray:
+    centre, width = window
     if shape == "SIGMOID":
         return between(np.tanh(2 * (values - centre) / width), -1, 1)
     black = centre - width / 2
@@ -69,7 +103,7 @@ def _voi(values: np.ndarray, possible: Range, file: Any) -> np.ndarray | None:
     return between(values, black, black + width - (shape != "LINEAR_EXACT" and width > 1))
 
 
-def _window(file: Any) -> tuple[float, float] | None:
+def _window(file: Any) -> Window | None:
     centre, width = _number(file, "WindowCenter"), _number(file, "WindowWidth")
     return (centre, width) if centre is not None and width is not None and width > 0 else None
 

@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 from PIL import Image, UnidentifiedImageError
 
+from .decoding import Decoding
 from .files import ImageError, check_size, pick_frame, unsupported
 from .formats import FORMATS, HEAD, is_flat, kind_of_document, lacking_encoding
 from .intensity import from_array
@@ -33,7 +34,7 @@ def count_frames(file: BinaryIO) -> int:
     return 1
 
 
-def read(data: bytes, frame: int | None) -> Image.Image:
+def read(data: bytes, frame: int | None, decoding: Decoding) -> Image.Image:
     try:
         return _read(data, frame)
     except ImageError as error:

@@ -12,6 +12,7 @@ import tifffile
 from PIL import Image, UnidentifiedImageError
 from tifffile import COMPRESSION, EXTRASAMPLE, PHOTOMETRIC, PLANARCONFIG
 
+from .decoding import Decoding
 from .files import (
     MAX_FRAMES,
     WHOLE_SLIDE,
@@ -55,7 +56,7 @@ def count_frames(stream: BinaryIO) -> int:
     return len(places)
 
 
-def read_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
+def read_frame(stream: BinaryIO, frame: int, decoding: Decoding) -> Image.Image | None:
     """None if the file has no others."""
     places, slide = _known_places(stream)
     if len(places) == 1:
@@ -64,7 +65,7 @@ def read_frame(stream: BinaryIO, frame: int) -> Image.Image | None:
         return _read(file, stream, _pick(places, slide, frame))
 
 
-def read(data: bytes, frame: int | None) -> Image.Image:
+def read(data: bytes, frame: int | None, decoding: Decoding) -> Image.Image:
     with _tiff_file(stream := io.BytesIO(data)) as file:
         return _read(file, stream, _pick(*_places(file), frame))
 

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from bicrcl.config import MODEL_NAME
+from bicrcl.data.loading import decoding_of
 from bicrcl.decisions.screening import Screening
 from bicrcl.history.lineage import run_digest, tag_of
 from bicrcl.history.records import TaskRecord
+from bicrcl.images import Decoding
 from bicrcl.metrics.falls import Fall
 from bicrcl.runtime.backends import Backend, EngineRecord, backends_of, builder_of
 
@@ -109,6 +111,9 @@ class Manifest:
     classes: list[str]
     image_size: int
     resize: Literal["pillow", "simd"]
+    reduce_large: bool = False
+    window: tuple[float, float] | Literal["auto", "own"] = "own"
+    measuring_luts: bool = True
     tile_microns: float | None = None  # the side of an image, if the run states it
     feature_width: int
     precision: Literal["fp32", "fp16", "int8"]
@@ -133,6 +138,10 @@ class Manifest:
     engines: EngineRecord | None = None
     check: dict[str, Any] | None = None
     sha256: dict[str, dict[str, str]] = field(default_factory=dict)  # of each step's files
+
+    @property
+    def decoding(self) -> Decoding:
+        return decoding_of(self, self.image_size)
 
     @property
     def backend(self) -> Backend:
