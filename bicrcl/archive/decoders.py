@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
@@ -57,17 +57,18 @@ class Decoder:
     def __init__(self, reading: Reading) -> None:
         self.reading, self._closed, self._lock = reading, False, threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
+        self._faults = Counter[str]()  # by file, whose frames may come in many calls
 
     def read(self, files: Sequence[File]) -> Iterator[Decoded]:
         """Each file, and after them each frame of those that have several."""
         loops = []
-        for found in self._each(files):
+        for found in self.each(files):
             if isinstance(found.content, int):
                 loops.append((found.file.path, found.content, found.tag))
             else:
                 yield found
         for path, frames, tag in loops:
-            for found in self._each([File(path, frame=frame) for frame in range(frames)]):
+            for found in self.each([File(path, frame=frame) for frame in range(frames)]):
                 yield found._replace(tag=tag)
 
     def close(self) -> None:
@@ -77,8 +78,9 @@ class Decoder:
             if self._process:
                 _stop(self._process)
 
-    def _each(self, files: Sequence[File]) -> Iterator[Decoded]:
-        waiting, tries, faults = deque(files), Counter[File](), Counter[str]()
+    def each(self, files: Sequence[File]) -> Generator[Decoded, None, None]:
+        """In order. A caller that leaves it early closes it."""
+        waiting, tries, faults = deque(files), Counter[File](), self._faults
         while waiting:
             if faults[waiting[0].path] >= MOST_FAULTS:
                 cause = f"not tried, as {MOST_FAULTS} of its frames hung or killed the decoder"
@@ -91,6 +93,10 @@ class Decoder:
                 while waiting:
                     found = pickle.load(self._replies)
                     yield Decoded(waiting.popleft(), *found)
+            except GeneratorExit:
+                if waiting:  # their replies would be taken for those of the next call
+                    self._end(hung=False)
+                raise
             except (OSError, EOFError, pickle.UnpicklingError) as error:
                 cause = self._end(hung=isinstance(error, TimeoutError))
                 tries[file := waiting[0]] += 1
