@@ -83,16 +83,25 @@ def image_of(
 ) -> tuple[ImageLike, int | None]:
     """What to give the decoder, and the frame to take from that.
 
-    A slide's tile comes from the level of its pyramid that suits an input of `side` pixels.
+    A slide's tile comes from the level of its pyramid that suits an input of `side` pixels. The
+    changes of its view that act on a file's own pixels have been made.
     """
     if not isinstance(sample, Sample):
         return from_tensor(sample) if is_tensor(sample) else sample, None
+    image, frame = _source(sample, side, decoding)
+    if any(KINDS[change.kind].full_size for change in sample.view):
+        own = np.array(picture_of(image, frame, decoding=decoding))
+        return changed(own, sample.view, full_size=True), None
+    return image, frame
+
+
+def _source(sample: Sample, side: int, decoding: Decoding) -> tuple[ImageLike, int | None]:
     if isinstance(sample.file, Slide):
         return sample.file.tile(sample.region or (0, 0, *sample.file.size), side), None
     if isinstance(sample.file, str):
         image, frame = cast(ImageLike, sample.file), sample.frame
     else:
-        image, frame = image_of(sample.file.read(sample.frame or 0))
+        image, frame = image_of(sample.file.read(sample.frame or 0), side, decoding)
     if sample.region is None:
         return image, frame
     x, y, width, height = sample.region
@@ -105,9 +114,6 @@ def _try_decode(sample: ImageLike | Sample, size: int, decoding: Decoding, warn:
     view, tell = sample.view if isinstance(sample, Sample) else (), partial(_warn, sample)
     try:
         image, frame = image_of(sample, size, decoding)
-        if any(KINDS[change.kind].full_size for change in view):
-            own = np.array(picture_of(image, frame, decoding=decoding))
-            image, frame = changed(own, view, full_size=True), None
         if isinstance(sample, Sample) and sample.slide:
             return changed(_resized(cast(np.ndarray, image), size, decoding.resize), view)
         return changed(decode(image, size, decoding, tell if warn else None, frame), view)
