@@ -10,7 +10,7 @@ from bicrcl.errors import BicrclError, naming_missing_packages
 from bicrcl.runtime.options import LoadOptions
 from bicrcl.utils.checksums import BUNDLE_MANIFEST, RUN_MANIFEST
 from bicrcl.utils.storage import keep_apart
-from bicrcl.utils.validation import PathLike, checked
+from bicrcl.utils.validation import Location, PathLike, checked
 
 if TYPE_CHECKING:
     from bicrcl.archive.job import Archive
@@ -52,7 +52,7 @@ def train(data: Data = None, out: PathLike | None = None, **options: Any) -> "Mo
 
 @naming_missing_packages()
 @checked
-def load(path: PathLike, **options: Any) -> "Model | Bundle | TritonPredictor":
+def load(path: Location, **options: Any) -> "Model | Bundle | TritonPredictor":
     """Open a run, a bundle (`BUNDLE@3` names a version) or a server's URL.
 
     The options are `device` and, for a run, `precision` and `backbone`: where that has moved to.
@@ -104,7 +104,7 @@ def label_archive(
     return Archive(model, Path(out), asked).label(paths, asked.device)
 
 
-def _open(path: PathLike, asked: LoadOptions) -> "Model | Bundle | TritonPredictor":
+def _open(path: Location, asked: LoadOptions) -> "Model | Bundle | TritonPredictor":
     from bicrcl.run.resume import UNFINISHED
     from bicrcl.runtime.versions import Version, split_version
 

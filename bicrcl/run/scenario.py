@@ -44,6 +44,7 @@ class ScenarioBuilder:
 
     def __init__(self, data: Data, options: DataOptions, seed: int) -> None:
         reading: dict[str, Any] = options.reading() | {"group_by": options.group_by}
+        reading["skip_unreadable"] = bool(options.skip_unreadable)
         dataset = read_dataset(data, **reading)
         test = options.test
         reading |= {"argument": "test", "for_scoring": True}
@@ -116,7 +117,7 @@ class ScenarioBuilder:
             return
         if known:
             check_names(labels, where, known)
-            check_meaning(labels, where, known)
+            check_meaning(labels, where, [*known, *self.dataset.reading.kept_classes])
         if len({*known, *labels}) == 1:
             log.warning("%s: %r is the only class, so no answer can be wrong", self.name, *labels)
 
