@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -49,6 +49,12 @@ class Workspace:
     def run_of(self, version: Version) -> StoredRun | None:
         return run_of(version, [self.given, *self._own_runs()])
 
+    def runs_at_hand(self) -> list[StoredRun]:
+        """The given one, those in this folder, and those that the versions were exported from."""
+        found = [*map(stored_run, [self.given, *self._own_runs()])]
+        found += map(self.run_of, self.live.siblings())
+        return [*{run.folder.resolve(): run for run in found if run}.values()]
+
     def live_run(self) -> StoredRun:
         """The given run may have been deleted since the first update, but may not be a stranger."""
         run, given = self.run_of(live := self.live), stored_run(self.given)
@@ -72,8 +78,16 @@ class Workspace:
         return set(read_text(file).split()) if file.exists() else set()
 
     def note_forgotten(self, images: ImageSet) -> None:
-        ids = sorted(self.forgotten() | {id_of(key).hex() for key in images.keys})
-        write_output_file(self.folder / FORGOTTEN, "\n".join(ids).encode(), private=True)
+        self.keep_out(images.keys)
+
+    def keep_out(self, keys: Iterable[bytes], out: bool = True) -> None:
+        """Add these images to the `forgotten` ones, or take them off that list."""
+        named = {id_of(key).hex() for key in keys}
+        with filelock.FileLock(self.folder / ".forgotten-lock"):  # the review page writes it too
+            listed = self.forgotten()
+            if (ids := listed | named if out else listed - named) != listed:
+                content = "\n".join(sorted(ids)).encode()
+                write_output_file(self.folder / FORGOTTEN, content, private=True)
 
     @contextlib.contextmanager
     def claimed(self) -> Iterator[None]:
