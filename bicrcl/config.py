@@ -22,6 +22,7 @@ Whole = Annotated[int, Field(ge=0, le=LARGEST)]
 Count = Annotated[int, Field(ge=1, le=LARGEST)]
 Real = Annotated[float, Field(ge=0, le=LARGEST)]
 Positive = Annotated[float, Field(ge=1e-9, le=LARGEST)]
+Centre = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=2048)]
 DepthWord = Literal["all", "two-thirds", "half", "two-fifths", "third"]
@@ -44,6 +45,9 @@ class Config:
     depth: Annotated[Count | DepthWord, option("Keep the backbone's first N blocks.", "N")] = "all"
     image_size: Annotated[Side | Literal["auto"], option("Side of the input.", "PX")] = "auto"
     resize: Literal["pillow", "simd", "auto"] = "pillow"
+    reduce_large: bool = False
+    window: tuple[Centre, Positive] | Literal["auto", "own"] = "auto"
+    measuring_luts: bool = False
     tile_microns: Annotated[float, Field(ge=1, le=100_000)] | Literal["none"] = "none"
     read_class_token: tuple[Whole, ...] = (0,)
     read_mean_token: tuple[Whole, ...] = ()
@@ -96,7 +100,8 @@ class Config:
 FIXED = ["preset", "depth", "image_size", "resize", *READS, "mlp_share", "sharp_centre"]
 FIXED += ["adapter_width", "adapted_blocks", "standardise", "projection", "direct_features"]
 FIXED += ["balance_classes", "radical_statistics", "projection_weights", "compact_sums"]
-FIXED += ["tile_microns"]  # but a run that never stated it may do so later, once
+FIXED += ["reduce_large", "measuring_luts"]
+FIXED += ["tile_microns", "window"]  # but a run that has not stated one may do so later, once
 # The sums of a stored run may rest on these, and a study may try them.
 NOT_FOR_NEW_RUNS = {
     "balance_classes": (True, 'use "means"'),
@@ -108,6 +113,7 @@ DEFAULT = Config(
     preset="default",
     depth="half",
     resize="auto",
+    reduce_large=True,
     read_class_token=(0, 2),
     read_mean_token=(1, 3),
     read_centre_token=(1,),

@@ -31,6 +31,7 @@ SETTINGS = {
     "merge_megabytes": 600,
     "tile_microns": "none",
 }
+FORMAT_5_SETTINGS = {"reduce_large": False, "window": "own", "measuring_luts": True}
 STUDY_SETTINGS = ("forward_transfer", "cross_loss")  # up to format 3; no stored tensor needs them
 # Of a version's manifest, by the format that added them.
 VERSION_FIELDS: dict[int, Json] = {
@@ -45,6 +46,7 @@ def upgraded_run(content: Json) -> Json:
     if content["format"] == FORMAT:
         return content
     tasks = _upgraded_tasks(content["tasks"])
+    content = content | {"config": FORMAT_5_SETTINGS | content.get("config", {})}
     if content["format"] == 4:
         return content | {"tasks": tasks}
     for number, task in enumerate(tasks, 1):
@@ -65,6 +67,8 @@ def upgraded_plan(content: Json, unfinished: Path) -> Json:
             f"{unfinished.parent}: was begun by an earlier release; finish it with that one, or "
             f"remove it. A whole task in {unfinished} is a run that --from can go on from"
         )
+    if content["format"] == 4:
+        content["call"]["config"] = FORMAT_5_SETTINGS | content["call"]["config"]
     return content
 
 

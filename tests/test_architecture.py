@@ -28,7 +28,7 @@ MAY_IMPORT = {
         "runtime": f"{BASE} images slides data decisions metrics history evaluation maps",
         "archive": f"{BASE} images data decisions history runtime",
         "nn": BASE,
-        "learning": f"{BASE} data decisions metrics history nn",
+        "learning": f"{BASE} images data decisions metrics history nn",
         "corrections": f"{BASE} data history nn learning",
         "run": f"{BASE} slides data decisions history runtime evaluation nn learning corrections",
     },

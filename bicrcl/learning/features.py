@@ -12,6 +12,7 @@ from torch import Tensor
 from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Sample
 from bicrcl.data.views import View, changed
+from bicrcl.images import Decoding
 from bicrcl.nn.compute import Compute
 from bicrcl.nn.cuda_graphs import CudaGraphRunner
 from bicrcl.nn.encoder import Encoder, Trunk
@@ -35,11 +36,11 @@ class FeatureExtractor:
     def __init__(
         self,
         encoder: Encoder,
-        resize: str,
+        decoding: Decoding,
         compute: Compute,
         lasting: dict[Sample, Trunk] | None = None,
     ) -> None:
-        self.encoder, self.resize, self.compute = encoder, resize, compute
+        self.encoder, self.decoding, self.compute = encoder, decoding, compute
         self._kept, self._keeps_all = {} if lasting is None else lasting, lasting is not None
         self._kept_pixels: dict[Sample, np.ndarray] = {}
         self._without_gradient = compute.without_gradient  # less any that has overflowed
@@ -56,7 +57,7 @@ class FeatureExtractor:
         """uint8 [batch, size, size, 3] for each list of images."""
         kept, size = self._kept_pixels, self.encoder.image_size
         missing = [[sample for sample in samples if sample not in kept] for samples in passes]
-        decoded = pixel_batches([samples for samples in missing if samples], size, self.resize)
+        decoded = pixel_batches([samples for samples in missing if samples], size, self.decoding)
         for samples, needed in zip(passes, missing, strict=True):
             fresh = dict(zip(needed, next(decoded), strict=True)) if needed else {}
             if keep and 3 * size**2 * len(kept) < KEPT_BYTES:

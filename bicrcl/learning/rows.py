@@ -21,6 +21,7 @@ from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Sample
 from bicrcl.data.targets import Targets
 from bicrcl.data.views import FLIPS, View, class_flips, drawn_views
+from bicrcl.images import Decoding
 from bicrcl.learning.statistics import FIT, HELD_OUT
 from bicrcl.nn.heads import AnalyticHeads
 
@@ -132,7 +133,8 @@ def plan_entries(images: ImageSet, counts: dict[str, int], config: Config) -> En
 
 
 def _thumbnails(images: ImageSet, label: str) -> np.ndarray:
-    return next(pixel_batches([images.of([label]).samples[:THUMBNAILS]], THUMBNAIL))
+    some = images.of([label]).samples[:THUMBNAILS]
+    return next(pixel_batches([some], THUMBNAIL, Decoding(least_side=256)))
 
 
 def assign_folds(images: ImageSet, counts: dict[str, int], by_hash: bool) -> np.ndarray:

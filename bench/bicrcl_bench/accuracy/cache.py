@@ -72,7 +72,7 @@ class CachingExtractor(FeatureExtractor):
     """Caches features under their adapter's hash, and trunks, which no adapter affects."""
 
     def __init__(self, plain: FeatureExtractor, backbone: Backbone, cache: Cache) -> None:
-        super().__init__(plain.encoder, plain.resize, plain.compute)
+        super().__init__(plain.encoder, plain.decoding, plain.compute)
         self.backbone, self.cache = backbone, cache
         self._keys: dict[int, str] = {}
 
@@ -85,7 +85,7 @@ class CachingExtractor(FeatureExtractor):
             for name in sorted(encoder.pruning):
                 cuts.update(encoder.pruning[name].numpy().data)
             self._keys[len(encoder.pruning)] = digest(
-                (self.backbone.sha256, encoder.image_size, self.resize, str(self.compute)),
+                (self.backbone.sha256, encoder.image_size, self.decoding, str(self.compute)),
                 (
                     encoder.first_adapted,
                     encoder.reads,

@@ -11,7 +11,7 @@ from torch import Tensor
 from bicrcl.config import READS, new_config
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.loading import settled_resize
+from bicrcl.data.loading import decoding_of, settled_resize
 from bicrcl.data.scanning import check_readable
 from bicrcl.history.records import TaskRecord
 from bicrcl.learning.distributed import DistributedContext
@@ -44,7 +44,8 @@ def score_depths(data: Path, asked: DepthOptions) -> dict[str, Any]:
     every = tuple(range(len(backbone.vit.blocks)))
     whole = replace(config, adapted_blocks=1, **dict.fromkeys(READS, every))  # type: ignore[arg-type]
     encoder = Encoder(backbone, whole, torch.Generator()).to(compute.device)
-    extractor = FeatureExtractor(encoder, settled_resize(config.resize), compute)
+    settled = replace(config, resize=settled_resize(config.resize))
+    extractor = FeatureExtractor(encoder, decoding_of(settled, encoder.image_size), compute)
     train, scored = (_tokens(extractor, images) for images in (split.train, split.test))
     classes = split.train.classes
     counts = {name: len(split.train.of([name])) for name in classes}

@@ -60,6 +60,8 @@ def single_file(version: Version, card: str) -> bytes:
     }
     if manifest.tile_microns:
         facts["tile_microns"] = repr(manifest.tile_microns)
+    if window := manifest.decoding.window:
+        facts["ct_window"] = json.dumps(window)
     if screening:
         facts |= {
             "positive": json.dumps(screening.positive),

@@ -1,6 +1,7 @@
 """What a study asks of a method, and Bi-CRCL as one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.loading import settled_resize
+from bicrcl.data.loading import decoding_of, settled_resize
 from bicrcl.data.scanning import read_whole
 from bicrcl.learning.algorithm import learn_task
 from bicrcl.learning.features import FeatureExtractor
@@ -45,8 +46,9 @@ class BiCrcl:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.config, self.state = setup, setup.config, RunState()
         self.network = Network(setup.backbone, setup.config).to(setup.compute.device)
-        resize = settled_resize(setup.config.resize)
-        plain = FeatureExtractor(self.network.encoder, resize, setup.compute)
+        settled = replace(setup.config, resize=settled_resize(setup.config.resize))
+        decoding = decoding_of(settled, self.network.encoder.image_size)
+        plain = FeatureExtractor(self.network.encoder, decoding, setup.compute)
         self.context = Context(setup.config, self._extractor(plain), for_export=False)
 
     @property
