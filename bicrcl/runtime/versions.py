@@ -11,14 +11,14 @@ from bicrcl.migrations import upgraded_version
 from bicrcl.runtime.backends import builder_of
 from bicrcl.runtime.manifest import Index, Manifest
 from bicrcl.utils.checksums import BUNDLE_MANIFEST, manifest, verify_file, write_manifest
-from bicrcl.utils.validation import PathLike, validated
+from bicrcl.utils.validation import PathLike, local, validated
 
 GRAPH_FILE = "model.onnx"
 
 
 def split_version(path: PathLike) -> tuple[Path, int | None]:
     """`BUNDLE@3` → the folder and 3. A folder that really has such a name is taken as it is."""
-    path = Path(path)
+    path = Path(local(path))
     named = re.fullmatch(r"(.+)@([0-9]{1,9})", str(path))
     return (Path(named[1]), int(named[2])) if named and not path.exists() else (path, None)
 
