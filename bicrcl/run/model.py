@@ -16,10 +16,11 @@ from bicrcl.corrections.relabel import regroup
 from bicrcl.corrections.unlearn import forget
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.loading import decoding_of
 from bicrcl.data.options import Data, at_scale
 from bicrcl.data.receipts import images_to_forget, write_receipts
 from bicrcl.data.sample import Sample
-from bicrcl.data.scanning import read_whole
+from bicrcl.data.scanning import read_whole, with_ct_window
 from bicrcl.decisions.drift import Profile
 from bicrcl.decisions.scores import FIGURES, Scores
 from bicrcl.errors import Diverged
@@ -94,7 +95,7 @@ class Model(LocalPredictor):
 
     @property
     def extractor(self) -> FeatureExtractor:
-        return FeatureExtractor(self.network.encoder, self.resize, self.compute)
+        return FeatureExtractor(self.network.encoder, self.decoding, self.compute)
 
     @checked
     def learn(self, data: Data, **options: Any) -> "Model":
@@ -180,10 +181,13 @@ class Model(LocalPredictor):
         checkpoint: TaskCheckpoint,
         branches: bool,
     ) -> None:
-        run, images = self.run.copy(), scenario.train.of(classes)
+        images = scenario.train.of(classes)
+        if (config := with_ct_window(self.config, images)) != self.config:
+            self.commit(replace(self.run.copy(), config=config))
+        run = self.run.copy()
         network, state = run.network, run.state
         log.info("Learning task %d on %s", len(state.tasks) + 1, self._training)
-        extractor = FeatureExtractor(network.encoder, self.resize, self._training)
+        extractor = FeatureExtractor(network.encoder, self.decoding, self._training)
         context = Context(self.config, extractor, distributed, checkpoint, branches)
         tested = scenario.test.of([*self.classes, *classes])
         if tested and state.tasks:
@@ -221,6 +225,7 @@ class Model(LocalPredictor):
         fresh |= {"tasks": run.state.tasks, "classes": run.state.classes}
         fresh |= {"backbone": run.config.backbone, "checksum": run.checksum}
         fresh |= {"tile_microns": run.config.tile_side}
+        fresh |= {"decoding": decoding_of(run.config, self.image_size)}
         fresh |= {"running": run.network.distinct_learners(), "runner": None}
         vars(self).update(fresh)  # in one step, which Ctrl-C cannot split
 
@@ -230,7 +235,7 @@ class Model(LocalPredictor):
         """The scores travel as rows of one tensor, for the checkpoint and the other processes."""
         encoder, device, classes = self.network.encoder, self.compute.device, len(self.classes)
         lasting = scenario.test_trunks if encoder.first_adapted else None
-        extractor = FeatureExtractor(encoder, self.resize, self.compute, lasting)
+        extractor = FeatureExtractor(encoder, self.decoding, self.compute, lasting)
 
         def rows(samples: list[Sample]) -> Iterator[torch.Tensor]:
             for features in extractor.features(samples, self.running, "scoring"):
@@ -253,7 +258,7 @@ class Model(LocalPredictor):
         """With adapters that may be changed, in each precision that a task may have had."""
         usual = (Compute(self.compute.device, dtype) for dtype in (torch.float32, torch.bfloat16))
         for compute in dict.fromkeys([self._training, *usual]):
-            yield FeatureExtractor(self.network.copy().encoder, self.resize, compute)
+            yield FeatureExtractor(self.network.copy().encoder, self.decoding, compute)
 
     @torch.inference_mode()
     def scores_of(self, features: torch.Tensor) -> Scores:
