@@ -37,7 +37,11 @@ def check_fixed(run: Path, config: Config) -> None:
 
 
 def with_stated_scale(config: Config, other: Config) -> Config:
-    """No sum depends on the scale, so a run that never stated it may take another's word."""
+    """A run that never stated its scale, or has learnt no CT, may take another's scale or window.
+
+    No sum of its own depends on those.
+    """
+    config = replace(config, window=other.window) if config.window == "auto" else config
     return config if config.tile_side else replace(config, tile_microns=other.tile_microns)
 
 
@@ -46,6 +50,8 @@ def with_changes(before: Config, file: PathLike | None, flags: Mapping[str, Any]
     config = override(override(before, read_toml(file), file), flags)
     if config.resize == "auto":  # the run's own, whatever this machine would choose
         config = replace(config, resize=before.resize)
+    if config.window == "auto":
+        config = replace(config, window=before.window)
     depth, adapted = before.depth, (before.adapted_blocks, config.adapted_blocks)
     if isinstance(depth, int) and all(blocks == "all" or blocks >= depth for blocks in adapted):
         config = replace(config, adapted_blocks=before.adapted_blocks)
