@@ -19,7 +19,7 @@ from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import FIGURES, Scores
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError, ImageLike, picture_of, read_file
+from bicrcl.images import Decoding, ImageError, ImageLike, picture_of, read_file
 from bicrcl.runtime.client import Client, Refused
 from bicrcl.runtime.predictor import Predictor
 from bicrcl.utils.iterators import chunks, map_ahead
@@ -56,14 +56,24 @@ class TritonPredictor(Predictor):
             return TILE_SIDE
         return int(pixels["shape"][1])
 
-    @cached_property
+    @property
     def tile_microns(self) -> float | None:  # type: ignore[override]
+        stated = (self._parameters or {}).get("tile_microns")
+        return stated and float(stated["string_value"])
+
+    @cached_property
+    def decoding(self) -> Decoding:
+        """The server's. One that states none decodes each file as it is stored."""
+        stated = (self._parameters or {}).get("decoding", {"string_value": "{}"})
+        return validated(Decoding, json.loads(stated["string_value"]))
+
+    @cached_property
+    def _parameters(self) -> dict[str, Any] | None:
         try:
             config = self.client.call(f"models/{self.client.model}/config")
         except Refused:  # a gateway may pass on nothing but requests to infer
             return None
-        stated = config.get("parameters", {}).get("tile_microns")
-        return stated and float(stated["string_value"])
+        return dict(config.get("parameters", {}))
 
     def _model_in(self, found: dict[str, np.ndarray]) -> tuple[list[str], int, Screening | None]:
         """The classes, the number and the threshold of the version that gave these outputs."""
@@ -87,12 +97,19 @@ class TritonPredictor(Predictor):
         return self._in_parts(images, [*map(self._file, images)])
 
     def _file(self, image: ImageLike | Sample) -> bytes | str:
-        """Or why it cannot be read."""
-        is_tile = isinstance(image, Sample) and image.slide
+        """Or why it cannot be read. The server cannot be told a frame, so that is picked here."""
+        side = self.image_size if isinstance(image, Sample) and image.slide else TILE_SIDE
         try:
-            return _as_file(*image_of(image, self.image_size if is_tile else TILE_SIDE))
+            content, frame = image_of(image, side, self.decoding)
+            if isinstance(content, str | os.PathLike | bytes) and frame is None:
+                return read_file(content)
+            picture = picture_of(content, frame, decoding=self.decoding)
         except ImageError as error:
             return str(error)
+        if self._parameters is None and picture.info.get("ct_window"):
+            return "a frame of CT needs the model's window, but the server keeps its config back"
+        picture.save(file := io.BytesIO(), "PNG", compress_level=1)
+        return file.getvalue()
 
     def _in_parts(self, images: list[Any], files: list[bytes | str]) -> list[Batch]:
         """Halved until the server, or a proxy before it, takes each request."""
@@ -138,12 +155,3 @@ class TritonPredictor(Predictor):
                     raise
                 time.sleep(pause)
         return self.client.infer(files)
-
-
-def _as_file(image: ImageLike, frame: int | None) -> bytes:
-    """The server cannot be told a frame, so that is picked here."""
-    if isinstance(image, str | os.PathLike | bytes) and frame is None:
-        return read_file(image)
-    file = io.BytesIO()
-    picture_of(image, frame).save(file, "PNG", compress_level=1)
-    return file.getvalue()

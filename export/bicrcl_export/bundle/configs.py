@@ -1,7 +1,9 @@
 """A bundle's Triton configs: write them from `triton_models/`, read them, and mend them."""
 
+import json
 import re
 import runpy
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from google.protobuf.field_mask_pb2 import FieldMask
 
 from bicrcl.config import MAX_BATCH_SIZE
 from bicrcl.errors import BicrclError
+from bicrcl.images import Decoding
 from bicrcl.migrations import mend_config
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.versions import Version
@@ -108,6 +111,7 @@ def render(model: str, version: Version, manifest: Manifest) -> str:
         "max_batch_size": MAX_BATCH_SIZE,
         "size": manifest.image_size,
         "tile_microns": manifest.tile_microns,
+        "decoding": _decoding(manifest),
         "classes": len(manifest.classes),
         "feature_width": manifest.feature_width,
         "cascade": manifest.learners == "cascade",
@@ -148,6 +152,12 @@ def parse(text: str) -> Any:
 
 def as_bytes(config: Any) -> bytes:
     return text_format.MessageToString(config, use_short_repeated_primitives=True).encode()
+
+
+def _decoding(manifest: Manifest) -> str | None:
+    """As quoted JSON, for a client that picks a frame. None if files are shown as stored."""
+    plain = manifest.decoding == Decoding(manifest.resize)
+    return None if plain else json.dumps(json.dumps(asdict(manifest.decoding)))
 
 
 def mend(config: Any, model: str, version: Version, manifest: Manifest) -> None:

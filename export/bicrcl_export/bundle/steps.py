@@ -50,7 +50,9 @@ def _python_steps(version: Version, manifest: Manifest) -> dict[str, Files]:
     decoder = {f"images/{path.name}": path for path in Path(images.__file__).parent.glob("*.py")}
     deciding = {"rules.py": Path(rules.__file__)}
     steps = {
-        "decode": _files("decode", decoder, image_size=manifest.image_size, resize=manifest.resize),
+        "decode": _files(
+            "decode", decoder, image_size=manifest.image_size, **asdict(manifest.decoding)
+        ),
         "labels": _files(
             "labels",
             deciding | {"counters.py": triton_models() / "counters.py"},
