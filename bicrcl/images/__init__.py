@@ -24,6 +24,7 @@ __all__ = [
     "ImageLike",
     "NoPicture",
     "decode",
+    "decode_with_size",
     "dicom_tag",
     "frame_count",
     "looks_like_an_image",
@@ -46,18 +47,28 @@ def decode(
     `warn` is told if the picture may not be the one that was meant.
     """
     decoding = Decoding(decoding) if isinstance(decoding, str) else decoding
+    return decode_with_size(image, size, decoding, warn, frame)[0]
+
+
+def decode_with_size(
+    image: ImageLike, size: int, decoding: Decoding, warn: Warn = None, frame: int | None = None
+) -> tuple[np.ndarray, tuple[int, int]]:
+    """As `decode`, with the width and the height of the whole picture."""
     with memory.reserving():
-        values = _resized(image, size, decoding, warn, frame)
+        values, whole_size = _resized(image, size, decoding, warn, frame)
     # Grey becomes RGB only now: the pixels are the same, for a third of the work.
-    return values if values.ndim == 3 else np.stack([values] * 3, -1)
+    return values if values.ndim == 3 else np.stack([values] * 3, -1), whole_size
 
 
 def picture_of(
     image: ImageLike, frame: int | None = None, warn: Warn = None, decoding: Decoding = AS_STORED
 ) -> Image.Image:
-    """What a viewer would show, in RGB. `frame` picks from a file that holds several."""
+    """What a viewer would show, in RGB. `frame` picks from a file that holds several.
+
+    It is reduced if `decoding` allows that.
+    """
     with memory.reserving():
-        return _shown(image, frame, warn, decoding).convert("RGB")
+        return _shown(image, frame, warn, decoding)[0].convert("RGB")
 
 
 def frame_count(image: ImageLike) -> int:
@@ -85,26 +96,32 @@ def dicom_tag(image: str | os.PathLike[str] | bytes, keyword: str) -> str | None
 
 def _resized(
     image: ImageLike, size: int, decoding: Decoding, warn: Warn, frame: int | None
-) -> np.ndarray:
-    if decoding.resize != "simd":
-        picture = _shown(image, frame, warn, decoding)
-        return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC))
-    if frame is None and isinstance(image, str | os.PathLike | bytes):
+) -> tuple[np.ndarray, tuple[int, int]]:
+    is_fast = decoding.resize == "simd"
+    if is_fast and frame is None and isinstance(image, str | os.PathLike | bytes):
         image = read_file(image)
-        if (values := simd.read_plain_jpeg(image)) is not None:
-            return simd.resized(values, size)
-    return simd.resized(_shown(image, frame, warn, decoding), size)
+        if (values := simd.read_plain_jpeg(image, decoding.least_side)) is not None:
+            return simd.resized(values, size), (values.shape[1], values.shape[0])
+    picture, whole_size = _shown(image, frame, warn, decoding)
+    if is_fast:
+        return simd.resized(picture, size), whole_size
+    return np.asarray(picture.resize((size, size), Image.Resampling.BICUBIC)), whole_size
 
 
-def _shown(image: ImageLike, frame: int | None, warn: Warn, decoding: Decoding) -> Image.Image:
-    """Grey or RGB."""
+def _shown(
+    image: ImageLike, frame: int | None, warn: Warn, decoding: Decoding
+) -> tuple[Image.Image, tuple[int, int]]:
+    """Grey or RGB, and its size had it not been reduced."""
     with as_image_errors("image"):
         picture = _open(image, frame, decoding)
+        stored_size = picture.size
+        width, height = picture.info.pop("whole_size", stored_size)
         if picture is image:  # the caller's, which must not change
             picture = ImageOps.exif_transpose(picture)
         else:
             ImageOps.exif_transpose(picture, in_place=True)
-        return to_grey_or_rgb(picture, warn)
+        whole_size = (width, height) if picture.size == stored_size else (height, width)
+        return to_grey_or_rgb(picture, warn), whole_size
 
 
 def _open(image: ImageLike, frame: int | None, decoding: Decoding) -> Image.Image:

@@ -19,8 +19,9 @@ from pydicom.tag import Tag
 from . import memory
 from .decoding import Decoding
 from .dicom_codecs import OFFSET_TABLES, OVERLAY_BITS, frame_stream, stored_frame
-from .dicom_grey import PADDING, ct_window, shown_grey, unsigned_bits
+from .dicom_grey import PADDING, ct_window, may_be_reduced, shown_grey, unsigned_bits
 from .dicom_luts import through_palette
+from .dicom_reduced import reduced_frame
 from .files import (
     MAX_BYTES,
     MAX_FRAMES,
@@ -71,7 +72,8 @@ class Layout(NamedTuple):
 def read(data: bytes, frame: int | None, decoding: Decoding) -> Image.Image:
     with _without_quotes():
         _check_deflated(data)
-        file = read_partial(io.BytesIO(data), force=True, specific_tags=TAGS)
+        # Large pixels stay where they are until they are asked for.
+        file = read_partial(io.BytesIO(data), None, memory.SMALL, force=True, specific_tags=TAGS)
         if not any(field in file for field in PIXEL_DATA):
             raise _why_no_pixels(file)
         _settle_syntax(file)
@@ -213,15 +215,18 @@ def _pick(file: Any, frames: int, frame: int | None) -> int:
 
 
 def _shown(file: Any, index: int, overrides: list[Any], decoding: Decoding) -> Image.Image:
-    stored = stored_frame(file, index)
+    for item in overrides:
+        file.update(item)
+    if decoding.least_side and may_be_reduced(file, decoding):
+        stored, shape = reduced_frame(file, index, decoding.least_side)
+    else:
+        shape = (stored := stored_frame(file, index)).shape
     if file.PhotometricInterpretation == "PALETTE COLOR":
         return from_array(through_palette(stored, file))
     if stored.ndim == 3:
         return from_array(to_eight_bits(stored, unsigned_bits(file)))
-    for item in overrides:
-        file.update(item)
     picture = from_array(shown_grey(stored, file, decoding))
-    picture.info["ct_window"] = ct_window(file)
+    picture.info.update(ct_window=ct_window(file), whole_size=shape[::-1])
     return picture
 
 

@@ -54,6 +54,15 @@ def stored_frame(file: Any, index: int) -> np.ndarray:
     return values
 
 
+def has_other_bits(file: Any) -> bool:
+    """Whether a word's value is moved up in it, or shares it with an overlay."""
+    return _used_bits(file) != file.BitsStored or _has_overlay(file)
+
+
+def _has_overlay(file: Any) -> bool:
+    return any(tag in file and file[tag].value for tag in OVERLAY_BITS)
+
+
 def frame_stream(pixel_data: bytes | BinaryIO, file: Any, index: int) -> bytes:
     """One frame as it was compressed."""
     offsets = file.get(OFFSET_TABLES[0]), file.get(OFFSET_TABLES[1])
@@ -150,7 +159,7 @@ def _jpeg_2000(stream: bytes, file: Any) -> tuple[np.ndarray, bool]:
         values = imagecodecs.jpeg2k_decode(stream, out=out)
     except NotImplementedError:
         raise unsupported("DICOM in JPEG 2000 with unlike components") from None
-    if any(tag in file and file[tag].value for tag in OVERLAY_BITS):
+    if _has_overlay(file):
         values = _as_stated(values, file)
     elif signed != bool(file.PixelRepresentation):  # the header says how to read the bits
         values = _lowest_bits(values, min(bits, _used_bits(file)) if signed else bits, not signed)

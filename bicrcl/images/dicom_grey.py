@@ -63,6 +63,16 @@ def ct_window(file: Any) -> Window | None:
     return _window(file) or AIR_TO_BONE
 
 
+def may_be_reduced(file: Any, decoding: Decoding) -> bool:
+    """Whether it is deep and grey, and its tones do not depend on its values.
+
+    Any other picture could as well be a PNG or a TIFF file, and must give the same pixels as that.
+    """
+    deep = file.BitsAllocated == 16 and (file.get("BitsStored") or 0) > 8
+    toned = _window(file) or file.get("VOILUTSequence") or (decoding.window and ct_window(file))
+    return bool(deep and toned and file.PhotometricInterpretation.startswith("MONOCHROME"))
+
+
 def unsigned_bits(file: Any) -> int | None:
     return None if file.get("PixelRepresentation", 1) else file.get("BitsStored")
 

@@ -36,7 +36,7 @@ def count_frames(file: BinaryIO) -> int:
 
 def read(data: bytes, frame: int | None, decoding: Decoding) -> Image.Image:
     try:
-        return _read(data, frame)
+        return _read(data, frame, decoding.least_side)
     except ImageError as error:
         if str(error).startswith("damaged") and (encoding := lacking_encoding(data)):
             raise unsupported(encoding) from None
@@ -60,7 +60,7 @@ def _why_unknown(head: bytes) -> str:
     return f"not an image in a supported format ({formats})"
 
 
-def _read(data: bytes, frame: int | None) -> Image.Image:
+def _read(data: bytes, frame: int | None, least_side: int | None) -> Image.Image:
     picture, _animation.picture = _animation.picture, None
     if not (picture and frame and picture.tell() < frame and _animation.data == data):
         picture = Image.open(io.BytesIO(data), formats=FORMATS)
@@ -73,6 +73,10 @@ def _read(data: bytes, frame: int | None) -> Image.Image:
     deep = picture.format == "PNG" and data[24] == 16 and picture.mode.startswith("RGB")
     if deep:
         check_size(*picture.size, 2 * len(picture.mode))
+    if least_side and picture.format in ("JPEG", "MPO"):
+        check_size(*picture.size)
+        picture.info["whole_size"] = picture.size
+        picture.draft(None, (least_side, least_side))  # a half, a quarter or an eighth
     load(picture)
     if deep and frames == 1:
         import imagecodecs  # Pillow keeps only the top 8 bits, which turns 12-bit colour black

@@ -8,6 +8,7 @@ from PIL import Image
 from . import memory
 from .files import MAX_PIXELS
 from .formats import jpeg_segments
+from .wavelet import halvings
 
 PACKAGE = "cykooz_resizer"
 BASELINE, START_OF_SCAN = 0xC0, 0xDA
@@ -23,7 +24,7 @@ def available() -> bool:
         return False
 
 
-def read_plain_jpeg(data: bytes) -> np.ndarray | None:
+def read_plain_jpeg(data: bytes, least_side: int | None = None) -> np.ndarray | None:
     """What Pillow would give, with no copies on the way; None if there is more to the file."""
     import imagecodecs
 
@@ -38,7 +39,10 @@ def read_plain_jpeg(data: bytes) -> np.ndarray | None:
             except imagecodecs.Jpeg8Error:
                 break
         if head[1] == BASELINE and not plain:
-            pixels = int.from_bytes(head[5:7]) * int.from_bytes(head[7:9])
+            shape = int.from_bytes(head[5:7]), int.from_bytes(head[7:9])
+            if halvings(shape, least_side):  # only Pillow can decode at a scale
+                break
+            pixels = shape[0] * shape[1]
             plain = head[4] == 8 and 0 < pixels <= MAX_PIXELS and head[9] in (1, 3)
         elif head[1] not in HARMLESS:
             break
