@@ -21,7 +21,15 @@ import numpy as np
 
 from bicrcl.archive.sources import File
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError, decode, dicom_tag, frame_count, looks_like_an_image, memory
+from bicrcl.images import (
+    Decoding,
+    ImageError,
+    decode,
+    dicom_tag,
+    frame_count,
+    looks_like_an_image,
+    memory,
+)
 from bicrcl.utils.blame import blaming
 from bicrcl.utils.hardware import reuse_freed_memory
 
@@ -36,7 +44,7 @@ class Reading:
     """What a decoder is to do with every file."""
 
     size: int
-    decoding: Any
+    decoding: Decoding
     frame: int | Literal["all"] | None
     keyword: str | None  # the one DICOM attribute to read
     base: str  # the folder that relative paths start from

@@ -42,7 +42,7 @@ class Labeller:
         self.largest_chunk = 16 if settings.frame == "all" else max(128, 2 * self.batch_size)
         keyword = settings.grouping.keyword if settings.grouping else None
         self._reading = Reading(
-            model.image_size, model.resize, settings.frame, keyword, base, timeout
+            model.image_size, model.decoding, settings.frame, keyword, base, timeout
         )
         self._decoders = [Decoder(self._reading) for _ in range(self.count)]
         self._idle, self._pool = list(self._decoders), ThreadPoolExecutor(self.count)

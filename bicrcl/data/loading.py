@@ -38,8 +38,6 @@ def settled_resize(setting: str) -> Literal["pillow", "simd"]:
 
 def decoding_of(settings: Any, size: int) -> Decoding:
     """That of a run's config or a version's manifest, for an input of `size` pixels."""
-    if not hasattr(settings, "window"):
-        return Decoding(settings.resize)
     return Decoding(
         settings.resize,
         OVERSAMPLING * size if settings.reduce_large else None,
@@ -102,6 +100,7 @@ def _source(sample: Sample, side: int, decoding: Decoding) -> tuple[ImageLike, i
         image, frame = cast(ImageLike, sample.file), sample.frame
     else:
         image, frame = image_of(sample.file.read(sample.frame or 0), side, decoding)
+        frame = getattr(sample.file, "frame", frame)  # a stack of files takes the same from each
     if sample.region is None:
         return image, frame
     x, y, width, height = sample.region

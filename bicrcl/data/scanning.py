@@ -73,13 +73,13 @@ def with_ct_window(config: Config, images: ImageSet) -> Config:
         if sample.window:
             centre, width = sample.window
             ends[label].append((centre - width / 2, centre + width / 2))
-    if getattr(config, "window", None) != "auto" or not ends:
+    if config.window != "auto" or not ends:
         return config
     usual = np.array([np.median(own, 0) for own in ends.values()])
     black, white = float(usual.min()), float(usual.max())
     window = (black + white) / 2, max(white - black, 1)
     log.info("All CT will be shown through the window %g,%g; --window sets another", *window)
-    return replace(config, **cast(Any, {"window": window}))
+    return replace(config, window=window)
 
 
 def _read_all(parts: Sequence[ImageSet]) -> tuple[list[ImageSet], list[str], list[str]]:

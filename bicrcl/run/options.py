@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field, SkipValidation, create_model
+from pydantic import BeforeValidator, Field, SkipValidation, create_model
 
 from bicrcl.config import Config
 from bicrcl.data.options import Data, LessonOptions, TileMicronsOption
@@ -66,11 +67,21 @@ else:  # `config.override` checks them, with those of the file
     )
 
 
+def _numbers(window: object) -> object:
+    """A flag gives them as text. `config.override` judges the result."""
+    with suppress(ValueError):
+        return [*map(float, window.split(","))] if isinstance(window, str) else window
+    return window
+
+
 class SettingOptions(ConfigFields):
     """Changes to the settings of the preset, of the file, or of the run that is built on."""
 
     epochs: SkipValidation[int | None] = option("For every task; 0 fits the heads only.", "N")
     tile_microns: SkipValidation[TileMicronsOption] = None
+    window: Annotated[Any, BeforeValidator(_numbers)] = option(
+        "One window for all CT; by default from its first images.", "CENTRE,WIDTH"
+    )
 
 
 class TrainOptions(SettingOptions, DataOptions, Corrections):

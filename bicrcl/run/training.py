@@ -30,13 +30,15 @@ def run_job(job: Job, out: Path | None, device: str, resume: bool) -> Model:
         stack.enter_context(manager.claimed(resume))
         distributed.barrier()
         compute = Compute.choose(device, "auto", training=False)
-        model = Model(
-            blank := Run.new(job.config, compute.device, manager.latest() or job.base), compute
-        )
-        settings = asdict(model.config) | {"backbone": blank.origin.sha256}
+        saved = manager.latest()
+        # A task that was learnt before an interruption may have fixed the window for CT.
+        config = with_stated_scale(job.config, stored_config(saved)) if saved else job.config
+        model = Model(blank := Run.new(config, compute.device, saved or job.base), compute)
+        settings = asdict(model.config) | {"window": job.config.window}
+        settings |= {"backbone": blank.origin.sha256}
         manager.check(settings)
         forgetting = None if job.forget is None else read_whole(job.forget)
-        if saved := manager.latest():
+        if saved:
             model.commit(blank.read(saved))
         elif job.base:
             start_from_base(model, job, forgetting)
