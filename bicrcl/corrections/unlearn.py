@@ -36,9 +36,9 @@ def forget(
     parts = exact_rows(network.heads, state, found, images, spares, sums, config)
     _subtract(parts, sums, state, config)
     # An image that was also learnt in a class that is now retired leaves no entry there either.
-    held = map(state.holdings.places, images.samples)
-    retired = (place for learnt in held for place in learnt if not learnt[place])
-    _strike_out(state, [*found, *dict.fromkeys(retired)])
+    held = enumerate(map(state.holdings.places, images.samples))
+    retired = {place: at for at, learnt in held for place in learnt if not learnt[place]}
+    _strike_out(state, {place: images.samples[at].key for place, at in (found | retired).items()})
     if not state.classes:
         raise BicrclError("--forget would leave no image; train a new run instead")
     places = [state.classes.index(name) if name in state.classes else -1 for name in before]
@@ -81,13 +81,14 @@ def _subtract(
     state.increments = {**state.increments, **{key: own.pack() for key, own in increments.items()}}
 
 
-def _strike_out(state: RunState, places: list[Place]) -> None:
-    """From the ledger and from the tasks' records."""
+def _strike_out(state: RunState, places: dict[Place, bytes]) -> None:
+    """From the ledger and from the tasks' records. `places` has the key of the image at each."""
     tasks, classes, known = state.tasks, state.classes, pages(state)
     for number in sorted({number for number, _ in places}):
         task, page = tasks[number], known[number]
         going = [at for own, at in places if own == number]
-        state.ledger = {**state.ledger, task.id: page.without(going)._asdict()}
+        keys = [places[number, at] for at in going]
+        state.ledger = {**state.ledger, task.id: page.without(going, keys)._asdict()}
         # By their first places a bundle tells whether one version holds what another forgot.
         first = sorted(
             {*range(len(page.ids) + len(task.forgotten_places))} - {*task.forgotten_places}

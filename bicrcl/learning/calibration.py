@@ -7,17 +7,17 @@ has forgotten an image gives the same probabilities as one that never saw it.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bicrcl.decisions.drift import Profile
-from bicrcl.history.records import TaskRecord, image_counts
+from bicrcl.decisions.drift import Cloud, Profile
+from bicrcl.history.records import image_counts
+from bicrcl.learning.ledger import pages
 from bicrcl.learning.state import MARGINS, QUANTILES, Calibration, RunState
-from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics
+from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.network import Network
 from bicrcl.nn.out_of_distribution import LEVERAGE_WEIGHT, score
@@ -137,16 +137,15 @@ def calibrate(
     state.calibration = Calibration(leverages, rivalry, leads)
 
 
-def training_profile(
-    heads: AnalyticHeads, sums: Packed, tasks: Sequence[TaskRecord]
-) -> Profile | None:
-    """From HᵀY, which holds each class's mean φ only where the heads read φ itself."""
+def training_profile(heads: AnalyticHeads, state: RunState) -> Profile | None:
+    """From the ledger's totals and HᵀY, which holds each class's mean φ if the heads read φ."""
     if not heads.direct:
         return None
-    features, projected = heads.projection.shape
+    sums, (features, projected) = state.statistics["conservative"], heads.projection.shape
     means = (sums["cross"].sum(0)[:features] / sums["mass"].sum(0)).T * 2 / projected**0.5
-    counts = torch.tensor([*image_counts(tasks).values()])
-    return Profile.of(*(t.cpu().numpy() for t in (means, counts, heads.centre, heads.spread)))
+    classes = [*map(Cloud, image_counts(state.tasks).values(), means.cpu().numpy())]
+    tasks = [cloud for page in pages(state).values() if (cloud := page.cloud())]
+    return Profile.of(classes, tasks, heads.centre.cpu().numpy(), heads.spread.cpu().numpy())
 
 
 def margins(logits: Tensor) -> Tensor:

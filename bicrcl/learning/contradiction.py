@@ -7,10 +7,12 @@ are taken for the whole task, and for the labels that stand out.
 
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import torch
 
+from bicrcl.decisions.drift import Sums
 from bicrcl.history.records import Contradiction, TaskRecord, image_counts
 from bicrcl.learning.calibration import training_profile
 from bicrcl.learning.ridge import CHUNK
@@ -33,7 +35,8 @@ def find_contradictions(
 ) -> list[Contradiction]:
     """While the heads are still those from before the task.
 
-    They cannot judge a new class or a new site, whose right labels would look wrong too.
+    They cannot judge a new class, or any site but their main one, whose right labels would look
+    wrong too.
     """
     heads, earlier = network.heads, state.tasks[:-1]
     known = {name for name, count in image_counts(earlier).items() if count >= LEAST}
@@ -41,8 +44,9 @@ def find_contradictions(
     if len(rows) < LEAST or heads.weights.shape[-1] < 2 or not heads.familiarity.sensitivity:
         return []
     features = unrounded(table.rounded[rows, 0]) * heads.spread.cpu() + heads.centre.cpu()
-    profile = training_profile(heads, state.statistics["conservative"], earlier)
-    if profile and profile.is_shifted(features.numpy()):
+    profile = training_profile(heads, replace(state, tasks=earlier))
+    sums = Sums.for_alarms(features.numpy(), np.zeros(len(rows), bool), profile)
+    if sums.alarms(profile) or 2 * sums.elsewhere > sums.images:
         return []
     hidden = torch.cat([table.take(some)[1][:, 0].float() for some in rows.split(CHUNK)])
     logits = hidden @ heads.weights[0]

@@ -18,10 +18,11 @@ from bicrcl.data.imageset import ImageSet
 from bicrcl.data.receipts import ANY_LABEL
 from bicrcl.data.targets import Targets
 from bicrcl.data.views import as_text, from_text
+from bicrcl.decisions.drift import LEAST_HIDDEN, Cloud
 from bicrcl.errors import BicrclError, listing
 from bicrcl.history.holdings import Place, derived, id_of
 from bicrcl.history.labels import follow, label_changes, whole_classes
-from bicrcl.learning.rows import Entries
+from bicrcl.learning.rows import Entries, unrounded
 from bicrcl.learning.state import RunState
 from bicrcl.utils.progress import log
 
@@ -37,6 +38,13 @@ def _tensor(parts: Iterable[bytes]) -> Tensor:
     return torch.from_numpy(np.frombuffer(content, np.uint8))
 
 
+def _totals(rounded: Tensor) -> Tensor:
+    """The sum of these rows' φ, and last that of its squares. In float64 both add up exactly."""
+    rows = map(unrounded, rounded.split(1024))
+    parts = (torch.cat([some, some.double().square().sum(1, True).float()], 1) for some in rows)
+    return torch.stack([part.sum(0, dtype=torch.float64) for part in parts]).sum(0)
+
+
 class Page(NamedTuple):
     """One task's images."""
 
@@ -50,6 +58,8 @@ class Page(NamedTuple):
     # A page may have no rows. It then has its files' hashes as ids, and its task's adapters,
     # [1 or 2 learners, all of one's values], with which the rows can be computed again.
     adapters: Tensor
+    # `_totals` of the images as they are, by which their site is known. Few images have none.
+    totals: Tensor = torch.zeros(0)
 
     @classmethod
     def of(cls, keys: list[bytes], entries: Entries, owners: Tensor, rounded: Tensor) -> "Page":
@@ -62,9 +72,20 @@ class Page(NamedTuple):
         sizes = (torch.bincount(owners) * rounded[0].numel() + 16).int()  # with the cipher's tag
         ids, views = _tensor(map(id_of, keys)).view(-1, 16), _tensor(map(as_text, entries.views))
         targets = torch.from_numpy(entries.targets.values).int()
-        return cls(
+        page = cls(
             ids, targets, entries.weights, entries.folds, views, sizes, sealed, torch.zeros(0)
         )
+        if len(keys) < LEAST_HIDDEN:
+            return page
+        plain = torch.stack([rows[0] for rows in own])
+        return page._replace(totals=_totals(rounded[plain, 0]))
+
+    def cloud(self) -> Cloud | None:
+        """Of its images, if it has their totals and enough of them are in classes still known."""
+        if not len(self.totals) or (self.targets >= 0).sum() < LEAST_HIDDEN:
+            return None
+        means = self.totals.numpy() / len(self.ids)
+        return Cloud(len(self.ids), means[:-1], means[-1] - means[:-1] @ means[:-1])
 
     def entries(self, images: list[int]) -> Entries:
         targets, lines = Targets(self.targets[images].long().numpy()), self._lines()
@@ -83,7 +104,12 @@ class Page(NamedTuple):
             for key, part in zip(keys, parts, strict=True)
         ]
 
-    def without(self, images: Sequence[int]) -> "Page":
+    def without(self, images: Sequence[int], keys: Sequence[bytes]) -> "Page":
+        totals = torch.zeros(0)
+        if len(self.totals) and len(self.ids) - len(images) >= LEAST_HIDDEN:
+            width = len(self.totals) + 3  # of a rounded row, of which the plain one is first
+            plain = torch.stack([rows[:width] for rows in self.unseal(images, keys)])
+            totals = self.totals - _totals(plain)
         staying = torch.ones(len(self.ids), dtype=torch.bool)
         staying[list(images)] = False
         ends, going = self.sizes.cumsum(0), ~staying
@@ -91,7 +117,7 @@ class Page(NamedTuple):
         sealed = torch.cat(self.sealed.tensor_split(cuts)[::2])
         views = _tensor(compress(self._lines(), staying.tolist()))
         columns = [column[staying] for column in (self.ids, self.targets, self.weights, self.folds)]
-        return Page._make([*columns, views, self.sizes[staying], sealed, self.adapters])
+        return Page._make([*columns, views, self.sizes[staying], sealed, self.adapters, totals])
 
     def regrouped(self, places: list[int]) -> "Page":
         """`places` has each class's new index, or -1."""

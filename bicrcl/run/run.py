@@ -142,8 +142,7 @@ class Run:
 
     @property
     def profile(self) -> Profile | None:
-        state = self.state
-        return training_profile(self.network.heads, state.statistics["conservative"], state.tasks)
+        return training_profile(self.network.heads, self.state)
 
     def _learnt_tensors(self) -> Tensors:
         """All that learning sets, but for the statistics, by its name in the file."""
