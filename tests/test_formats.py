@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import bicrcl
+from bicrcl.images import Decoding
 from bicrcl.runtime.versions import Version
 from bicrcl_export import update
 from bicrcl_export.bundle import releases
@@ -47,7 +48,7 @@ def test_their_configs_can_be_written_again(folder):
 def test_they_keep_their_pixels(folder):
     run = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
     expected = "pillow" if folder.name in ("format1", "format2") else "simd"
-    assert run.resize == bicrcl.load(folder / "bundle").resize == expected
+    assert run.decoding == bicrcl.load(folder / "bundle").decoding == Decoding(expected)
 
 
 def test_their_sums_have_the_weights_of_a_new_run(folder, train, tmp_path, any_settings):

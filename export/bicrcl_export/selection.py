@@ -119,7 +119,7 @@ class Selector:
         size = min((bundle.batch_size for bundle in bundles.values()), default=1)
         sample = images.shuffled(np.random.RandomState(0)).samples[: TIMED_BATCHES * size]
         parts = list(chunks(sample, size))
-        batches = list(pixel_batches(parts, self.model.image_size, self.model.resize))
+        batches = list(pixel_batches(parts, self.model.image_size, self.model.decoding))
         seconds = dict.fromkeys(bundles, 0.0)
         for bundle in bundles.values():
             for rows in (1, size):

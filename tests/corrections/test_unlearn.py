@@ -319,7 +319,7 @@ def test_format_3_forgets_only_in_the_precision_that_the_sums_bear_out(tmp_path,
         patch.setattr(
             model,
             "_spares",
-            lambda: [FeatureExtractor(model.network.copy().encoder, model.resize, model.compute)],
+            lambda: [FeatureExtractor(model.network.copy().encoder, model.decoding, model.compute)],
         )
         with pytest.raises(bicrcl.BicrclError, match=r"nothing was changed.*all the images of"):
             model.forget(dogs[:3])

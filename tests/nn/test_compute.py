@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import bicrcl
+from bicrcl.images import Decoding
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.nn.compute import Compute, _explain_the_cpu
 from support import some_pixels
@@ -42,7 +43,7 @@ def test_a_pass_that_overflows_in_fp16_is_done_again_in_a_wider_type(run):
 
     def features(*arguments, **options):
         compute = Compute(cpu, *arguments, **options)
-        return FeatureExtractor(encoder, "pillow", compute).encode(pixels, [0])
+        return FeatureExtractor(encoder, Decoding("pillow"), compute).encode(pixels, [0])
 
     assert not features(torch.float16).isfinite().all()
     assert torch.equal(features(torch.float16, on_overflow=torch.float32), features(torch.float32))

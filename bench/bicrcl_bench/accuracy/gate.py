@@ -90,7 +90,7 @@ class Trial:
     def _answers(self, model: Model, images: ImageSet) -> Evaluation:
         """No lesson changes the reference images' trunks, so those are computed once."""
         lasting = self._trunks if images is self.reference else None
-        extractor = FeatureExtractor(model.network.encoder, model.resize, model.compute, lasting)
+        extractor = FeatureExtractor(model.network.encoder, model.decoding, model.compute, lasting)
         features = extractor.features(images.samples, model.running, "scoring")
         scores = Scores.join(map(model.scores_of, features))
         batch = Batch(images.samples, {}, scores, model.classes, None, None)

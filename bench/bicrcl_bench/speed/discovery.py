@@ -170,7 +170,7 @@ class Discovery:
             opener = partial(bicrcl.load, path, device=made.device)
             self.engines.append(Engine(name, opener, made.device, made.precision, work))
         backbone = self.backbone or made.backbone
-        return Baseline(backbone, made.image_size, made.resize, made.classes, self.device, None)
+        return Baseline(backbone, made.image_size, made.decoding, made.classes, self.device, None)
 
     def _wanted(self, name: str, flag: str | None, lacks: str | None = None) -> bool:
         if reason := lacks or (f"--skip {flag}" if flag in self.skip else None):

@@ -11,6 +11,7 @@ import numpy as np
 
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError
+from bicrcl.images import Decoding
 from bicrcl.runtime.predictor import LocalPredictor, Predictor
 
 
@@ -27,18 +28,22 @@ class Engine:
 class Plain(LocalPredictor):
     """Any function from pixels to scores, behind the decoder that a bundle uses."""
 
-    def __init__(self, run: Callable, classes: list[str], image_size: int, resize: str) -> None:
+    def __init__(
+        self, run: Callable, classes: list[str], image_size: int, decoding: Decoding
+    ) -> None:
         self.run, self.classes, self.tasks = run, classes, []
-        self.image_size, self.resize, self.batch_size = image_size, resize, 8
+        self.image_size, self.decoding, self.batch_size = image_size, decoding, 8
 
     def scores(self, pixels: np.ndarray) -> Scores:
         logits, probabilities, disagreement = self.run(pixels)
         return Scores.of(logits, probabilities, disagreement, np.zeros((len(pixels), 1)))
 
 
-def open_stock(graph: Path, device: str, classes: list[str], size: int, resize: str) -> Plain:
+def open_stock(
+    graph: Path, device: str, classes: list[str], size: int, decoding: Decoding
+) -> Plain:
     session = stock_session(graph, device)
-    return Plain(lambda pixels: session.run(None, {"pixels": pixels}), classes, size, resize)
+    return Plain(lambda pixels: session.run(None, {"pixels": pixels}), classes, size, decoding)
 
 
 def stock_session(graph: Path | bytes, device: str, threads: int = 0) -> Any:

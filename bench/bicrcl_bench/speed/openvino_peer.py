@@ -35,7 +35,7 @@ def write_graph(model: "Model", files: Sequence[Any], path: Path) -> None:
 
     batches = [[file] for file in files[:CALIBRATION_IMAGES]]
     learner = np.array([model.running], np.int32)
-    inputs = [(x, learner) for x in pixel_batches(batches, model.image_size, model.resize)]
+    inputs = [(x, learner) for x in pixel_batches(batches, model.image_size, model.decoding)]
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(sys.stderr):
         graph = openvino.convert_model(
             model.network.encoder,

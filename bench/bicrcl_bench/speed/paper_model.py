@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bicrcl.config import PRESETS
+from bicrcl.images import Decoding
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
 from bicrcl.nn.backbone import PAPER_IMAGE_SIZE, load_backbone
 from bicrcl.nn.encoder import CLASS_TOKEN
@@ -75,7 +76,7 @@ class Baseline:
 
     backbone: str
     image_size: int
-    resize: str
+    decoding: Decoding
     classes: list[str]
     device: str
     run: Path | None
@@ -83,7 +84,7 @@ class Baseline:
     @classmethod
     def like(cls, model: Model, device: str, run: Path | None = None) -> "Baseline":
         return cls(
-            model.config.backbone, model.image_size, model.resize, model.classes, device, run
+            model.config.backbone, model.image_size, model.decoding, model.classes, device, run
         )
 
     def as_in_the_paper(self) -> "Baseline":
@@ -119,11 +120,11 @@ class Baseline:
             # Copying the result back also waits for a GPU.
             return [out.cpu().numpy() for out in model(torch.from_numpy(pixels).to(self.device))]
 
-        return Plain(run, self.classes, self.image_size, self.resize)
+        return Plain(run, self.classes, self.image_size, self.decoding)
 
     def stock_opener(self, graph: Path, device: str) -> partial[Plain]:
         """Its process imports nothing of this module, and so no PyTorch."""
-        return partial(open_stock, graph, device, self.classes, self.image_size, self.resize)
+        return partial(open_stock, graph, device, self.classes, self.image_size, self.decoding)
 
 
 def stock_export(model: PaperModel, size: int, path: Path) -> None:

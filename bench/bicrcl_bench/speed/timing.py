@@ -68,7 +68,7 @@ def time_batch(engine: Predictor, files: Sequence[Any], decoded: bool = False) -
     `decoded` leaves out the decoding, which a GPU would wait for. A server decodes for itself.
     """
     if decoded and isinstance(engine, LocalPredictor):
-        (pixels,) = pixel_batches([files], engine.image_size, engine.resize)
+        (pixels,) = pixel_batches([files], engine.image_size, engine.decoding)
         seconds, scores = timed(engine.scores, pixels)
         return seconds, int(scores.radical_ran.sum())
     seconds, results = timed(engine.predict, files, len(files))
@@ -91,7 +91,7 @@ def step_times(engine: Any, files: Sequence[Any]) -> dict[str, float] | None:
     for file in files:
         rows.append(row := dict.fromkeys(["decode", "encoder", "heads", "fusion", "rest"], 0.0))
         whole, _ = timed(watched.predict, [file])
-        decoding = pixel_batches([[as_sample(file)]], engine.image_size, engine.resize)
+        decoding = pixel_batches([[as_sample(file)]], engine.image_size, engine.decoding)
         row["decode"], _ = timed(list, decoding)
         row["rest"] = max(whole - sum(row.values()), 0)
     return {step: 1000 * float(np.median([row[step] for row in rows])) for step in rows[0]}

@@ -10,6 +10,7 @@ from bicrcl.config import PRESETS
 from bicrcl.data.datasets import read_dataset
 from bicrcl.errors import BicrclError
 from bicrcl.evaluation.scoring import evaluate
+from bicrcl.images import Decoding
 from bicrcl_bench.speed import latency, resnet_peer
 from bicrcl_bench.speed.discovery import EAGER
 from bicrcl_bench.speed.paper_model import Baseline
@@ -58,7 +59,7 @@ def test_the_resnet_peer_learns_real_cells(real_data, tmp_path):
 
 
 def test_the_small_backbone_is_timed_against_the_papers():
-    small = Baseline(PRESETS["fast"].backbone, 160, "simd", [], "cpu", None)
+    small = Baseline(PRESETS["fast"].backbone, 160, Decoding("simd"), [], "cpu", None)
     assert small.as_in_the_paper() == replace(
         small, backbone=PRESETS["paper"].backbone, image_size=224
     )
