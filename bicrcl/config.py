@@ -26,8 +26,10 @@ Centre = Annotated[float, Field(ge=-LARGEST, le=LARGEST)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Side = Annotated[int, Field(ge=1, le=2048)]
 DepthWord = Literal["all", "two-thirds", "half", "two-fifths", "third"]
+SizeWord = Literal["auto", "smaller"]
 Symmetry = Literal["auto", "all", "flips", "mirror", "none"]
 DEPTH_SHARES = {"all": 1, "two-thirds": 2 / 3, "half": 1 / 2, "two-fifths": 2 / 5, "third": 1 / 3}
+LARGEST_SIZES = {"auto": 224, "smaller": 192}  # px. A backbone keeps its own size if that is less
 READS = ("read_class_token", "read_mean_token", "read_centre_token")
 
 
