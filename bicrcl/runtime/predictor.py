@@ -24,7 +24,7 @@ from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError
 from bicrcl.history.records import TaskRecord, image_counts
-from bicrcl.images import ImageError
+from bicrcl.images import Decoding, ImageError
 from bicrcl.runtime.options import PredictionOptions, Rule
 from bicrcl.runtime.pictures import Groups, Pictures
 from bicrcl.runtime.side_files import explaining, gathering
@@ -44,6 +44,7 @@ class Predictor(ABC):
     tasks: list[TaskRecord]  # empty where the history is not known
     batch_size: int
     image_size: int
+    decoding: Decoding
     tile_microns: float | None  # the side of its images, if its run states that
     screening: Screening | None = None
     backbone: str | None = None
@@ -180,7 +181,7 @@ class Predictor(ABC):
         if asked.gather is not None:
             batches = gathering(batches, Path(asked.gather))
         if asked.explain is not None:
-            batches = explaining(batches, Path(asked.explain), self._heat_map)
+            batches = explaining(batches, Path(asked.explain), self._heat_map, self.decoding)
         return batches
 
     def _all_scores(
@@ -199,7 +200,6 @@ class Predictor(ABC):
 class LocalPredictor(Predictor):
     """A predictor that computes in this process."""
 
-    resize: str
     thread_safe = False  # whether several threads may call `scores` at once
 
     @abstractmethod
@@ -219,7 +219,7 @@ class LocalPredictor(Predictor):
         """A batch at a time. An unreadable image is an error."""
         with progress_bar(description, len(samples)) as bar:
             batches = list(chunks(samples, self.batch_size))
-            for pixels in pixel_batches(batches, self.image_size, self.resize):
+            for pixels in pixel_batches(batches, self.image_size, self.decoding):
                 yield self.scores(pixels)
                 bar.update(len(pixels))
 
@@ -234,12 +234,12 @@ class LocalPredictor(Predictor):
 
     def _batches(self, images: Iterable[Any], size: int | None) -> Iterator[Batch]:
         size, (named, samples) = size or self.batch_size, tee(images)
-        decoded = decode_ahead(samples, self.image_size, 2 * size, self.resize)
+        decoded = decode_ahead(samples, self.image_size, 2 * size, self.decoding)
         for batch, found in zip(chunks(named, size), chunks(decoded, size), strict=True):
             yield self.answer(batch, found)
 
     def _heat_map(self, image: Any) -> np.ndarray:
-        (pixels,) = pixel_batches([[image]], self.image_size, self.resize)
+        (pixels,) = pixel_batches([[image]], self.image_size, self.decoding)
         return heat_map(self.scores, pixels[0], self.batch_size)
 
 

@@ -62,7 +62,7 @@ class TritonPredictor(Predictor):
         return stated and float(stated["string_value"])
 
     @cached_property
-    def decoding(self) -> Decoding:
+    def decoding(self) -> Decoding:  # type: ignore[override]
         """The server's. One that states none decodes each file as it is stored."""
         stated = (self._parameters or {}).get("decoding", {"string_value": "{}"})
         return validated(Decoding, json.loads(stated["string_value"]))

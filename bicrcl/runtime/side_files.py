@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from bicrcl.data.loading import image_of
+from bicrcl.data.loading import whole_picture
 from bicrcl.data.sample import Sample, path_of
 from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.heat_maps import save_overlay
 from bicrcl.errors import BicrclError
-from bicrcl.images import picture_of
+from bicrcl.images import Decoding
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import copy_once, writable_folder
 
@@ -38,7 +38,10 @@ def gathering(batches: Iterator[Batch], folder: Path) -> Iterator[Batch]:
 
 
 def explaining(
-    batches: Iterator[Batch], folder: Path, heat_map: Callable[[Any], np.ndarray]
+    batches: Iterator[Batch],
+    folder: Path,
+    heat_map: Callable[[Any], np.ndarray],
+    decoding: Decoding,
 ) -> Iterator[Batch]:
     """Write a heat map over each image, and name that file in its answer."""
     writable_folder(folder)
@@ -49,5 +52,5 @@ def explaining(
             stem = Path(path_of(image) or "image").stem
             if (frame := batch.frame(row)) is not None:
                 stem += f"-frame{frame}"
-            files[row] = str(save_overlay(picture_of(*image_of(image)), heat, folder, stem))
+            files[row] = str(save_overlay(whole_picture(image, decoding), heat, folder, stem))
         yield replace(batch, explanations=files)

@@ -11,7 +11,7 @@ import psutil
 
 from bicrcl.data.loading import settled_resize
 from bicrcl.errors import BicrclError
-from bicrcl.images import decode, read_file
+from bicrcl.images import Decoding, decode, read_file
 from bicrcl.runtime.client import Client
 from bicrcl.utils.progress import log
 from bicrcl_bench.speed.hollow import hollow_copy
@@ -29,7 +29,8 @@ def measure_load(model: str, asked: LoadOptions) -> dict[str, Any]:
     """`model` is a URL, or a bundle to serve. HTTP gives each step's figures, whatever the load."""
     files = [read_file(file) for file in sample_files(asked.images, SAMPLE)]
     work = list(batches(files, asked.batch_size, -(-len(files) // asked.batch_size)))
-    server, resize, grpc_port, results = None, "auto", asked.grpc_port, []
+    server, grpc_port, results = None, asked.grpc_port, []
+    decoding = Decoding(settled_resize("auto"))
     allow_many_connections()
     with contextlib.ExitStack() as stack:
         if "://" not in model:
@@ -37,7 +38,7 @@ def measure_load(model: str, asked: LoadOptions) -> dict[str, Any]:
                 model = hollow_copy(model, stack.enter_context(bench_folder()) / "bundle")
             started = serving(model, Address.free(), asked.triton, asked.decoders)
             server = stack.enter_context(started)
-            resize, grpc_port = server.live.manifest.resize, server.address.ports["grpc"]
+            decoding, grpc_port = server.live.manifest.decoding, server.address.ports["grpc"]
         elif asked.triton or asked.decoders or asked.pipeline_only:
             raise BicrclError("--triton, --decoders and --pipeline-only need a bundle, not a URL")
         client = Client(server.url if server else model, GRACE_SECONDS)
@@ -55,7 +56,7 @@ def measure_load(model: str, asked: LoadOptions) -> dict[str, Any]:
             "batch_size": asked.batch_size,
             "protocol": asked.protocol,
             "triton": client.call("")["version"],
-            "decoded_per_second_per_core": _decoding_rate(files, size, resize),
+            "decoded_per_second_per_core": _decoding_rate(files, size, decoding),
             "results": results,
         }
 
@@ -109,11 +110,11 @@ def _step_totals(client: Client) -> dict[str, np.ndarray]:
     return totals
 
 
-def _decoding_rate(files: list[bytes], size: int, resize: str) -> float:
+def _decoding_rate(files: list[bytes], size: int, decoding: Decoding) -> float:
     """On one core of this machine, which need not be the server's."""
-    supply, resize, count = itertools.cycle(files), settled_resize(resize), 0
+    supply, count = itertools.cycle(files), 0
     start = time.perf_counter()
     while (elapsed := time.perf_counter() - start) < 1:
-        decode(next(supply), size, resize)
+        decode(next(supply), size, decoding)
         count += 1
     return count / elapsed
