@@ -4,6 +4,7 @@ import contextlib
 import fnmatch
 import hashlib
 import json
+import math
 import pickle
 import re
 from dataclasses import dataclass
@@ -79,8 +80,8 @@ def load_backbone(
         layout = read_layout(folder, strict)
         vit = _build(layout)
         weights = layout.rename(_read_weights(folder))
-        if _is_gated(weights) and type(vit.blocks[0].mlp) is Mlp:
-            vit = _build(layout, **SWIGLU)  # JSON cannot name a layer, so Virchow's config does not
+        if shown := _shown_by(weights, vit):
+            vit = _build(layout, **shown)
         _keep_blocks(vit, depth)
         kept = {key: weights[key].float() for key in vit.state_dict()}
         if unused := ", ".join(_unused(weights, kept, len(vit.blocks))[:4]):
@@ -198,6 +199,19 @@ def _read_weights(folder: Path) -> Weights:
     if not weights:
         raise ValueError(f"it holds none of {', '.join(WEIGHT_FILES)}")
     return weights
+
+
+def _shown_by(weights: Weights, vit: VisionTransformer) -> dict[str, Any]:
+    """The arguments that the weights call for, and the config's own arguments leave out."""
+    shown: dict[str, Any] = {}
+    if _is_gated(weights) and type(vit.blocks[0].mlp) is Mlp:
+        shown |= SWIGLU  # JSON cannot name a layer, so Virchow's config does not
+    if vit.pos_embed is not None and (
+        extra := len(weights["pos_embed"][0]) - len(vit.pos_embed[0])
+    ):
+        side = math.isqrt(vit.patch_embed.num_patches + extra)  # H-optimus is for another size
+        shown["img_size"] = side * vit.patch_embed.patch_size[0]
+    return shown
 
 
 def _is_gated(weights: Weights) -> bool:

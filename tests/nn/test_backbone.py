@@ -369,3 +369,17 @@ def test_real_weights_of_further_layouts(name, real_data):
         return norm(tokens.mean(1)) if siglip else tokens[:, 0]
 
     assert_same_features(name, library, backbone.mean, backbone.std, 224)
+
+
+@pytest.mark.parametrize("architecture", ["vit_giant_patch14_reg4_dinov2", "vit_tiny_patch16_224"])
+def test_a_timm_config_may_give_its_size_only_as_the_input_size(tmp_path, architecture):
+    write_timm_backbone(tmp_path, architecture=architecture)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["model_args"]["img_size"]
+    config["pretrained_cfg"] |= {"fixed_input_size": True, "input_size": [3, SIZE, SIZE]}
+    config["pretrained_cfg"] |= {"num_classes": config["model_args"].get("num_classes", 0)}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
+    assert load_backbone(str(tmp_path)).image_size == SIZE
+    colours = [0.4, 0.5, 0.6], [0.2, 0.3, 0.25]
+    assert_same_features(tmp_path, lambda x: model.forward_features(x)[:, 0], *colours)
