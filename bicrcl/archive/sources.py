@@ -14,12 +14,14 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from bicrcl.data.folders import files_under, visible
+from bicrcl.data.folders import Finder, files_under, visible
 from bicrcl.errors import BicrclError
 from bicrcl.utils.blame import blaming
+from bicrcl.utils.validation import local
 
 STDIN = "-"
 TRIED = 1000  # lines, of which one must name a file that exists
+MOST_SEARCHED = 250_000  # files; one missing line must not put a whole archive in memory
 LONGEST_LINE = 2**16
 MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -52,7 +54,7 @@ def _as_path(image: object) -> str:
         raise BicrclError(
             f"an archive's images are given by their paths, not {reprlib.repr(image)}"
         )
-    return path
+    return local(path)
 
 
 def read_list(source: str | os.PathLike[str]) -> Iterator[str]:
@@ -60,36 +62,52 @@ def read_list(source: str | os.PathLike[str]) -> Iterator[str]:
 
     A list that names nothing real is refused now, before it can become a million errors.
     """
-    name = "standard input" if source == STDIN else os.fspath(source)
-    beside = "" if source == STDIN else os.path.dirname(source)
-    paths, first = _paths(source, name, beside), []
+    name = "standard input" if source == STDIN else os.fspath(local(source))
+    paths, first = _paths(source, name), []
     for path in islice(paths, TRIED):
         first.append(path)
-        if _start_of(path, beside) is not None:
-            return _from_either(chain(first, paths), beside)
+        if os.path.lexists(path):
+            return chain(first, paths)
     if not first:
         raise BicrclError(f"{name}: lists no files")
+    local(first[0])
     raise BicrclError(
         f"{name}: none of its first {len(first)} lines names a file that exists, such as "
         f"{first[0][:200]!r}; a list has one path a line, and nothing else"
     )
 
 
-def _start_of(path: str, beside: str) -> str | None:
-    return next((at for at in ("", beside) if os.path.lexists(os.path.join(at, path))), None)
+class _Places:
+    """Where a list's lines lead. One that names nothing as it stands is looked for as a table's."""
+
+    def __init__(self, beside: str) -> None:
+        self._finders = {at: Finder(Path(at), MOST_SEARCHED) for at in ("", beside)}
+        self._made_here = False
+
+    def as_written(self, path: str) -> str | None:
+        """The first relative path that exists settles where all the later ones start from."""
+        for start, finder in self._finders.items():
+            if os.path.lexists(whole := os.path.join(start, path)):
+                if os.path.isabs(path):
+                    self._made_here = True
+                else:
+                    self._finders = {start: finder}
+                return whole
+        return None
+
+    def find(self, path: str) -> list[str]:
+        """A missing file stands for itself, and gets a row that says so."""
+        if whole := self.as_written(path) or self.as_written(path.replace("\\", "/")):
+            return [whole]
+        if not (self._made_here and os.path.isabs(path)):
+            for finder in reversed(self._finders.values()):
+                if found := finder.find(path) or finder.find(path, folder=True):
+                    return found
+        return [os.path.join(next(iter(self._finders)), path)]
 
 
-def _from_either(paths: Iterable[str], beside: str) -> Iterator[str]:
-    """The first relative path that exists settles where all the later ones start from."""
-    start = None
-    for path in paths:
-        if start is None and not os.path.isabs(path):
-            start = _start_of(path, beside)
-        yield os.path.join(start, path) if start else path
-
-
-def _paths(source: str | os.PathLike[str], name: str, beside: str) -> Iterator[str]:
-    foreign = False
+def _paths(source: str | os.PathLike[str], name: str) -> Iterator[str]:
+    foreign, places = False, _Places("" if source == STDIN else os.path.dirname(source))
     for number, line in enumerate(_lines(source, name), 1):
         if "\0" in line or len(line) >= LONGEST_LINE:
             raise BicrclError(
@@ -99,15 +117,17 @@ def _paths(source: str | os.PathLike[str], name: str, beside: str) -> Iterator[s
         path = line.strip()
         if len(path) > 1 and path[0] == path[-1] == '"':  # as Windows and spreadsheets copy them
             path = path[1:-1].replace('""', '"')
-        if path and path != line and _start_of(line, beside) is not None:
-            path = line
-        if not foreign and as_text(path) != path:
+        if not path:
+            continue
+        path, *others = places.find(line if path != line and places.as_written(line) else path)
+        if others:
+            raise BicrclError(f"{name}: line {number} could be {path} or {others[0]}")
+        if not foreign and as_text(line) != line:
             # Old file systems have such names. If the first is not one, the encoding is wrong.
-            if _start_of(path, beside) is None:
+            if not os.path.lexists(path):
                 raise BicrclError(f"{name}: line {number} is not UTF-8; save the list as UTF-8")
             foreign = True
-        if path:
-            yield path
+        yield path
 
 
 def _lines(source: str | os.PathLike[str], name: str) -> Iterator[str]:

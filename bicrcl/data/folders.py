@@ -1,7 +1,7 @@
 """Find image files: under a folder, or by the name that a table gives them."""
 
 # pathlib would rewrite the paths, raises for odd names, and is several times as slow.
-# ruff: noqa: PTH100, PTH112, PTH113, PTH118
+# ruff: noqa: PTH100, PTH112, PTH118, PTH122
 
 import filecmp
 import os
@@ -9,8 +9,10 @@ import re
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from itertools import islice
+from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 from urllib.parse import unquote
 
@@ -23,6 +25,7 @@ from bicrcl.utils.progress import log
 SYSTEM = {"__macosx", "__pycache__", "thumbs.db", "ehthumbs.db", "desktop.ini", "dicomdir"}
 SYSTEM |= {"icon\r", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 MAX_DEPTH = 32  # of a path that is looked for by its ending
+PADDING = re.compile(r"(?<![^/])0+(?=\d)")  # a spreadsheet turns the id 00007 into 7
 # Label Studio's address for a file. It puts eight random digits before an upload's name.
 LABEL_STUDIO = re.compile(r"/data/(?:upload/\d+/|local-files/\?d=)((?:[0-9a-f]{8}-)?(.+))")
 Listing = Callable[[str], Iterable[os.DirEntry[str]]]
@@ -82,6 +85,11 @@ def _files_first(folder: str) -> list[os.DirEntry[str]]:
     return sorted(entries(folder), key=is_folder)
 
 
+def _readable(folder: str) -> Iterator[os.DirEntry[str]]:
+    with suppress(OSError):
+        yield from visible(folder)
+
+
 def files_under(top: Path, listed: Listing = _files_first) -> Iterator[str]:
     """Each folder is read once, however many links lead to it, and no link leads back up.
 
@@ -107,63 +115,79 @@ def files_under(top: Path, listed: Listing = _files_first) -> Iterator[str]:
 
 
 class Finder:
-    """A table may leave out a file's extension or its folders, or come from another machine."""
+    """A table may leave out a name's extension, zeros or folders, or come from another machine."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self._endings: dict[int, dict[str, list[str]]] = {}
+    def __init__(self, root: Path, most_files: int | None = None) -> None:
+        """`most_files` is for a `root` that may hold anything. With more, it is not searched."""
+        self.root, self._most = root, most_files
+        self._endings: dict[tuple[int, bool], dict[str, list[str]]] = {}
         self._settled: dict[tuple[str, ...], list[str]] = {}
         # A path may start with the name of this folder, or of one above it.
         top = Path(os.path.abspath(root))  # it drops "..", and keeps links
         self._above = {folder.name: folder.parent for folder in [top, *top.parents][-2::-1]}
 
-    def find(self, name: str) -> list[str]:
-        """The files that it could mean."""
-        found = self._find(name)
-        if not found and (address := LABEL_STUDIO.search(name)):
-            return self._find(unquote(address[1])) or self._find(unquote(address[2]))
+    def find(self, name: str, folder: bool = False) -> list[str]:
+        """The files that it could mean, or the folders."""
+        found = self._find(name, folder)
+        if not found and not folder and (address := LABEL_STUDIO.search(name)):
+            return self._find(unquote(address[1]), False) or self._find(unquote(address[2]), False)
         return found
 
-    def _find(self, name: str) -> list[str]:
-        written = name.replace("\\", "/")
-        if os.path.isfile(file := self.root / written):
+    def _find(self, name: str, folder: bool) -> list[str]:
+        written, exists = name.replace("\\", "/"), os.path.isdir if folder else os.path.isfile
+        if exists(file := self.root / written):
             return [str(file)]
         above = self._above.get(written.removeprefix("./").partition("/")[0])
-        if above and os.path.isfile(file := above / written):
+        if above and exists(file := above / written):
             return [str(file)]
-        path = PureWindowsPath(_key(name))
+        path = PureWindowsPath(name)
         parts = path.parts[bool(path.anchor) :]
         # Every folder that a relative path names must be there: train/1.png is not test/1.png.
-        found = self._ending_in(parts)
+        found = self._ending_in(parts, folder)
         if path.anchor:
             for start in range(len(parts))[-MAX_DEPTH:]:
-                found = found or self._ending_in(("", *parts[start:]))
+                if not found and exists(file := self.root.joinpath(*parts[start:])):
+                    return [str(file)]
+                found = found or self._ending_in(("", *parts[start:]), folder)
         elif not found and above:
-            inner = PureWindowsPath(_key(os.path.relpath(above / written, self.root))).parts
-            found = self._ending_in(("", *inner))
+            inner = PureWindowsPath(os.path.relpath(above / written, self.root)).parts
+            found = self._ending_in(("", *inner), folder)
         return found
 
-    def _ending_in(self, parts: tuple[str, ...]) -> list[str]:
+    def _ending_in(self, parts: tuple[str, ...], folder: bool) -> list[str]:
         """The images whose paths end so, with any extension. A first part of "" is the root."""
         if not 0 < (depth := len(parts)) <= MAX_DEPTH + 1:
             return []
-        if depth not in self._endings:
-            index = self._endings[depth] = defaultdict(list)
-            for file, key in self._files:
-                if len(own := key.split("/")) >= depth:
-                    folders, name = "/".join([*own[-depth:-1], ""]), own[-1]
-                    for ending in {name, name.rpartition(".")[0] or name}:
-                        index[folders + ending].append(file)
-        found = self._endings[depth].get("/".join(parts), [])
-        if len(found) > 1 and parts not in self._settled:
+        if (depth, folder) not in self._endings:
+            index = self._endings[depth, folder] = defaultdict(list)
+            for path in self._folders() if folder else self._files:
+                if len(own := _key(path).split("/")) >= depth:
+                    whole = "/".join(own[-depth:])
+                    for ending in {whole, whole if folder else os.path.splitext(whole)[0]}:
+                        index[ending].append(path)
+                        if (unpadded := PADDING.sub("", ending)) != ending:
+                            index[f"\0{unpadded}"].append(path)
+        index, ending = self._endings[depth, folder], _key("/".join(parts))
+        paths = index.get(ending) or index.get(f"\0{ending}", [])
+        found = (str(self.root / path[1:]) for path in paths)
+        if folder:
+            return [*found]
+        if len(paths) > 1 and parts not in self._settled:
             self._settled[parts] = _distinct(sorted(filter(looks_like_an_image, found)))
-        return self._settled[parts] if len(found) > 1 else [*filter(looks_like_an_image, found)]
+        return self._settled[parts] if len(paths) > 1 else [*filter(looks_like_an_image, found)]
 
     @cached_property
-    def _files(self) -> list[tuple[str, str]]:
+    def _files(self) -> list[str]:
+        """Their paths from the root, each with a slash before it."""
         self.root = self.root.absolute()
         start = len(str(self.root).rstrip("/"))
-        return [(file, _key(file[start:])) for file in files_under(self.root)]
+        files = files_under(self.root, _readable if self._most else _files_first)
+        found = [file[start:] for file in islice(files, self._most)]
+        return [] if len(found) == self._most else found
+
+    def _folders(self) -> list[str]:
+        inner = {file.rpartition("/")[0] for file in self._files}
+        return sorted({str(above) for f in inner for above in PurePosixPath(f, "_").parents[:-1]})
 
 
 def _distinct(files: list[str]) -> list[str]:

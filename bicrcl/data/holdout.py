@@ -45,10 +45,14 @@ def by_patient(parts: Sequence[ImageSet]) -> list[ImageSet]:
             log.info("PatientID is blank or the same in all DICOM files, so each counts by itself")
         return list(parts)
     log.info("Grouping by PatientID: the images of each of %d patients stay together", patients)
-    return [
-        replace(part, groups=[sample.patient or own_group(sample) for sample in part.samples])
-        for part in parts
-    ]
+    return [*map(_with_patients, parts)]
+
+
+def _with_patients(images: ImageSet) -> ImageSet:
+    """A group that it has already, such as a row's folder, goes whole to its patient."""
+    groups = images.groups or [*map(own_group, images.samples)]
+    patients = {g: s.patient for g, s in zip(groups, images.samples, strict=True) if s.patient}
+    return replace(images, groups=[patients.get(group, group) for group in groups])
 
 
 def split_by_name(images: ImageSet, share: float) -> tuple[ImageSet, ImageSet]:

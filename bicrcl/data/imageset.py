@@ -118,7 +118,8 @@ def as_parts(rows: Sequence[Entry]) -> dict[str, ImageSet]:
     parts = {}
     for name in dict.fromkeys(row.part for row in rows):
         own = [row for row in rows if row.part == name]
-        groups = [row.group for row in own if row.group is not None] or None
+        grouped = any(row.group is not None for row in own)
+        groups = [row.group or own_group(row.image) for row in own] if grouped else None
         samples = [as_sample(row.image) for row in own]
         parts[name] = ImageSet(samples, [row.label for row in own], groups=groups)
     return parts

@@ -31,7 +31,37 @@ def test_relative_paths_start_here_or_else_beside_the_list(here):
     (here / "sub" / "list").write_text("gone.png\n细胞.png\na.png\n")
     assert list(read_list("sub/list")) == ["gone.png", "sub/细胞.png", "sub/a.png"]
     (here / "sub" / "list").write_text("a.png\n细胞.png\n")
-    assert list(read_list("sub/list")) == ["a.png", "细胞.png"]
+    assert list(read_list("sub/list")) == ["a.png", str(here / NAMES[2])]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        *("sub\\007.png", ".\\SUB\\007.PNG", "D:\\export\\sub\\007.png", "/old/sub/007.png"),
+        *("\\\\nas\\share\\sub\\007.png", "007", "7"),
+    ],
+)
+@pytest.mark.parametrize("away", [False, True])
+def test_a_list_follows_the_rules_of_a_table(here, line, away, monkeypatch):
+    (here / "sub" / "007.png").touch()
+    (here / "list").write_text(f"{line}\r\nD:\\export\\sub\r\nD:\\gone.png\r\n")
+    (here / "away").mkdir()
+    monkeypatch.chdir(here / "away" if away else here)
+    file, folder, gone = read_list(here / "list")
+    assert (here / "sub" / "007.png").samefile(file) and (here / "sub").samefile(folder)
+    assert gone.endswith("D:\\gone.png")
+
+
+def test_a_missing_file_is_not_taken_for_another(here, monkeypatch):
+    (here / "list").write_text("\n".join(lines := [str(here / NAMES[1]), "/gone/a.png"]))
+    assert list(read_list("list")) == lines
+    (here / "sub" / "a.jpg").write_text("other")
+    (here / "list").write_text("a")
+    with pytest.raises(BicrclError, match="line 1 could be"):
+        read_list("list")
+    monkeypatch.setattr("bicrcl.archive.sources.MOST_SEARCHED", 2)
+    (here / "list").write_text("a\nD:\\x\\sub\\a.jpg")
+    assert list(read_list("list")) == ["a", str(here / "sub" / "a.jpg")]
 
 
 def test_odd_names_are_kept_if_they_exist(here):

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from bicrcl.data.checks.labels import MISSING, NO_LABEL
-from bicrcl.data.folders import Finder
-from bicrcl.data.imageset import Entry, own_group
+from bicrcl.data.folders import Finder, find_images
+from bicrcl.data.imageset import Entry
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import TILE, Region, Sample
 from bicrcl.data.sources import columns, sheets
@@ -54,47 +54,73 @@ def read_table(path: Path, reading: Reading, scratch: Scratch | None = None) -> 
 
 
 def entries_of(table: Table, reading: Reading, finder: Finder, where: object) -> list[Entry]:
-    """Its rows, each with its image found."""
-    found, problems, blank = [], [], []
+    """Its rows, each with its image found. A row that names a folder gives one for each image."""
+    found, problems, missing, blank = [], [], {}, []
     with _naming(where):
-        for line, entry in _entries(table, reading):
+        rows = [(line, _tile(row, finder) or row) for line, row in _entries(table, reading)]
+        names = {r.image for _, r in rows if isinstance(r.image, str) and r.label != NO_LABEL}
+        files, folders = _places(names - {""}, finder)
+        for line, entry in rows:
             if entry.group is not None and entry.group.casefold() in MISSING:
                 blank.append(line)
+                entry = entry._replace(group="")
             if not (image := entry.image) or not entry.label:
                 problems.append(f"line {line}: expected an image and a label")
             elif isinstance(image, Sample) or entry.label == NO_LABEL:
                 found.append(entry)
-            elif tile := _tile(entry, finder):
-                found.append(tile)
-            elif len(files := finder.find(image)) == 1:
-                found.append(entry._replace(image=files[0]))
-            elif files:
-                problems.append(f"line {line}: {image!r} could be {files[0]} or {files[1]}")
+            elif len(places := folders.get(image) or files[image]) > 1:
+                problems.append(f"line {line}: {image!r} could be {places[0]} or {places[1]}")
+            elif not places:
+                missing[f"line {line}: {image[:200]!r} not found in {finder.root}"] = entry
+            elif image not in folders:
+                found.append(entry._replace(image=places[0]))
+            elif inside := find_images(Path(places[0])):
+                reading.note("the images in each row's folder")
+                if reading.group_by is None or entry.group == "":
+                    entry = entry._replace(group=places[0])
+                found += (entry._replace(image=file) for file in inside)
             else:
-                problems.append(f"line {line}: {image[:200]!r} not found in {finder.root}")
-        if problems:
-            lost = not found and "not found" in problems[0]
-            way = (
-                "--images names the folder that holds the images" if lost else "mend or remove them"
-            )
-            raise BicrclError(f"{len(problems)} rows cannot be used; {way}{listing(problems, 5)}")
+                missing[f"line {line}: {places[0]} holds no images"] = entry
+        _check_rows(problems, missing, found, reading)
+    reading.leave_out(where, [*missing], "not found")
     if blank:
         log.warning(
             "%s: %d rows, from line %d, have nothing under %r, so each is a group of its own",
             *(where, len(blank), blank[0], reading.group_by),
         )
-    return [*map(_with_a_group, found)] if blank else found
+    return found
 
 
-def _with_a_group(row: Entry) -> Entry:
-    is_blank = str(row.group).casefold() in MISSING
-    return row._replace(group=own_group(row.image)) if is_blank else row
+def _places(names: set[str], finder: Finder) -> tuple[dict[str, list[str]], dict[str, list[str]]]:
+    """The files that each name fits, and the folders of those names that stand for one."""
+    files = {name: finder.find(name) for name in names}
+    folders = {n: fit for n in names if len(files[n]) != 1 and (fit := finder.find(n, True))}
+    # The series "3" also fits a slice "3.dcm". The other rows show which the table means.
+    if folders and all(finder.find(name, True) for name in names if files[name]):
+        return files, {name: fit for name in names if (fit := finder.find(name, True))}
+    return files, {name: fit for name, fit in folders.items() if not files[name]}
+
+
+def _check_rows(
+    problems: list[str], missing: dict[str, Entry], found: list[Entry], reading: Reading
+) -> None:
+    if problems or (missing and not (found and reading.skip_unreadable)):
+        way = "mend or remove them"
+        if not problems and not found:
+            way = "--images names the folder that holds the images"
+        elif not problems:
+            way += ", or train with --skip-unreadable"
+        lines = [*problems, *missing]
+        raise BicrclError(f"{len(lines)} rows cannot be used; {way}{listing(lines, 5)}")
+    lost = {(r.part, r.label) for r in missing.values()} - {(r.part, r.label) for r in found}
+    if classes := sorted(label for part, label in lost if part in ("all", "train")):
+        raise BicrclError(f"no image of {', '.join(classes)} is found{listing([*missing], 5)}")
 
 
 def _tile(entry: Entry, finder: Finder) -> Entry | None:
     """A row may name a tile of a slide, as the tables of maps and suspects do."""
     named = TILE.fullmatch(str(entry.image))
-    if not named or len(files := finder.find(named[1])) != 1:
+    if not named or entry.label == NO_LABEL or len(files := finder.find(named[1])) != 1:
         return None
     with naming(files[0]):
         tile = Sample(Slide.at(Path(files[0])), region=Region(*map(int, named.groups()[1:])))
