@@ -24,7 +24,7 @@ from bicrcl.data.options import ReadingOptions
 from bicrcl.errors import BicrclError, naming_missing_packages
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.hardware import reuse_freed_memory
-from bicrcl.utils.validation import Invalid, Options
+from bicrcl.utils.validation import Invalid, Options, local
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A run, a bundle, BUNDLE@VERSION or a server's URL.")
@@ -141,6 +141,9 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(context: Any, **values: Any) -> None:
+        for value in values.values():  # text is checked where it becomes a path
+            items = value if isinstance(value, list | tuple) else [value]
+            local([item for item in items if isinstance(item, Path)])
         typed = [name for name in fields if context.get_parameter_source(name).name != "DEFAULT"]
         given = {name: _parsed(values[name], fields[name]) for name in typed}
         for name, model in models.items():

@@ -11,12 +11,22 @@ from bicrcl.errors import listing
 from bicrcl.slides.scale import MicronsPerPixel, TileMicrons, tile_side
 from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log
-from bicrcl.utils.validation import Flag, Names, Options, Ordinal, PathLike, Text, expected, option
+from bicrcl.utils.validation import (
+    Anything,
+    Flag,
+    Names,
+    Options,
+    Ordinal,
+    PathLike,
+    Text,
+    expected,
+    option,
+)
 
 Masks = Literal["skip", "keep"]
 Frames = Annotated[Ordinal | Literal["all"], expected('a whole number from 0, or "all"')]
 Count = Annotated[int, Field(ge=1), expected("a whole number from 1")]
-Data = Any  # a path, or images and labels in memory
+Data = Anything  # a path, or images and labels in memory
 FrameOption = Annotated[
     Frames | None, option("Where a file has several: one frame, from 0, or all.", "N|all")
 ]

@@ -27,6 +27,7 @@ from bicrcl.nn.pooling import Rotary
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import read_json
 from bicrcl.utils.text import read_text
+from bicrcl.utils.validation import local
 
 # In order of preference. BiomedCLIP is published only as a `.bin` file.
 WEIGHT_FILES = (
@@ -74,8 +75,8 @@ def load_backbone(
     origin: Origin | None = None,
 ) -> Backbone:
     """The first `depth` blocks, for images of this size (by default its own, up to 224)."""
-    local, strict = Path(name).expanduser(), origin is None or origin.strict
-    folder = local if local.is_dir() else _download(name, origin.revision if origin else None)
+    here, strict = Path(local(name)).expanduser(), origin is None or origin.strict
+    folder = here if here.is_dir() else _download(name, origin.revision if origin else None)
     try:
         layout = read_layout(folder, strict)
         vit = _build(layout)
@@ -114,7 +115,7 @@ def load_backbone(
             f"{name}: lacks {PROCESSOR}, which gives the mean and spread of the colours that it "
             f"expects; copy that file from the model's page into {folder}"
         )
-    name, revision = (str(local.resolve()), None) if local.is_dir() else (name, folder.name)
+    name, revision = (str(here.resolve()), None) if here.is_dir() else (name, folder.name)
     vit.requires_grad_(False).eval()
     sha256 = _digest(colours, kept)
     return Backbone(name, vit, *colours, size, sha256, _licence(name, folder), revision)
@@ -206,9 +207,8 @@ def _shown_by(weights: Weights, vit: VisionTransformer) -> dict[str, Any]:
     shown: dict[str, Any] = {}
     if _is_gated(weights) and type(vit.blocks[0].mlp) is Mlp:
         shown |= SWIGLU  # JSON cannot name a layer, so Virchow's config does not
-    if vit.pos_embed is not None and (
-        extra := len(weights["pos_embed"][0]) - len(vit.pos_embed[0])
-    ):
+    extra = 0 if vit.pos_embed is None else weights["pos_embed"].shape[1] - vit.pos_embed.shape[1]
+    if extra:
         side = math.isqrt(vit.patch_embed.num_patches + extra)  # H-optimus is for another size
         shown["img_size"] = side * vit.patch_embed.patch_size[0]
     return shown

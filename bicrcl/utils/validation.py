@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Annotated, Any, Literal, ParamSpec, TypeVar, cast
 
 import pydantic
-from pydantic import Field
+from pydantic import AfterValidator, Field
 from pydantic_core import core_schema
 
 from bicrcl.errors import BicrclError, suggestion
@@ -81,7 +81,8 @@ def local(given: T) -> T:
 
 
 Location = Annotated[str | os.PathLike[str], expected("a path")]  # or a server's URL
-PathLike = Location
+PathLike = Annotated[Location, AfterValidator(local)]
+Anything = Annotated[Any, AfterValidator(local)]  # such as a path, or images in memory
 Text = Annotated[str, expected("a string")]
 Flag = Annotated[bool | Literal[0, 1] | None, expected("True or False")]
 Number = Annotated[float, expected("a number")]
@@ -98,7 +99,10 @@ Renames = Annotated[
 
 def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Hold a public function's arguments to their annotations: a wrong call is a BicrclError."""
-    names = list(inspect.signature(function).parameters)
+    names = list(parameters := inspect.signature(function).parameters)
+    for name, parameter in parameters.items():
+        if parameter.annotation is Any and parameter.kind != parameter.VAR_KEYWORD:
+            function.__annotations__[name] = Anything
     del function.__annotations__["return"]  # it may name a class that is imported late
     validating = functools.cache(lambda: pydantic.validate_call(config=STRICT)(function))
 
@@ -166,6 +170,7 @@ def _problem(place: object, details: list[Any], names: list[str]) -> str:
             return f"unknown option {name!r}; {suggestion(name, (n for n in names if n != 'self'))}"
         case "unexpected_positional_argument" | "multiple_argument_values":
             return f"{reprlib.repr(given)} is one argument too many"
+    local(given)  # `expected` hides the errors of what it wraps
     kinds = dict.fromkeys(detail["msg"].removeprefix("Input should be ") for detail in details)
     wanted = " or ".join(kinds).replace("a valid boolean", "true or false")
     near = difflib.get_close_matches(str(given), wanted.split("'")[1::2], 1)

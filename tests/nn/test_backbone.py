@@ -373,11 +373,11 @@ def test_real_weights_of_further_layouts(name, real_data):
 
 @pytest.mark.parametrize("architecture", ["vit_giant_patch14_reg4_dinov2", "vit_tiny_patch16_224"])
 def test_a_timm_config_may_give_its_size_only_as_the_input_size(tmp_path, architecture):
-    write_timm_backbone(tmp_path, architecture=architecture)
+    write_timm_backbone(tmp_path, architecture=architecture, num_classes=0)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["model_args"]["img_size"]
     config["pretrained_cfg"] |= {"fixed_input_size": True, "input_size": [3, SIZE, SIZE]}
-    config["pretrained_cfg"] |= {"num_classes": config["model_args"].get("num_classes", 0)}
+    config["pretrained_cfg"] |= {"num_classes": 0}
     (tmp_path / "config.json").write_text(json.dumps(config))
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True).eval()
     assert load_backbone(str(tmp_path)).image_size == SIZE
