@@ -4,10 +4,12 @@ import hashlib
 import os
 import sqlite3
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from itertools import islice
 
-from bicrcl.archive.sources import File, as_text
+from bicrcl.archive.sources import File, Frames, as_text
 from bicrcl.utils.blame import blaming
 
 SMALLEST_CHUNK = 8
@@ -33,13 +35,20 @@ class Backlog:
     def __init__(self, database: sqlite3.Connection, base: str, done: Iterable[str]) -> None:
         """Relative paths start from `base`."""
         self._database, self._base = database, base
-        database.execute("CREATE TABLE files (key BLOB UNIQUE, path BLOB, found INTEGER)")
+        database.execute("CREATE TABLE files (key BLOB UNIQUE, path BLOB, found, stamp)")
         keys = ((self._key(path),) for path in done)
         added = database.executemany("INSERT OR IGNORE INTO files (key) VALUES (?)", keys)
-        self.done = self.length = self._taken = added.rowcount
+        self.done = self._length = self._taken = added.rowcount
+        self._again: deque[Iterator[File]] = deque()
+        self._given = self._under_way = self._more = 0
         self.complete = self._closed = False
         self._error: Exception | None = None
         self._changed = threading.Condition()
+
+    @property
+    def length(self) -> int:
+        """The images that this call has to do, as far as it knows them."""
+        return self._length - self.done + self._more
 
     @contextmanager
     def filling(self, files: Iterable[File]) -> Iterator[None]:
@@ -52,30 +61,58 @@ class Backlog:
         if self._error:  # only now, so that the files before the fault have their rows
             raise self._error
 
+    def add(self, rest: Iterable[Frames]) -> None:
+        """These come before the files that are not begun."""
+        with self._changed:
+            for file, frames in rest:
+                self._again.append(map(file.at_frame, frames))
+                self._more += len(frames)
+
+    def returned(self, finished: int, rest: list[Frames]) -> None:
+        """A chunk is back. Each of its files is either finished, or has an entry in `rest`."""
+        with self._changed:
+            self.add(rest)
+            self._more -= len(rest)
+            self._under_way -= finished + len(rest)
+
     def chunks(self, largest: int, workers: int) -> Iterator[list[File]]:
-        """Small at first, so that answers come soon. Empty while a slow list keeps them waiting."""
+        """Small at first, so that answers come soon. Empty while there is nothing to give yet."""
         while True:
-            size = min(SMALLEST_CHUNK + (self._taken - self.done) // (4 * workers), largest)
+            size = min(SMALLEST_CHUNK + self._given // (4 * workers), largest)
             with self._changed:
-                self._changed.wait_for(lambda: self.complete or self.length > self._taken, PATIENCE)
-                if self._closed or (self.complete and self.length == self._taken):
+                self._changed.wait_for(lambda: self.complete or not self._is_idle(), PATIENCE)
+                if self._closed or (self.complete and self._is_idle()):
                     return
-                rows = self._database.execute(
-                    "SELECT path, found FROM files WHERE rowid > ? ORDER BY rowid LIMIT ?",
-                    (self._taken, size),
-                ).fetchall()
-                self._taken += len(rows)
-            yield [File(os.fsdecode(path), bool(found)) for path, found in rows]
+                files = self._take(size)
+                self._given += len(files)
+                self._under_way += len(files)
+            yield files
+
+    def _is_idle(self) -> bool:
+        return not (self._under_way or self._again or self._length > self._taken)
+
+    def _take(self, size: int) -> list[File]:
+        files: list[File] = []
+        while self._again and len(files) < size:
+            files += islice(self._again[0], size - len(files))
+            if len(files) < size:
+                self._again.popleft()
+        rows = self._database.execute(
+            "SELECT path, found, stamp FROM files WHERE rowid > ? ORDER BY rowid LIMIT ?",
+            (self._taken, size - len(files)),
+        ).fetchall()
+        self._taken += len(rows)
+        return files + [File(os.fsdecode(p), bool(found), stamp=s) for p, found, s in rows]
 
     def _fill(self, files: Iterable[File]) -> None:
         try:
             for file in files:
-                row = self._key(file.path), os.fsencode(file.path), file.found
+                row = self._key(file.path), os.fsencode(file.path), file.found, file.stamp
                 with self._changed:
                     if self._closed:
                         return
-                    insert = "INSERT OR IGNORE INTO files VALUES (?, ?, ?)"
-                    self.length += self._database.execute(insert, row).rowcount
+                    insert = "INSERT OR IGNORE INTO files VALUES (?, ?, ?, ?)"
+                    self._length += self._database.execute(insert, row).rowcount
                     self._changed.notify()
         except Exception as error:
             self._error = error

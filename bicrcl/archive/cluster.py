@@ -6,13 +6,15 @@ The caller still reads the list and writes the parts, so either way can resume t
 import os
 import pickle
 import threading
+import time
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from errno import EACCES, ENOENT
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bicrcl.archive.backlog import PATIENCE
 from bicrcl.archive.labeller import Labeller
 from bicrcl.archive.ray_runtime import connected
 from bicrcl.archive.rows import Rows, Settings
@@ -38,7 +40,7 @@ class Cluster:
             self._ray = stack.enter_context(connected(address, sum(map(len, files.values()))))
             self.count, self._cores, self._gpus = self._plan()
             self._files, self._stack = self._ray.put(files), stack.pop_all()
-        self.largest_chunk = 64 if arguments[0].frame == "all" else 1024
+        self.largest_chunk = 1024
         each = f"{self._cores} core{'s' * (self._cores > 1)}" + " and a GPU" * self._gpus
         log.info("Ray: %d worker%s with %s", self.count, "s" * (self.count > 1), each)
 
@@ -55,7 +57,9 @@ class Cluster:
 
         def feed() -> None:
             try:
-                for number, files in enumerate(filter(None, work)):
+                for number, files in enumerate(work):
+                    if not files:  # it comes back as the caller's turn to write what it holds
+                        time.sleep(PATIENCE)
                     room.acquire()
                     owed.add(number)
                     queue.put(pickle.dumps((number, files)))
@@ -84,11 +88,6 @@ class Cluster:
         if faults or owed:
             cause = str(faults[0]).strip().splitlines()[-1] if faults else "some images were lost"
             raise CheckFailed(f"Ray failed: {cause}; the same command goes on where it stopped")
-
-    def label(self, files: list[File]) -> Rows:
-        """A few, which are not worth sending."""
-        with closing(Labeller(self._model, *self._arguments)) as here:
-            return here.label(files)
 
     def close(self) -> None:
         self._stack.close()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,10 @@ from bicrcl.archive.backlog import Backlog, scratch_database
 from bicrcl.archive.cluster import Cluster
 from bicrcl.archive.labeller import Labeller
 from bicrcl.archive.options import ArchiveOptions
-from bicrcl.archive.parts import Parts, begun_with, open_parts
+from bicrcl.archive.parts import begun_with, open_parts
 from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.series import grouped_rows
-from bicrcl.archive.sources import File, files_in, from_text
+from bicrcl.archive.sources import files_in
 from bicrcl.decisions.answers import with_frame
 from bicrcl.decisions.drift import Sums, summary
 from bicrcl.decisions.groups import group_predictions
@@ -72,21 +73,24 @@ class Archive:
         with ExitStack() as stack:
             parts = self._parts = stack.enter_context(open_parts(self.folder, self._settings))
             parts.regroup()
+            workers = stack.enter_context(closing(self._workers(parts.base, device)))
+            if again := parts.take_back(failures=bool(self._asked.retry)):
+                log.info("%d files have changed or failed, and get new rows", len(again))
             if parts.base != str(Path.cwd()):  # a relative path must mean one file in every row
                 paths = (str(Path(path).absolute()) for path in paths)
+                again = [str(Path(parts.base, path)) for path in again]
             backlog = Backlog(stack.enter_context(scratch_database()), parts.base, parts.files())
             if backlog.done:
                 log.info("%s: going on after %d files", self.folder, backlog.done)
-            stack.enter_context(backlog.filling(files_in(paths, self._unreadable)))
-            workers = stack.enter_context(closing(self._workers(parts.base, device)))
-            if self._asked.retry:
-                self._retry(parts, workers)
-            with progress_bar("labelling", None, "file") as bar:
+            backlog.add(parts.lacking_frames())
+            stack.enter_context(backlog.filling(files_in(chain(again, paths), self._unreadable)))
+            with progress_bar("labelling", None, "image") as bar:
                 bar.smoothing = 0.05  # rows come in bursts
                 for rows in workers.stream(backlog.chunks(workers.largest_chunk, workers.count)):
+                    backlog.returned(rows.files, rows.rest)
                     parts.add(rows.grouped(pattern, parts.base))
                     self._report(rows)
-                    bar.total = backlog.length - backlog.done if backlog.complete else None
+                    bar.total = backlog.length if backlog.complete else None
                     bar.update(rows.files)
         if pattern:
             files = (
@@ -129,16 +133,6 @@ class Archive:
             return Labeller(model, *arguments)
         assert isinstance(model, Bundle)
         return Cluster(asked.ray, model, device, arguments)
-
-    def _retry(self, parts: Parts, workers: Labeller | Cluster) -> None:
-        """Each part is replaced in one step, so that no image is ever without its row."""
-        for path in parts.paths():
-            if parts.read(path, []).sums.failed:
-                old = parts.read(path)
-                files = [File(from_text(r["path"]), frame=r.get("frame")) for r in old.failures()]
-                self._report(new := workers.label(files))
-                new = new.grouped(self._settings.pattern, parts.base)
-                parts.write(path, Rows.join([old.without_failures(), new]))
 
     def _report(self, rows: Rows) -> None:
         self._not_images += rows.not_images

@@ -5,6 +5,8 @@ import json
 import os
 import re
 import time
+import zlib
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -16,7 +18,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bicrcl.archive.rows import Rows, Settings
+from bicrcl.archive.rows import HIDDEN, Rows, Settings
+from bicrcl.archive.sources import UNKNOWN, File, Frames, from_text, has_changed
 from bicrcl.data.folders import entries
 from bicrcl.decisions.drift import Sums
 from bicrcl.errors import BicrclError
@@ -29,7 +32,8 @@ JOB = "_job.json"  # readers of Parquet pass over names that start with "_" or "
 PART, DRAFT = re.compile(r"part-([0-9]+)\.parquet"), ".????????.partial"
 NOTES = b"bicrcl"  # a part's metadata
 # A part is written after this many seconds: soon at first, and then twice as late each time.
-FIRST_WAIT, LONGEST_WAIT = 0.5, 60
+# With the longest chunk, that stays under a minute.
+FIRST_WAIT, LONGEST_WAIT = 0.5, 30
 MOST_ROWS, MOST_BYTES = 20_000, 32 * 2**20
 GO_ON = "once it can, the same command goes on where it stopped"
 
@@ -102,21 +106,58 @@ class Parts:
                 notes = json.loads(part.schema_arrow.metadata[NOTES])
                 table = part.read(columns, use_threads=False).replace_schema_metadata()
             total = np.frombuffer(base64.b64decode(notes["sums"].pop("total")), "<f8")
-            rows = Rows(table, Sums(**notes["sums"], total=total), notes["passed_over"])
+            if isinstance(passed_over := notes["passed_over"], list):  # from before stamps
+                passed_over = dict.fromkeys(passed_over, UNKNOWN)
+            table = _with_hidden(table, notes) if "path" in table.column_names else table
+            rows = Rows(table, Sums(**notes["sums"], total=total), passed_over)
             stored = Settings(**notes["settings"])
             if stored.with_pattern_of(self.settings) == self.settings:
                 return replace(rows, group_by=stored.group_by)
             cause = "belongs to another job"
-        except (OSError, pa.ArrowException, ValueError, KeyError, TypeError) as error:
+        except (OSError, pa.ArrowException, ValueError, KeyError, TypeError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or "is damaged or edited"
         raise BicrclError(f"{path}: {cause}; without it, the job labels its images again")
 
     def files(self) -> Iterator[str]:
-        """Those that are done."""
+        """Those that are done, but for their `lacking_frames`."""
         for path in self.paths():
             rows = self.read(path, ["path"])
             yield from rows.table["path"].to_pylist()
             yield from rows.passed_over
+
+    def lacking_frames(self) -> list[Frames]:
+        """Of the files that have rows for only some of their frames."""
+        lacking: dict[File, set[int]] = {}
+        for path in self.paths() if self.settings.frame == "all" else ():
+            for row in self.read(path, ["path", "frame"]).table.to_pylist():
+                if row["frame"] is not None:
+                    file = File(from_text(row["path"]), frames=row["frames"], stamp=row["stamp"])
+                    if file not in lacking:
+                        lacking[file] = set(range(file.frames))
+                    lacking[file].discard(row["frame"])
+                    if not lacking[file]:
+                        del lacking[file]
+        return [(file, sorted(frames)) for file, frames in lacking.items()]
+
+    def take_back(self, failures: bool) -> list[str]:
+        """Remove the rows of files that have changed, and perhaps `failures`. Returns the files.
+
+        They go before any new row comes, so that no image ever has two.
+        """
+        files = []
+        for path in self.paths():
+            rows = self.read(path, ["path", "error"])
+            columns = rows.table.to_pydict()
+            stamps = dict(zip(columns["path"], columns["stamp"], strict=True)) | rows.passed_over
+            changed = {
+                file
+                for file, stamp in stamps.items()
+                if has_changed(os.path.join(self.base, from_text(file)), stamp)  # noqa: PTH118
+            }
+            if again := changed.union(row["path"] for row in rows.failures() if failures):
+                self.write(path, self.read(path).without(changed, failures))
+                files += map(from_text, sorted(again))
+        return files
 
     def regroup(self) -> None:
         """Bring the parts that another pattern grouped up to date, each in one step."""
@@ -145,7 +186,9 @@ class Parts:
         total = base64.b64encode(rows.sums.total.astype("<f8").tobytes()).decode()
         notes: dict[str, Any] = {"settings": asdict(self.settings), "passed_over": rows.passed_over}
         notes["sums"] = vars(rows.sums) | {"total": total}
-        table = rows.table.replace_schema_metadata({NOTES: json.dumps(notes)})
+        hidden = np.array([rows.table[name].to_numpy() for name in HIDDEN], "<i8")
+        notes["hidden"] = base64.b64encode(zlib.compress(hidden.tobytes())).decode()
+        table = rows.table.drop_columns(HIDDEN).replace_schema_metadata({NOTES: json.dumps(notes)})
         sink = pa.BufferOutputStream()
         pq.write_table(table, sink, compression="zstd", write_page_checksum=True)
         with blaming(f"{self.folder}: cannot be written", advice=GO_ON):
@@ -154,3 +197,14 @@ class Parts:
     def _numbered(self) -> dict[int, Path]:
         found = ((PART.fullmatch(path.name), path) for path in self.folder.iterdir())
         return {int(name[1]): path for name, path in found if name}
+
+
+def _with_hidden(table: pa.Table, notes: dict[str, Any]) -> pa.Table:
+    if "hidden" in notes:
+        hidden = np.frombuffer(zlib.decompress(base64.b64decode(notes["hidden"])), "<i8")
+    else:  # a part from before stamps has all the frames of its files
+        counts = Counter(paths := table["path"].to_pylist())
+        hidden = np.array([[counts[path] for path in paths], [UNKNOWN] * len(paths)], np.int64)
+    for name, column in zip(HIDDEN, hidden.reshape(len(HIDDEN), len(table)), strict=True):
+        table = table.append_column(name, pa.array(column))
+    return table

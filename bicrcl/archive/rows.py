@@ -1,16 +1,19 @@
 """A job's rows: what shapes them, and the form in which they travel and are stored."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 import pyarrow as pa
 
-from bicrcl.archive.sources import as_text, from_text
+from bicrcl.archive.sources import Frames, as_text, from_text
 from bicrcl.data.grouping import Grouping
 from bicrcl.decisions.drift import Sums
 from bicrcl.decisions.screening import Screening
+
+HIDDEN = ["frames", "stamp"]  # of each row's `File`. A part keeps them out of its columns
 
 
 @dataclass(frozen=True)
@@ -51,20 +54,21 @@ class Settings:
         columns += [("unfamiliar", flag), ("unfamiliarity", number), ("error", text)]
         columns += [("refer", flag), ("refer_reason", text)] * (self.threshold is not None)
         columns += [("version", whole)] * numbered
-        return pa.schema([*columns, ("model", text)])
+        return pa.schema([*columns, ("model", text), *((name, pa.int64()) for name in HIDDEN)])
 
 
 @dataclass
 class Rows:
-    """For some whole files. A file's frames are never parted, so it is either done or not."""
+    """For some files and frames."""
 
     table: pa.Table
     sums: Sums = field(default_factory=Sums)  # for the summary, which needs more than the rows
-    passed_over: list[str] = field(default_factory=list)  # the objects with no picture
+    passed_over: dict[str, int] = field(default_factory=dict)  # objects with no picture: stamps
     # These are not stored.
     files: int = 0
     not_images: int = 0
     warnings: list[str] = field(default_factory=list)
+    rest: list[Frames] = field(default_factory=list)  # what their chunk has left to do
     group_by: str | None = None  # what a part was written with
 
     @classmethod
@@ -72,10 +76,11 @@ class Rows:
         return cls(
             pa.concat_tables(rows.table for rows in several).combine_chunks(),
             sum((rows.sums for rows in several), Sums()),
-            [path for rows in several for path in rows.passed_over],
+            {path: stamp for rows in several for path, stamp in rows.passed_over.items()},
             sum(rows.files for rows in several),
             sum(rows.not_images for rows in several),
             [warning for rows in several for warning in rows.warnings],
+            [frames for rows in several for frames in rows.rest],
         )
 
     def paths(self, base: str) -> list[str]:
@@ -95,7 +100,21 @@ class Rows:
             return []
         return self.table.filter(self.table["error"].is_valid()).to_pylist()
 
-    def without_failures(self) -> "Rows":
-        referred = self.sums.failed * ("refer" in self.table.column_names)
-        sums = replace(self.sums, failed=0, referred=self.sums.referred - referred)
-        return replace(self, table=self.table.filter(self.table["error"].is_null()), sums=sums)
+    def without(self, paths: Collection[str], failures: bool) -> "Rows":
+        """The residuals of single images are not kept, so their sum only shrinks in proportion."""
+        rows = self.table.to_pylist()
+        rows = [r for r in rows if not (r["path"] in paths or (failures and r["error"]))]
+        read = [row for row in rows if row["error"] is None]
+        share = len(read) / max(self.sums.images, 1)
+        sums = Sums(
+            images=len(read),
+            failed=len(rows) - len(read),
+            unfamiliar=sum(bool(row["unfamiliar"]) for row in read),
+            referred=sum(row.get("refer", False) for row in rows),
+            labels=Counter(row["label"] for row in read),
+            confidence=sum(row["confidence"] for row in read),
+            energy=self.sums.energy * share**2,
+            total=self.sums.total * share,
+        )
+        passed_over = {path: s for path, s in self.passed_over.items() if path not in paths}
+        return Rows(pa.Table.from_pylist(rows, self.table.schema), sums, passed_over)

@@ -1,7 +1,7 @@
 """The files that a list or a folder names, as a stream: nothing is sorted or held in memory."""
 
 # pathlib would rewrite the paths, and is several times as slow.
-# ruff: noqa: PTH112, PTH117, PTH118, PTH120
+# ruff: noqa: PTH112, PTH116, PTH117, PTH118, PTH120
 
 import codecs
 import io
@@ -9,7 +9,7 @@ import os
 import re
 import reprlib
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +22,7 @@ from bicrcl.utils.validation import local
 STDIN = "-"
 TRIED = 1000  # lines, of which one must name a file that exists
 MOST_SEARCHED = 250_000  # files; one missing line must not put a whole archive in memory
+UNKNOWN, MISSING = 0, 1  # stamps
 LONGEST_LINE = 2**16
 MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
@@ -31,6 +32,14 @@ class File(NamedTuple):
     path: str
     found: bool = False  # in a folder, so it need not be an image
     frame: int | None = None
+    frames: int = 0  # how many the file has, if this is one of them
+    stamp: int = UNKNOWN  # as it was before it was read
+
+    def at_frame(self, frame: int | None) -> "File":
+        return self._replace(frame=frame)
+
+
+Frames = tuple[File, Sequence[int | None]]  # some of one file's. None is the file as a whole
 
 
 def paths_in(images: Any, list_file: str | os.PathLike[str] | None) -> Iterator[str]:
@@ -170,6 +179,20 @@ def files_in(paths: Iterable[str], unreadable: Callable[[OSError], None]) -> Ite
 
     for path in paths:
         if os.path.isdir(path):
-            yield from (File(file, found=True) for file in files_under(Path(path), listed))
+            yield from (File(f, True, stamp=stamp_of(f)) for f in files_under(Path(path), listed))
         else:
-            yield File(path)
+            yield File(path, stamp=stamp_of(path))
+
+
+def stamp_of(path: str) -> int:
+    """A number that changes with the file's length or its time of modification."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return MISSING
+    return MISSING + 1 + (status.st_mtime_ns ^ status.st_size << 20) % 2**62
+
+
+def has_changed(path: str, stamp: int) -> bool:
+    """A file that is gone has not: its row stays."""
+    return stamp != UNKNOWN and stamp_of(path) not in (stamp, MISSING)

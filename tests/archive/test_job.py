@@ -125,8 +125,10 @@ def test_a_damaged_part_is_named_and_without_it_its_images_are_done_again(bundle
 
 def test_failed_images_are_tried_again_if_asked(screening_bundle, files, out):
     paths = [*files[:5], late := out.with_name("late.png"), "gone.png"]
+    late.write_bytes(bytes(Path(files[6]).stat().st_size))
+    os.utime(late, (1, 1))
     bicrcl.label_archive(screening_bundle, paths, out=out)
-    shutil.copy(files[6], late)
+    os.utime(shutil.copy(files[6], late), (1, 1))  # as if its server had failed, and not the file
     assert bicrcl.label_archive(screening_bundle, paths, out=out).summary["failed"] == 2
     summary = bicrcl.label_archive(screening_bundle, paths, out=out, retry=True).summary
     model = bicrcl.load(screening_bundle)
