@@ -9,7 +9,7 @@ import pickle
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast
 
 import huggingface_hub
 import torch
@@ -20,7 +20,7 @@ from timm.layers import Attention, Mlp, resample_abs_pos_embed
 from timm.models.vision_transformer import Block, VisionTransformer
 from torch import nn
 
-from bicrcl.config import DEPTH_SHARES, DepthWord
+from bicrcl.config import DEPTH_SHARES, LARGEST_SIZES, DepthWord, SizeWord
 from bicrcl.errors import BicrclError
 from bicrcl.nn.layouts import PROCESSOR, SWIGLU, Colour, Colours, Layout, Weights, read_layout
 from bicrcl.nn.pooling import Rotary
@@ -41,7 +41,6 @@ WEIGHT_FILES = (
 STEM = re.compile(
     r"(embeddings\.(?!mask_token)|patch_embed|pos_embed|norm_pre|(cls|reg|dist)\w*_token)"
 )
-PAPER_IMAGE_SIZE = 224
 # Other libraries leave a model in the hub's cache without its card.
 LICENCES = {"google/vit-base-patch16-224": "apache-2.0", "facebook/dinov2-small": "apache-2.0"}
 
@@ -71,7 +70,7 @@ class Origin:
 def load_backbone(
     name: str,
     depth: int | DepthWord = "all",
-    image_size: int | Literal["auto"] = "auto",
+    image_size: int | SizeWord = "auto",
     origin: Origin | None = None,
 ) -> Backbone:
     """The first `depth` blocks, for images of this size (by default its own, up to 224)."""
@@ -251,8 +250,9 @@ def _keep_blocks(vit: VisionTransformer, depth: int | str) -> None:
 def _set_image_size(vit: VisionTransformer, wanted: int | str, antialias: bool) -> int:
     embed = vit.patch_embed
     patch = embed.patch_size[0]
-    own = min(embed.img_size[0], PAPER_IMAGE_SIZE) // patch * patch
-    size = wanted if isinstance(wanted, int) else own
+    size = wanted
+    if isinstance(size, str):
+        size = min(embed.img_size[0], LARGEST_SIZES[size]) // patch * patch
     if size % patch:
         lower = max(size // patch, 1) * patch
         raise ValueError(
