@@ -15,7 +15,7 @@ from bicrcl.data.sources.sheets import MAX_UNPACKED_BYTES as MAX_TEXT_BYTES
 from bicrcl.data.sources.sheets import as_text, check_cells
 from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratch
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError, ImageLike, picture_of
+from bicrcl.images import ImageError, ImageLike
 from bicrcl.images.files import MAX_BYTES
 from bicrcl.utils.blame import blaming
 
@@ -29,14 +29,10 @@ class ImageColumn:
         self, path: Path, name: str, frame: int | None, finder: Finder, scratch: Scratch
     ) -> None:
         self.path, self.name, self._finder, self._scratch = path, name, finder, scratch
-        self._frame = frame
+        self.frame = frame  # to take from each of its files
         self._places: list[tuple[int, int] | str] | None = None
 
     def read(self, index: int) -> ImageLike:
-        image = self._image(index)
-        return image if self._frame is None else picture_of(image, self._frame)
-
-    def _image(self, index: int) -> bytes | str:
         with self._scratch.lock:
             if self._places is None:
                 self._places = list(self._unpacked())

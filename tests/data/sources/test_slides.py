@@ -12,7 +12,7 @@ from bicrcl import BicrclError
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Region, Sample
-from bicrcl.images import decode
+from bicrcl.images import Decoding, decode
 from bicrcl.slides.slide import Slide
 from pyramids import (
     MICRONS,
@@ -66,8 +66,8 @@ def test_outlines_land_on_their_pixels_in_every_format_and_with_bounds(slides):
 @pytest.mark.parametrize("size", [24, TILE, 50])
 def test_a_tile_is_resized_exactly_as_its_file_would_be(slides, size, resize):
     tile = Sample(Slide.at(slides / "p1_a.svs"), region=Region(0, 0, TILE, TILE))
-    (found,) = pixel_batches([[tile]], size, resize)
-    assert (found == decode(painted(PLAN)[:TILE, :TILE], size, resize)).all()
+    (found,) = pixel_batches([[tile]], size, Decoding(resize))
+    assert (found == decode(painted(PLAN)[:TILE, :TILE], size, Decoding(resize))).all()
 
 
 def test_another_scanner_gives_the_same_tiles_at_the_runs_scale(base, tmp_path):
