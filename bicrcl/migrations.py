@@ -72,8 +72,25 @@ def upgraded_plan(content: Json, unfinished: Path) -> Json:
     return content
 
 
+def upgraded_sums(tensors: dict[str, Any]) -> dict[str, Any]:
+    """Up to format 4, HᵀH was its lower triangle in one line. Now it is in bands of 384 rows."""
+    upgraded = dict(tensors)
+    for key in [name.removesuffix("gram") for name in tensors if name.endswith(".gram")]:
+        width = tensors[f"{key}cross"].shape[1]
+        for fold, triangle in enumerate(upgraded.pop(f"{key}gram")):
+            for at, start in enumerate(range(0, width, 384)):
+                end = min(start + 384, width)
+                band = triangle.new_ones(end - start, end).double().tril_(start)
+                values = triangle[start * (start + 1) // 2 : end * (end + 1) // 2]
+                band.masked_scatter_(band > 0, values.double())
+                band[:, start:] += band[:, start:].tril(-1).T
+                upgraded[f"{key}band.{fold}.{at}"] = band
+    return upgraded
+
+
 def upgraded_statistics(content: Json, tensors: dict[str, Any]) -> dict[str, Any]:
     """A run of format 1 lacks the sums of its images' weights, which follow from the counts."""
+    tensors = upgraded_sums(tensors)
     if content["format"] > 1:
         return tensors
     config, tasks = content["config"], content["tasks"]

@@ -9,7 +9,7 @@ from bicrcl.learning.calibration import calibrate
 from bicrcl.learning.ledger import Page
 from bicrcl.learning.ridge import balanced, solve_heads
 from bicrcl.learning.state import RunState
-from bicrcl.learning.statistics import FIT, merge_matrix, regrouped, unpacked
+from bicrcl.learning.statistics import FIT, merge_matrix, packed, regrouped, unpacked
 from bicrcl.nn.network import Network
 
 
@@ -31,7 +31,7 @@ def regroup(network: Network, state: RunState, changes: Changes, config: Config)
     for learnt in statistics.values():
         learnt.remove_means(torch.tensor(places, device=device) < 0)
         learnt.regroup(merge)
-    state.statistics = {name: learnt.pack() for name, learnt in statistics.items()}
+    state.statistics = packed(statistics)
     if trial is None:
         heads.weights = solve_heads(statistics, ridges, config)
         calibrate(network, state, sums, balanced(sums, sums.trial_head(ridges[0]), config, fit))
@@ -50,5 +50,5 @@ def move_classes(network: Network, state: RunState, places: list[int]) -> Tensor
     for head in network.cosine_heads:
         head.weight.data = merge.T.float() @ head.weight
     state.ledger = {k: Page(**page).regrouped(places)._asdict() for k, page in state.ledger.items()}
-    state.increments = {k: regrouped(packed, merge) for k, packed in state.increments.items()}
+    state.increments = {k: regrouped(added, merge) for k, added in state.increments.items()}
     return merge

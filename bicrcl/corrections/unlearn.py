@@ -16,7 +16,7 @@ from bicrcl.learning.features import FeatureExtractor
 from bicrcl.learning.ledger import find, pages
 from bicrcl.learning.ridge import refit
 from bicrcl.learning.state import RunState
-from bicrcl.learning.statistics import Statistics, unpacked
+from bicrcl.learning.statistics import Statistics, packed, unpacked
 from bicrcl.nn.network import Network
 from bicrcl.utils.progress import log
 
@@ -78,7 +78,7 @@ def _subtract(
                 if key not in increments:
                     increments[key] = Statistics.unpack(state.increments[key], hidden.device)
                 increments[key].remove(hidden, *about)
-    state.increments = {**state.increments, **{key: own.pack() for key, own in increments.items()}}
+    state.increments = {**state.increments, **packed(increments)}
 
 
 def _strike_out(state: RunState, places: dict[Place, bytes]) -> None:

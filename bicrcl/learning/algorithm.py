@@ -24,6 +24,7 @@ from bicrcl.learning.ridge import CHUNK, fit_heads, lasting_learners, sums_from
 from bicrcl.learning.rows import Rows, RowTable, plan_entries, round_rows
 from bicrcl.learning.sgd import SgdTrainer, drift_limit
 from bicrcl.learning.state import Context, RunState, Task, begin_task, within_budget
+from bicrcl.learning.statistics import packed
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.nn.encoder import Trunk
 from bicrcl.nn.fusion import gate_threshold
@@ -166,20 +167,20 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
     task.record.contradicted = find_contradictions(network, state, task, table)
     if found := [*map(str, task.record.contradicted)]:
         log.warning("check these labels, for an update with them is refused:%s", listing(found))
-    # They are unpacked for each use: a copy held through the fit would raise its peak of memory.
     stored = state.statistics.get("conservative")
     earlier = partial(sums_from, stored, table, classes, config.compact_sums)
     table, entries = without_harmful_views(table, task.images, entries, earlier, config)
     apart = context.branches and config.merge_megabytes > 0
     fit = fit_heads(table, state, config, context.distributed, apart)
-    network.heads.weights, state.statistics, task.record.ridge = fit.weights, fit.kept, fit.ridges
+    network.heads.weights, task.record.ridge = fit.weights, fit.ridges
     # On images that a head was fitted to, the learners agree far more than they will in use.
     _, disagreement = network.fusion.fused(fit.held_out.logits)
     gate = gate_threshold(disagreement, config.gate_deviations) if len(disagreement) else 0
     network.fusion.threshold.fill_(gate)
     unseen = unseen_images(table, task, fit, config)
     calibrate(network, state, fit.conservative, fit.trial, fit.held_out, unseen)
-    record_curves(table, task, entries, earlier() if stored else None, fit, config)
+    record_curves(table, task, entries, fit.earlier if stored else None, fit, config)
+    state.statistics = packed(fit.kept)  # only now, since that drops their factorisation
     name_task(state.tasks, fit.conservative.cross.cpu().numpy().tobytes())
     if all(task.images.keys):  # a study's images may not have been scanned
         rounded = table.rounded[:, : lasting_learners(config)]

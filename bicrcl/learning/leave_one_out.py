@@ -82,7 +82,6 @@ def _own_logits(table: RowTable, images: ImageSet, sums: Statistics, config: Con
     sums.make_room(len(learnt))
     for rows, hidden in map(table.take, learnt.split(CHUNK)):
         sums.add(hidden[:, 0], rows.targets, torch.ones_like(rows.weights), rows.folds)
-    sums.finish()
     # Like the β that cross-validation will find, and with no need of a held-out image.
     ridge = sums.typical_eigenvalue if config.ridge == "auto" else config.ridge
     own = torch.zeros(len(owners), dtype=torch.float64)

@@ -148,9 +148,9 @@ def _choose_and_repair(
         rows.sub_(mean).mul_(weights.sqrt())
         order = (rows.norm(dim=0) * fc2.norm(dim=0)).argsort(descending=True, stable=True)
         units, dropped = order[:count].sort().values, order[count:]
-        kept, gram = rows[:, units], DenseGram(rows.new_zeros(count, count))
+        gram = DenseGram.zeros(kept := rows[:, units])
         gram.add(kept)
-        gram.finish()
+        gram.settle()
         cross = kept.T @ (rows[:, dropped] @ fc2[:, dropped].T)
         if not math.isfinite(gram.trace):
             raise Diverged("the features hold NaN")

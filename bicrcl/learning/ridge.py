@@ -10,8 +10,9 @@ from bicrcl.learning.calibration import HeldOut, calibrate
 from bicrcl.learning.distributed import DistributedContext
 from bicrcl.learning.rows import RowTable
 from bicrcl.learning.state import RunState
-from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics
+from bicrcl.learning.statistics import FIT, HELD_OUT, Packed, Statistics, packed
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, forward_transfer
+from bicrcl.nn.gram import RECENT
 from bicrcl.nn.network import Network
 
 CHUNK = 1024  # rows to work on at once
@@ -21,8 +22,9 @@ HELD_OUT_IMAGES = 2048  # of a task: enough to set the thresholds
 class Fit(NamedTuple):
     weights: Tensor  # [2 learners, width, classes]
     ridges: list[float]  # of each head that was solved
-    kept: dict[str, Packed]  # the sums for the next task
+    kept: dict[str, Statistics]  # the sums for the next task
     added: dict[str, Packed]  # this task's part of them, if that was asked for
+    earlier: Statistics  # the conservative sums from before the task
     conservative: Statistics
     trial: Tensor  # the conservative head without the held-out fold
     held_out: HeldOut
@@ -62,16 +64,16 @@ def fit_heads(
     sums = {
         name: sums_from(own, table, classes, config.compact_sums) for name, own in stored.items()
     }
+    earlier = sums["conservative"].copy()
     fed = feeds(config, table.rounded.shape[1] > 1, "radical" in sums)
     kept = {name for name, _ in fed[: lasting_learners(config)]}
     added = {name: sums_from(None, table, classes, True) for name in kept if apart}
     for learnt in (*sums.values(), *added.values()):
         learnt.make_room(count * sum(name == "conservative" for name, _ in fed))
-    if sums["conservative"].factored:  # too little work to share out
+    if sums["conservative"].factored or count <= RECENT:  # too little work to share out
         distributed = DistributedContext()
     elif not distributed.is_main:  # earlier tasks must count once, not once for each process
-        for tensor in (tensor for learnt in sums.values() for tensor in learnt.tensors()):
-            tensor.zero_()
+        sums = {name: sums_from(None, table, classes, False) for name in sums}
     sums |= {name: sums["conservative"].copy() for name, _ in fed if name not in sums}
     for some in torch.arange(count).split(CHUNK):
         rows, hidden = table.take(some)
@@ -80,18 +82,17 @@ def fit_heads(
             for name, learner in fed:
                 if name in statistics:
                     statistics[name].add(hidden[part, learner], *about)
-    for learnt in sums.values():
-        for tensor in () if learnt.factored else learnt.tensors():
+    if distributed.world_size > 1:
+        for tensor in (tensor for learnt in sums.values() for tensor in learnt.tensors()):
             distributed.all_reduce(tensor)
-        learnt.finish()
     increments = {name: added.pop(name).pack() for name in sorted(added)}
     near = state.tasks[-2].ridge[0] if len(state.tasks) > 1 else None
     ridges, trials = choose_ridges(sums, config, near)
     weights = solve_heads(sums, ridges, config)
     sums = {name: learnt for name, learnt in sums.items() if name in kept}  # frees the other
-    packed = {name: learnt.pack() for name, learnt in sums.items()}
     held_out = _score_held_out(table, trials, classes)
-    return Fit(weights, ridges, packed, increments, sums["conservative"], trials[0], held_out)
+    conservative = sums["conservative"]
+    return Fit(weights, ridges, sums, increments, earlier, conservative, trials[0], held_out)
 
 
 def _score_held_out(table: RowTable, trials: list[Tensor], classes: int) -> HeldOut:
@@ -147,5 +148,5 @@ def refit(network: Network, state: RunState, sums: dict[str, Statistics], config
     if config.radical_statistics == "transferred":  # its own rows of the last task are not kept
         forward_transfer(*map(network.encoder.adapter, (CONSERVATIVE, RADICAL)))
         network.heads.drift = torch.zeros_like(network.heads.drift)
-    state.statistics = {name: learnt.pack() for name, learnt in sums.items()}
+    state.statistics = packed(sums)
     calibrate(network, state, sums["conservative"], trials[0])

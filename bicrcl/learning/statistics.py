@@ -14,7 +14,7 @@ from bicrcl.data.targets import Targets
 from bicrcl.nn.gram import DenseGram, FactoredGram, Gram, Unsolvable
 
 FIT, HELD_OUT = 0, 1  # the folds: the docs' fit part and calibration part
-FACTORED_SHARE = 0.25  # images to each unit of h, up to which a factor is the quicker form
+FACTORED_SHARE = 0.4  # rows to each unit of h, up to which a factor is the quicker form
 Packed = dict[str, Tensor]  # `Statistics` as they are stored: smaller, and never changed
 
 
@@ -35,12 +35,8 @@ class Statistics:
     @classmethod
     def empty(cls, width: int, device: torch.device, compact: bool = False) -> "Statistics":
         total = torch.zeros(2, dtype=torch.float64, device=device)
-        gram = [
-            FactoredGram(total.new_zeros(0, width))
-            if compact
-            else DenseGram(total.new_zeros(width, width))
-            for _ in total
-        ]
+        no_rows, form = total.new_zeros(0, width), FactoredGram if compact else DenseGram.zeros
+        gram = [form(no_rows) for _ in total]
         return cls(gram, total.new_zeros(2, width, 0), total.new_zeros(2, 0), total)
 
     @property
@@ -49,18 +45,24 @@ class Statistics:
 
     def make_room(self, images: float) -> None:
         """For so many more. A factor that they would make too large becomes a matrix, for good."""
-        if self.factored:
-            images += sum(len(gram.rows) for gram in self.gram)
-            if images > FACTORED_SHARE * self.cross.shape[1]:
-                self.gram = [gram.dense() for gram in self.gram]
+        if self.factored and images + self._rows > FACTORED_SHARE * self.cross.shape[1]:
+            self.gram = [gram.dense() for gram in self.gram]
+
+    @property
+    def _rows(self) -> int:
+        """Of factored sums."""
+        return sum(len(gram.rows) + len(gram.recent) for gram in self.gram)
 
     def copy(self) -> "Statistics":
         rest = (tensor.clone() for tensor in (self.cross, self.mass, self.total))
         return Statistics([gram.copy() for gram in self.gram], *rest)
 
     def tensors(self) -> list[Tensor]:
-        """Of dense sums: all that adds up."""
-        return [*(gram.matrix for gram in self.gram), self.cross, self.mass, self.total]
+        """Of dense sums: all that adds up, in tensors that may be written to."""
+        for gram in self.gram:
+            gram.settle()
+        bands = (band for gram in self.gram for band in gram.bands)
+        return [*bands, self.cross, self.mass, self.total]
 
     def grow(self, classes: int) -> None:
         self.cross = functional.pad(self.cross, (0, classes - self.cross.shape[-1]))
@@ -80,8 +82,7 @@ class Statistics:
             self.make_room(math.inf)
         for gram, cross, mass in zip(self.gram, self.cross, self.mass, strict=True):
             if (gone := classes & (mass > 0)).any():
-                roots = cross[:, gone] / mass[gone].sqrt()
-                gram.matrix.addmm_(roots, roots.T, alpha=-1)
+                gram.remove((cross[:, gone] / mass[gone].sqrt()).T)
 
     def add(self, hidden: Tensor, targets: Targets, weights: Tensor, folds: Tensor) -> None:
         """h [N, width], and each image's target, weight and fold [N]."""
@@ -113,20 +114,14 @@ class Statistics:
 
     def absorb(self, other: "Statistics") -> None:
         """Add sums of other images, of the same classes."""
-        self.make_room(sum(len(gram.rows) for gram in other.gram) if other.factored else math.inf)
+        self.make_room(other._rows if other.factored else math.inf)
         for ours, theirs in zip(self.gram, other.gram, strict=True):
             if other.factored:
-                ours.add(theirs.rows)
+                ours.add(torch.cat([theirs.rows, theirs.recent]))
             else:
-                ours.matrix += theirs.matrix
+                ours.absorb(theirs)
         self.cross, self.mass = self.cross + other.cross, self.mass + other.mass
         self.total = self.total + other.total
-        self.finish()
-
-    def finish(self) -> None:
-        """Once after adding, before use."""
-        for gram in self.gram:
-            gram.finish()
 
     def solve(self, ridge: float) -> Tensor:
         """Eq. 8. → [width, classes]."""
@@ -193,13 +188,18 @@ class Statistics:
         packed = {name: getattr(self, name).cpu() for name in ("cross", "mass", "total")}
         if self.factored:
             return packed | {f"factor.{fold}": gram.pack() for fold, gram in enumerate(self.gram)}
-        return packed | {"gram": torch.stack([gram.pack() for gram in self.gram])}
+        for fold, gram in enumerate(self.gram):
+            gram.settle()
+            packed |= {f"band.{fold}.{at}": band.cpu() for at, band in enumerate(gram.bands)}
+        return packed
 
     @classmethod
     def unpack(cls, packed: Packed, device: torch.device) -> "Statistics":
+        """On the CPU, HᵀH is not copied."""
+        bands = sum(name.startswith("band.0.") for name in packed)
         gram: list[Gram] = [
-            DenseGram.unpack(packed["gram"][fold], packed["cross"].shape[1], device)
-            if "gram" in packed
+            DenseGram(*(packed[f"band.{fold}.{at}"].to(device) for at in range(bands)))
+            if bands
             else FactoredGram(packed[f"factor.{fold}"].to(device))
             for fold in (FIT, HELD_OUT)
         ]
@@ -215,6 +215,10 @@ def regrouped(packed: Packed, merge: Tensor) -> Packed:
     """As `Statistics.regroup`. An increment may lack the last classes."""
     known = merge[: packed["mass"].shape[-1]]
     return packed | {name: packed[name] @ known.to(packed[name]) for name in ("cross", "mass")}
+
+
+def packed(statistics: Mapping[str, Statistics]) -> dict[str, Packed]:
+    return {name: sums.pack() for name, sums in statistics.items()}
 
 
 def unpacked(statistics: Mapping[str, Packed], device: torch.device) -> dict[str, Statistics]:

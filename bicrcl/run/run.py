@@ -29,7 +29,13 @@ from bicrcl.learning.calibration import training_profile
 from bicrcl.learning.pruning import apply_cuts
 from bicrcl.learning.state import Calibration, RoundingNoise, RunState
 from bicrcl.learning.statistics import Packed
-from bicrcl.migrations import upgraded_ledger, upgraded_run, upgraded_statistics, upgraded_weights
+from bicrcl.migrations import (
+    upgraded_ledger,
+    upgraded_run,
+    upgraded_statistics,
+    upgraded_sums,
+    upgraded_weights,
+)
 from bicrcl.nn.backbone import Origin, load_backbone
 from bicrcl.nn.network import Network
 from bicrcl.run.manifest import check_fixed
@@ -172,7 +178,7 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
         for name, upgrade in (
             (STATISTICS, upgraded_statistics),
             (LEDGER, _upgraded_ledger),
-            (INCREMENTS, lambda _, tensors: tensors),
+            (INCREMENTS, lambda _, tensors: upgraded_sums(tensors)),
         )
     )
     noise = {name: float(value) for name, value in _part(ROUNDING, weights).items()}
@@ -211,7 +217,7 @@ class StoredTensors(Mapping[str, Packed]):
             raise BicrclError(f"{self.path}: {DAMAGED}")
         del self._content
         parts: dict[str, Packed] = {}
-        for name, tensor in sorted(self._upgrade(self._mapped).items()):
+        for name, tensor in sorted(self._upgrade(vars(self).pop("_mapped")).items()):
             key, _, rest = name.partition(".")
             parts.setdefault(key, {})[rest] = tensor
         return parts

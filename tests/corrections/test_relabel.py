@@ -71,10 +71,9 @@ def test_retiring_leaves_the_spread_of_a_class_and_not_its_mean():
     targets, sums = torch.arange(30) % 3, Statistics.empty(6, torch.device("cpu"))
     sums.grow(3)
     sums.add(hidden, Targets(targets.numpy()), torch.full((30,), 0.5), torch.zeros(30))
-    sums.finish()
     sums.remove_means(torch.tensor([False, True, False]))
     hidden[targets == 1] -= hidden[targets == 1].mean(0)
-    torch.testing.assert_close(sums.gram[0].matrix, hidden.T @ hidden / 2)
+    torch.testing.assert_close(sums.gram[0] @ torch.eye(6), hidden.T @ hidden / 2)
 
 
 @pytest.mark.parametrize("preset", ["default", "paper"])

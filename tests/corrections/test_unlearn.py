@@ -338,9 +338,9 @@ def test_rows_from_another_precision_are_never_taken_for_those_in_the_sums(seed,
     sums = Statistics.empty(400, torch.device("cpu"), compact=form == "factor")
     sums.grow(2)
     sums.add(hidden, Targets(classes.numpy()), weights, folds)
-    sums.finish()
     if form == "float32":
-        sums = Statistics.unpack(sums.pack() | {"gram": sums.pack()["gram"].float()}, "cpu")
+        bands = {name: t.float().double() for name, t in sums.pack().items() if "band" in name}
+        sums = Statistics.unpack(sums.pack() | bands, "cpu")
     for noise, shown in ((1e-6, True), (0.01, False)):
         again = hidden * (1 + noise * torch.randn(hidden.shape, generator=generator))
         for some in (slice(3), slice(0, None, 2)):

@@ -101,7 +101,7 @@ def test_a_new_kind_is_learnt_stored_and_forgotten_exactly(
 
     ours, base = (statistics(m)[0] for m in (model.forget(staying), bicrcl.load(tmp_path / "base")))
     for fold in range(2):
-        left, before = (sums.gram[fold].dense().matrix for sums in (ours, base))
+        left, before = (sums.gram[fold] @ torch.eye(sums.cross.shape[1]) for sums in (ours, base))
         torch.testing.assert_close(left, before, rtol=0, atol=1e-8 * before.max())
 
 

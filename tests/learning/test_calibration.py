@@ -15,6 +15,7 @@ from bicrcl.learning.distributed import DistributedContext
 from bicrcl.learning.ridge import fit_heads
 from bicrcl.learning.rows import Rows, RowTable, plan_entries, round_rows
 from bicrcl.learning.state import RunState
+from bicrcl.learning.statistics import packed
 from bicrcl.metrics.classification import calibration_error, reliability
 from bicrcl.nn.backbone import load_backbone
 from bicrcl.nn.gram import DenseGram, FactoredGram
@@ -82,7 +83,8 @@ def test_old_classes_stay_calibrated_with_no_old_image(backbone, balanced):
         counts, alone = image_counts(state.tasks), DistributedContext()
         rows = Rows.of(plan_entries(images, counts, config))
         fit = fit_heads(RowTable(heads, rows, round_rows(features)), state, config, alone, False)
-        heads.weights, state.statistics, state.tasks[-1].ridge = fit.weights, fit.kept, fit.ridges
+        heads.weights, state.tasks[-1].ridge = fit.weights, fit.ridges
+        state.statistics = packed(fit.kept)
         calibrate(network, state, fit.conservative, fit.trial, fit.held_out)
         features, targets = draw(range(len(counts)), 1000)
         logits, unfamiliarity = heads(features, torch.tensor([[0]]))

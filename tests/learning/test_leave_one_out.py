@@ -39,7 +39,6 @@ def test_a_curve_equals_solving_the_heads_again_on_top_of_earlier_tasks(seed):
     earlier, new = Statistics.empty(10, torch.device("cpu")), torch.arange(12, 36)
     earlier.grow(3)
     earlier.add(h[:12], Targets(targets[:12].numpy()), weights[:12], torch.arange(12) % 2)
-    earlier.finish()
     curves = learning_curves(earlier, h[new], Targets(targets[new].numpy()), weights[new], 2.0)
 
     def right(row, learnt):

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from bicrcl.config import Config
 from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Targets
 from bicrcl.learning.statistics import Statistics
-from bicrcl.nn.gram import FactoredGram
+from bicrcl.migrations import upgraded_sums
+from bicrcl.nn.gram import BAND, DenseGram, FactoredGram
 from bicrcl.nn.heads import AnalyticHeads
 
 CPU = torch.device("cpu")
@@ -17,6 +18,7 @@ CPU = torch.device("cpu")
 def narrow_bands():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bicrcl.nn.gram.BAND", 7)
+        patch.setattr("bicrcl.nn.gram.RECENT", 12)
         yield
 
 
@@ -37,7 +39,6 @@ def summed(h, targets, weights, folds, cuts=(), compact=False):
         statistics.grow(max(statistics.cross.shape[-1], targets[rows].max(initial=0) + 1))
         statistics.make_room(len(rows))
         statistics.add(*as_rows(*(a[rows] for a in (h, targets, weights, folds))))
-        statistics.finish()
         statistics = Statistics.unpack(statistics.pack(), CPU)
     return statistics
 
@@ -76,7 +77,6 @@ def test_an_image_with_several_findings_counts_once_and_for_each_that_it_has(com
     sums = Statistics.empty(200, CPU, compact)
     sums.grow(3)
     sums.add(*as_rows(*images))
-    sums.finish()
     np.testing.assert_allclose(
         sums.solve(3.0), ridge(h, findings == PRESENT, weights, 3), atol=1e-8
     )
@@ -85,6 +85,37 @@ def test_an_image_with_several_findings_counts_once_and_for_each_that_it_has(com
     np.testing.assert_allclose(sums.solve(3.0), ridge(h[:30], y, weights[:30], 3), atol=1e-6)
     np.testing.assert_allclose(sums.mass.sum(0), weights[:30] @ y)
     assert sums.total.sum() == pytest.approx(weights[:30].sum())
+
+
+@pytest.mark.parametrize("form", [DenseGram.zeros, FactoredGram])
+def test_copies_with_other_recent_rows_share_one_factorisation(form, monkeypatch):
+    rows = torch.randn(44, 30, generator=torch.Generator().manual_seed(0)).double()
+    base, other, made = form(rows[:0]), form(rows[:0]), []
+    base.add(rows[:20])
+    other.add(rows[20:35])
+    kind, factorise = type(base), type(base)._solver
+    monkeypatch.setattr(kind, "_solver", lambda *given: made.append(1) or factorise(*given))
+    for new in (rows[35:40], rows[40:], rows[:0]):
+        (gram := base.copy()).add(new)
+        every = torch.cat([rows[:35], new])
+        expected = torch.linalg.solve(every.T @ every + 2 * torch.eye(30), rows.T)
+        torch.testing.assert_close(gram.solve(rows.T, 2.0, other), expected)
+    assert len(made) == 1
+    gram.remove(rows[:5])
+    other.add(rows[:15])
+    for ours, held in ((gram, rows[5:35]), (base, rows[:35])):
+        every = torch.cat([held, rows[:15]])
+        expected = torch.linalg.solve(every.T @ every + 2 * torch.eye(30), rows.T)
+        torch.testing.assert_close(ours.solve(rows.T, 2.0, other), expected)
+
+
+def test_a_triangle_of_an_earlier_format_becomes_bands():
+    rows = torch.randn(2, 9, 800, generator=torch.Generator().manual_seed(0)).double()
+    matrices, lower = rows.mT @ rows, torch.ones(800, 800).tril().bool()
+    old = {".gram": matrices[:, lower], ".cross": rows.mT, ".mass": rows, ".total": rows}
+    sums = Statistics.unpack({name[1:]: t for name, t in upgraded_sums(old).items()}, CPU)
+    assert [len(band) for band in sums.gram[0].bands] == [BAND, BAND, 800 - 2 * BAND]
+    torch.testing.assert_close(torch.stack([g @ torch.eye(800) for g in sums.gram]), matrices)
 
 
 def test_a_stored_factor_depends_on_the_sums_alone_and_not_on_single_images():
