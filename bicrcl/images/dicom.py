@@ -18,11 +18,12 @@ from pydicom.tag import Tag
 
 from . import memory
 from .decoding import Decoding
-from .dicom_codecs import OFFSET_TABLES, OVERLAY_BITS, frame_stream, stored_frame
+from .dicom_codecs import OFFSET_TABLES, OVERLAY_BITS, check_syntax, frame_stream, stored_frame
 from .dicom_grey import PADDING, ct_window, may_be_reduced, shown_grey, unsigned_bits
 from .dicom_luts import through_palette
 from .dicom_reduced import reduced_frame
 from .files import (
+    DISC_INDEX,
     MAX_BYTES,
     MAX_FRAMES,
     WHOLE_SLIDE,
@@ -187,6 +188,8 @@ def _why_no_pixels(file: Any) -> ImageError:
     kind = kind or ("TransferSyntaxUID" in meta and meta.get("MediaStorageSOPClassUID"))
     if not kind or "BitsAllocated" in file or PICTURES.search(kind.name):
         return ImageError("a DICOM file with no image in it, or truncated before its image")
+    if kind == uid.MediaStorageDirectoryStorage:
+        return NoPicture(DISC_INDEX)
     name = "a private kind" if kind.name == kind else kind.name.replace(" Storage", "")
     return NoPicture(f"a DICOM object with no image in it ({name})")
 
@@ -196,6 +199,7 @@ def _settle_syntax(file: Any) -> None:
         implicit, little = file.original_encoding
         explicit = uid.ExplicitVRLittleEndian if little else uid.ExplicitVRBigEndian
         file.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian if implicit else explicit
+    check_syntax(file.file_meta.TransferSyntaxUID)
 
 
 def _frames(file: Any) -> int:
@@ -210,6 +214,8 @@ def _is_slide(file: Any) -> bool:
 
 def _pick(file: Any, frames: int, frame: int | None) -> int:
     if _is_slide(file):
+        if frame is None:
+            raise ImageError(WHOLE_SLIDE)
         return pick_frame("a whole-slide DICOM", frames, frame)
     return pick_frame("a DICOM volume or clip", frames, frame) if frames > 1 else 0
 

@@ -29,6 +29,13 @@ ADOBE, JFIF, JPEG_LS, START_OF_SCAN = 0xEE, 0xE0, 0xF7, 0xDA
 CODESTREAM, CODING_STYLE, START_OF_TILE = b"\xff\x4f\xff\x51", 0x52, 0x90  # of JPEG 2000
 
 
+def check_syntax(syntax: uid.UID) -> None:
+    """Before its frames are looked for, since another encoding need not keep them apart."""
+    if syntax not in (*STREAMS, *uid.UncompressedTransferSyntaxes, uid.RLELossless):
+        known = syntax.name if syntax in uid.AllTransferSyntaxes else "an unknown encoding"
+        raise unsupported(f"DICOM{' video' * (syntax in uid.MPEGTransferSyntaxes)} in {known}")
+
+
 def stored_frame(file: Any, index: int) -> np.ndarray:
     """[H, W], or [H, W, 3] in RGB."""
     syntax, colours = file.file_meta.TransferSyntaxUID, file.PhotometricInterpretation
@@ -37,11 +44,8 @@ def stored_frame(file: Any, index: int) -> np.ndarray:
         raise unsupported(f"DICOM in {colours} colour")
     if syntax in STREAMS:
         values, is_ybr = _decompressed(file, index)
-    elif syntax in (*uid.UncompressedTransferSyntaxes, uid.RLELossless):
-        values, is_ybr = _unpacked(file, index), colours in YBR
     else:
-        known = syntax.name if syntax in uid.AllTransferSyntaxes else "an unknown encoding"
-        raise unsupported(f"DICOM in {known}")
+        values, is_ybr = _unpacked(file, index), colours in YBR
     if (shift := _used_bits(file) - (file.get("BitsStored") or file.BitsAllocated)) > 0:
         # In old files the bits need not be the lowest of each word, but some only say so.
         least, most = stored_range(file)

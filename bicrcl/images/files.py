@@ -33,6 +33,7 @@ MAX_PIXELS = MAX_DECODED_BYTES // PIXEL_BYTES
 MAX_FRAMES = 100_000  # of a file, so that a damaged header cannot ask for endless work
 REMEMBERED_FILES = 64
 WHOLE_SLIDE = "a whole-slide image; cut it into tiles, or give it to bicrcl-map"
+DISC_INDEX = "the index of a DICOM disc, with no image in it; give the folder that holds it"
 
 T = TypeVar("T")
 _quiet = ContextVar("quiet", default=False)
@@ -70,8 +71,8 @@ def read_file(image: str | os.PathLike[str] | bytes) -> bytes:
     with opened(image) as file:
         if (length := file.seek(0, os.SEEK_END)) > MAX_BYTES:
             raise ImageError(
-                f"{length:,} bytes is over the limit of {MAX_BYTES:,}; cut a whole-slide image "
-                "into tiles, and read a DICOM or TIFF stack with --frame"
+                f"{length:,} bytes is over the limit of {MAX_BYTES:,}; give a whole-slide image "
+                "to bicrcl-map, and read a DICOM or TIFF stack with --frame"
             )
         if isinstance(image, bytes):
             return image
@@ -178,9 +179,8 @@ def check_size(width: int, height: int, depth: int = PIXEL_BYTES) -> None:
 
 def pick_frame(kind: str, frames: int, frame: int | None) -> int:
     if frame is None:
-        every = "" if kind.startswith("a whole-slide") else ", or take each with --frame all"
         raise ImageError(
-            f"{kind} with {frames} frame{'s' * (frames != 1)}; pick one with --frame N{every}"
+            f"{kind} with {frames} frames; pick one with --frame N, or take each with --frame all"
         )
     if not 0 <= frame < frames:
         raise ImageError(f"{kind} with frames 0 to {frames - 1} has no frame {frame}")

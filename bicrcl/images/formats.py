@@ -62,8 +62,11 @@ JPEG_PROCESSES = {
 
 
 def is_dicom(head: bytes) -> bool:
-    """Old files have no preamble, and start with a low tag of group 2 or 8."""
-    tags = (b"\2\0", b"\x08\0")
+    """Old files have no preamble, and start with a low tag of group 2 or 8.
+
+    One that was saved as it came over the network starts with its request, which is group 0.
+    """
+    tags = (b"\0\0", b"\2\0", b"\x08\0")
     low = (head[:2] in tags and head[3:4] == b"\0") or head[:3] == b"\0\x08\0"  # or big-endian
     return head[128:132] == b"DICM" or (low and b"1.2.840.10008" in head[:HEAD])
 

@@ -4,6 +4,8 @@ import contextlib
 import io
 import json
 import math
+import mmap
+import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO, NamedTuple
 
@@ -45,7 +47,7 @@ class Place(NamedTuple):
     """Of a frame."""
 
     offset: int  # of its page
-    number: int | None  # by which Pillow would find that page, if it would
+    listed: bool = True  # whether it is all of a page of the main list, which Pillow can read
     skipped: int = 0  # bytes of the slices before it, where one page holds a whole stack
 
 
@@ -83,6 +85,8 @@ def _tiff_file(stream: BinaryIO) -> Iterator[Any]:
 
 
 def _pick(places: Sequence[Place], slide: bool, frame: int | None) -> Place:
+    if slide and frame is None:
+        raise ImageError(WHOLE_SLIDE)
     if slide or len(places) > 1:
         return places[
             pick_frame("a whole-slide image" if slide else "a TIFF stack", len(places), frame)
@@ -93,17 +97,17 @@ def _pick(places: Sequence[Place], slide: bool, frame: int | None) -> Place:
 def _read(file: Any, stream: BinaryIO, place: Place) -> Image.Image:
     if place.offset != (page := file.pages.first).offset:
         file.filehandle.seek(place.offset)
-        page = tifffile.TiffPage(file, index=place.number or 0)
+        page = tifffile.TiffPage(file, index=0)
     page.dataoffsets = tuple(at + place.skipped for at in page.dataoffsets)
     if page.imagedepth > 1 or (page.photometric in GREY and _channels(page) not in (1, 3)):
         raise ImageError("a TIFF volume, or one of several channels; save one as an image")
     depth = page.samplesperpixel * (1 if page.dtype is None else page.dtype.itemsize)
     check_size(page.imagewidth, page.imagelength, depth)
     check_size(page.tilewidth, page.tilelength * max(page.tiledepth, 1), depth)
-    # Pillow reaches a page by way of all those before it, so it gets only the later ones that it
-    # would read differently.
-    in_reach = place.number == 0 or not _is_plain(page)
-    if in_reach and _suits_pillow(page) and (picture := _opened(stream, place.number)):
+    # Pillow needs the whole file mapped, so it gets only the later pages that it reads differently.
+    in_reach = page is file.pages.first or not _is_plain(page)
+    wanted = place.listed and in_reach and _suits_pillow(page)
+    if wanted and (picture := _opened(stream, file, page)):
         return load(picture)
     picture = _picture(_samples(page, file.filehandle), page)
     picture.getexif()[ORIENTATION] = int(page.tags.valueof("Orientation", 1))
@@ -123,20 +127,20 @@ def _places(file: Any) -> tuple[list[Place], bool]:
     """
     if not (pages := list(file.pages)):
         raise ImageError("truncated TIFF")
-    first, numbers = pages[0], {page.offset: number for number, page in enumerate(pages)}
+    first, listed = pages[0], {page.offset for page in pages}
     below = list(first.pages[:MAX_SUB_PAGES]) if first.subifds else []
     everything = [*pages, *below]
     if first.is_dng or any(page.photometric in SENSOR_DATA for page in everything):
         raise unsupported(CAMERA_RAW)
     levels = first.is_tiled and any(p.is_tiled or _is_picture(p) for p in everything[1:])
     if first.is_svs or first.is_ndpi or levels:
-        return [Place(*place) for place in numbers.items()], True
+        return [Place(page.offset) for page in pages], True
     pictures = [*filter(_is_picture, pages)] or [*filter(_is_picture, below)] or pages
     if len(pictures) == 1 and (slices := _slices(page := pictures[0], file)) > 1:
         if slices > MAX_FRAMES:
             raise ImageError(f"a TIFF stack that claims over {MAX_FRAMES:,} frames")
-        return [Place(page.offset, None, index * page.nbytes) for index in range(slices)], False
-    return [Place(page.offset, numbers.get(page.offset)) for page in pictures], False
+        return [Place(page.offset, False, index * page.nbytes) for index in range(slices)], False
+    return [Place(page.offset, page.offset in listed) for page in pictures], False
 
 
 def _is_picture(page: Any) -> bool:
@@ -182,15 +186,25 @@ def _is_plain(page: Any) -> bool:
     return usual and page.compression in LOSSLESS
 
 
-def _opened(stream: BinaryIO, number: int | None) -> Image.Image | None:
-    if number is None:
-        return None
+class _Mapped(mmap.mmap):
+    def getvalue(self) -> "_Mapped":
+        """Pillow then has libtiff read this, and not the file."""
+        return self
+
+
+def _opened(stream: Any, file: Any, page: Any) -> Image.Image | None:
+    """Pillow and libtiff reach a page by way of all before it, so a private copy starts with it."""
+    if page is not file.pages.first:
+        if isinstance(stream, io.BytesIO):
+            stream = io.BytesIO(stream.getvalue())
+        else:  # only what is written to is copied
+            stream = _Mapped(stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        stream.seek(file.tiff.offsetsize)
+        stream.write(struct.pack(file.tiff.offsetformat, page.offset))
     try:
-        picture = Image.open(stream, formats=["TIFF"])
-        picture.seek(number)
+        return Image.open(stream, formats=["TIFF"])
     except (OSError, SyntaxError, ValueError, KeyError, EOFError):  # a layout that it lacks
         return None
-    return picture
 
 
 def _samples(page: Any, handle: Any) -> np.ndarray:

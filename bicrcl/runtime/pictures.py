@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -17,6 +18,8 @@ from bicrcl.data.options import Frames
 from bicrcl.data.sample import Sample, as_sample
 from bicrcl.data.sources.objects import is_tensor
 from bicrcl.errors import BicrclError
+from bicrcl.images.files import DISC_INDEX, head_of
+from bicrcl.images.formats import is_dicom_index
 from bicrcl.utils.progress import log
 from bicrcl.utils.validation import expected
 
@@ -50,7 +53,8 @@ class Pictures:
         return pictures, [str(name) for name, own in zip(groups, files, strict=True) for _ in own]
 
     def _by_file(self) -> Iterator[list[Any]]:
-        found, every = 0, self._frame == "all"
+        found, every, indexes = 0, self._frame == "all", []
+        cause = "there are only DICOM objects with no picture, such as reports"
         for image in self._images:
             for file in expand_folder(image):
                 sample = as_sample(file, None if self._frame == "all" else self._frame)
@@ -58,9 +62,13 @@ class Pictures:
                 pictures = pictures_in(sample, every) if may_pass else [sample]
                 found += len(pictures)
                 self.passed_over += not pictures
+                if not pictures and is_dicom_index(head_of(Path(str(sample)))):
+                    indexes.append(f"{sample}: {DISC_INDEX}")
                 yield pictures
         if self.passed_over and not found:
-            raise BicrclError("there are only DICOM objects with no picture, such as reports")
+            raise BicrclError(indexes[0] if indexes else cause)
+        for index in indexes:  # a list of a disc's files has it too
+            log.warning("%s", index)
         report_passed_over(self.passed_over)
 
 

@@ -1,4 +1,5 @@
 import io
+import struct
 
 import imagecodecs
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from pydicom import uid
 from pydicom.data import get_testdata_file
 
-from bicrcl.images import ImageError, decode, dicom_tag, picture_of
+from bicrcl.images import Decoding, ImageError, decode, dicom_tag, looks_like_an_image, picture_of
 from dicoms import PATIENT, dicom, item, jpeg_ls_planes, lut, palette
 from support import some_pixels
 
@@ -83,6 +84,38 @@ SMOOTH = np.dstack(
 YBR = pydicom.pixels.convert_color_space(SMOOTH, "RGB", "YBR_FULL")
 SIGNED = {"WindowCenter": -7.5, "WindowWidth": 4081, "BitsStored": 12, "PixelRepresentation": 1}
 MARKS = DEEP | (GREY % 2).astype(np.uint16) << 13
+
+
+@pytest.mark.parametrize("syntax", [uid.ImplicitVRLittleEndian, uid.ExplicitVRLittleEndian])
+@pytest.mark.parametrize("counted", [True, False], ids=["group length", "none"])
+def test_a_file_may_start_with_the_request_that_carried_it(syntax, counted, tmp_path):
+    whole = dicom(GREY, syntax=syntax)
+    body = whole[144 + int.from_bytes(whole[140:144], "little") :]
+    request = struct.pack("<2HI26s", 0, 2, 26, uid.CTImageStorage.encode())
+    length = struct.pack("<2H2I", 0, 0, 4, len(request)) * counted
+    (path := tmp_path / "IM1").write_bytes(length + request + body)
+    assert looks_like_an_image(str(path))
+    assert np.array_equal(picture_of(path, 0).getchannel(0), GREY)
+    assert dicom_tag(path, "SOPInstanceUID") == "1.2.3"
+
+
+@pytest.mark.parametrize(
+    "kind", [uid.XRayAngiographicImageStorage, uid.XRayRadiofluoroscopicImageStorage]
+)
+@pytest.mark.parametrize(
+    "table",
+    [{"ModalityLUTSequence": lut(np.arange(4096) ** 2 // 4096, bits=12)}, CT[0]],
+    ids=["LUT", "rescale"],
+)
+def test_an_angiogram_is_shown_without_the_table_that_is_for_measuring(kind, table):
+    angiogram, other = (
+        dicom(DEEP, SOPClassUID=kind, **WINDOW, **table),
+        dicom(DEEP, **WINDOW, **table),
+    )
+    new = Decoding(measuring_luts=False)
+    assert np.array_equal(picture_of(angiogram, decoding=new).getchannel(0), GREY)
+    assert picture_of(other, decoding=new).tobytes() == picture_of(angiogram).tobytes()
+    assert not np.array_equal(picture_of(angiogram).getchannel(0), GREY)  # as stored runs see it
 
 
 def jpeg(pixels, colours, marker=b"", **options):
@@ -338,7 +371,7 @@ def enlarged(file, before, size):
         (dicom(GREY, PhotometricInterpretation="SECRET"), "damaged"),
         (dicom(COLOUR, PhotometricInterpretation="HSV"), "^DICOM in HSV colour is not supported"),
         (dicom(GREY, BitsAllocated=12), "^DICOM in words of 12 bits is not supported"),
-        (dicom(GREY, syntax=uid.MPEG2MPML, codec=bytes), "^DICOM in MPEG2 Main Profile"),
+        (dicom(GREY, syntax=uid.MPEG2MPML, codec=bytes), "^DICOM video in MPEG2 Main Profile"),
         (
             dicom(GREY, WindowCenter="12345678", WindowWidth=9).replace(b"12345678", b"SECRET^P"),
             "damaged",

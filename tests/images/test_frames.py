@@ -10,10 +10,13 @@ import pydicom
 import pytest
 import tifffile
 from PIL import Image
+from PIL.TiffImagePlugin import ImageFileDirectory_v2
 from pydicom import uid
 from pydicom.encaps import encapsulate, encapsulate_extended
 
+from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError, NoPicture, files, frame_count, picture_of
+from bicrcl.runtime.pictures import Pictures
 from dicoms import PATIENT, dicom, item, report
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:pydicom")
@@ -108,6 +111,30 @@ def test_a_file_that_changes_is_read_anew_and_one_cut_short_keeps_its_first_fram
         picture_of(path, 4)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"compression": "jpeg"},
+        {"compression": "jpeg", "bigtiff": True},
+        {"compression": "zlib", "byteorder": ">", "photometric": "miniswhite"},
+        {"photometric": "miniswhite"},
+    ],
+)
+def test_a_late_page_is_what_pillow_shows_without_a_walk_past_the_others(
+    options, tmp_path, monkeypatch
+):
+    tifffile.imwrite(path := tmp_path / "stack", LOOP, **{"photometric": "minisblack"} | options)
+    with Image.open(path) as walked:
+        walked.seek(50)
+        expected = np.array(walked)
+    content, pages, real = path.read_bytes(), [], ImageFileDirectory_v2.load
+    monkeypatch.setattr(ImageFileDirectory_v2, "load", lambda *a: pages.append(1) or real(*a))
+    for source in (path, content):
+        assert np.array_equal(picture_of(source, 50).getchannel(0), expected)
+    assert 0 < len(pages) < 10
+    assert path.read_bytes() == content
+
+
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP"])
 def test_an_animation_goes_on_from_its_last_frame(kind, monkeypatch):
     first, *rest = map(Image.fromarray, LOOP[:8])
@@ -127,6 +154,8 @@ def test_one_picture_counts_as_one_and_a_slide_or_an_endless_file_is_refused():
     for content in (slide, stack(tile=(64, 64))):
         with pytest.raises(ImageError, match="whole-slide"):
             frame_count(content)
+        with pytest.raises(ImageError, match=r"give it to bicrcl-map$"):
+            picture_of(content)
     with pytest.raises(ImageError, match="claims over"):
         frame_count(dicom(LOOP[0], NumberOfFrames=2**31 - 1))
 
@@ -144,3 +173,27 @@ def test_an_object_with_no_picture_differs_from_an_image_that_was_cut_short(read
         with pytest.raises(ImageError) as raised:
             read(content[:length])
         assert not isinstance(raised.value, NoPicture), length
+
+
+@pytest.mark.parametrize(
+    ("syntax", "name"),
+    [(uid.MPEG4HP41, "H.264"), (uid.HEVCMP51, "H.265"), (uid.MPEG2MPMLF, "MPEG2")],
+)
+def test_a_video_is_named_however_its_frames_are_asked_for(syntax, name):
+    def one_stream(file):
+        file.NumberOfFrames, file.PhotometricInterpretation = 25, "YBR_PARTIAL_420"
+
+    video = changed(dicom(LOOP[0], syntax=syntax, codec=lambda _: bytes(500)), one_stream)
+    for read in (frame_count, picture_of, lambda file: picture_of(file, 3)):
+        with pytest.raises(ImageError, match=f"^DICOM video in .*{name}"):
+            read(video)
+
+
+@pytest.mark.parametrize("name", ["DICOMDIR", "dicomdir.dcm"])
+def test_a_discs_index_is_refused_for_its_folder(name, tmp_path, caplog):
+    (index := tmp_path / name).write_bytes(report(uid.MediaStorageDirectoryStorage))
+    (image := tmp_path / "IM1").write_bytes(dicom(LOOP[0]))
+    with pytest.raises(BicrclError, match=f"{name}: .* give the folder"):
+        list(Pictures([index], None, pass_over=True))
+    assert [*map(str, Pictures([index, image], None, pass_over=True))] == [str(image)]
+    assert "give the folder" in caplog.text

@@ -179,7 +179,7 @@ def test_exif_orientation_and_transparency():
         (PIXELS * np.nan, "NaN"),
         (PIXELS + 1j, "real numbers"),
         (gzip.compress(bytes(344) + b"n+1\0"), "3-D volume"),
-        (stack(2, tile=(16, 16)), "whole-slide image with 2 frames"),
+        (stack(2, tile=(16, 16)), "whole-slide image; .* bicrcl-map"),
         (
             tiff(np.zeros((8, 8, 5), np.uint16), photometric="minisblack", planarconfig="contig"),
             "several channels",
