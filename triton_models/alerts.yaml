@@ -1,5 +1,5 @@
-# Example Prometheus rules. Each compares a day with the fortnight before it, or with a fixed level.
-# Fit the levels to your own traffic. docs/decisions.md describes the metrics.
+# Prometheus rules. docs/decisions.md describes the metrics. The last group compares a day with the
+# fortnight before it: fit its levels to your own traffic.
 groups:
   - name: bicrcl-recording
     rules:
@@ -7,15 +7,28 @@ groups:
         expr: sum by (model) (increase(bicrcl_confidence_count[1d]))
       - record: bicrcl:images:before
         expr: sum by (model) (increase(bicrcl_confidence_count[14d] offset 1d))
-  - name: bicrcl-drift
+      - record: bicrcl:site:pixels
+        expr: avg by (model, site) (bicrcl_site_pixels and bicrcl_site_images >= 10)
+  - name: bicrcl-sites
     rules:
-      - alert: BicrclManyUnfamiliar
-        expr: >
-          sum by (model) (increase(bicrcl_unfamiliar_total[1d])) / bicrcl:images:1d > 0.15
-          and bicrcl:images:1d > 100
+      - alert: BicrclSiteShifted
+        expr: max by (model, site) (bicrcl_site_shift_alarm) == 1
         for: 15m
         annotations:
-          summary: "{{ $labels.model }} finds over 15% of its images unfamiliar, where 5% is usual"
+          summary: "The images of site '{{ $labels.site }}' are unlike those that {{ $labels.model }} learnt"
+      - alert: BicrclManyUnfamiliar
+        expr: max by (model, site) (bicrcl_site_unfamiliar_alarm) == 1
+        for: 15m
+        annotations:
+          summary: "{{ $labels.model }} finds over 15% of the images of site '{{ $labels.site }}' unfamiliar"
+      - alert: BicrclImageSizeJumped  # by a factor of 1.5 in pixels, either way
+        expr: >
+          abs(ln(bicrcl:site:pixels / quantile_over_time(0.5, bicrcl:site:pixels[7d]))) > 0.4
+        for: 15m
+        annotations:
+          summary: "The images of site '{{ $labels.site }}' have another size than in the past week"
+  - name: bicrcl-drift
+    rules:
       - alert: BicrclLabelBecameRare
         expr: >
           sum by (model, label) (increase(bicrcl_labels_total[1d])) < 0.5 * (

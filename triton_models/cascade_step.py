@@ -38,7 +38,7 @@ class TritonPythonModel:
             "encoder", [pb_utils.Tensor("pixels", pixels), which], ["features"]
         )
         scores = self._call("heads", [features, which], self.scores)
-        return {tensor.name(): tensor.as_numpy().copy() for tensor in scores}
+        return {tensor.name(): tensor.as_numpy().copy() for tensor in [features, *scores]}
 
     def _call(self, step: str, inputs: list[Any], outputs: list[str]) -> list[Any]:
         response = pb_utils.InferenceRequest(

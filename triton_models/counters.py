@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb_utils
+from drift import Profile  # these two are copied beside this file
+from sites import Seen, Sites
 
 EDGES = [0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99]  # of confidence
 SECONDS = 1
@@ -22,7 +24,9 @@ FAMILIES = {
 class Counters:
     """Each increment is a call to Triton's process, so a thread makes them and no request waits."""
 
-    def __init__(self, model: str, version: int, classes: list[str]) -> None:
+    def __init__(
+        self, model: str, version: int, classes: list[str], profile: Profile | None
+    ) -> None:
         self._families = {
             name: pb_utils.MetricFamily(
                 name=f"bicrcl_{name}", description=text, kind=getattr(pb_utils.MetricFamily, kind)
@@ -42,25 +46,31 @@ class Counters:
         root = os.environ.get("BICRCL_SERVE_ROOT")
         self._proving = Path(root, f"proving-{version}") if root else None
         self._waiting: deque[tuple[np.ndarray, ...]] = deque()
+        self._sites, self._seen = Sites(labels, profile), deque[Seen]()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def note(self, probabilities: np.ndarray, unfamiliar: np.ndarray, refer: np.ndarray) -> None:
+    def note(
+        self, probabilities: np.ndarray, unfamiliar: np.ndarray, refer: np.ndarray, seen: list[Seen]
+    ) -> None:
         """An unreadable image has no probabilities, and counts only as a referral."""
         if not (self._proving and self._proving.exists()):
             self._waiting.append((probabilities.argmax(1), probabilities.max(1), unfamiliar, refer))
+            self._seen.extend(seen)
 
     def close(self) -> None:
         """Triton wants the metrics gone before their families."""
         self._closed.set()
         self._thread.join()
+        self._sites.close()
         del self._confidence
         self._counters.clear()
         self._families.clear()
 
     def _run(self) -> None:
         while not self._closed.wait(SECONDS):
+            self._sites.add([self._seen.popleft() for _ in range(len(self._seen))])
             if batches := [self._waiting.popleft() for _ in range(len(self._waiting))]:
                 labels, confidence, unfamiliar, refer = map(
                     np.concatenate, zip(*batches, strict=True)

@@ -7,13 +7,25 @@ from typing import Any
 import numpy as np
 import rules  # bicrcl/decisions/rules.py, copied beside this file
 import triton_python_backend_utils as pb_utils
-from counters import Counters  # copied beside this file
+from counters import Counters  # these three too
+from drift import Profile
+from sites import Seen, site_of
 
 VARYING = ("confidence", "probabilities", "disagreement", "unfamiliarity", "error")
 
 
 def _strings(texts: Any) -> np.ndarray:
     return np.array([text.encode(errors="replace") for text in texts], object)
+
+
+def _seen(
+    sites: list[str], batch: dict[str, np.ndarray], outputs: dict[str, np.ndarray]
+) -> list[Seen]:
+    """Not the unreadable ones, nor the single pixel with which our client asks for the classes."""
+    pixels = batch["size"].prod(1).tolist()
+    images = map(Seen, sites, batch["features"][:, 0], outputs["unfamiliar"][:, 0], pixels)
+    scored = (outputs["confidence"][:, 0] > 0).tolist()  # which NaN is not
+    return [image for image, ok in zip(images, scored, strict=True) if ok and image.pixels != 1]
 
 
 class TritonPythonModel:
@@ -26,7 +38,9 @@ class TritonPythonModel:
         if screening:
             self.positive = rules.positive_mask(settings["classes"], screening["positive"])
             self.reasons, self.stated = _strings(rules.REASONS), json.dumps(screening).encode()
-        self.counters = Counters(settings["name"], self.version, settings["classes"])
+        stored = Path(__file__).parents[1] / "1" / "profile.npz"  # a mended step is in folder 2
+        profile = Profile(**np.load(stored)) if stored.exists() else None
+        self.counters = Counters(settings["name"], self.version, settings["classes"], profile)
 
     def finalize(self) -> None:
         self.counters.close()
@@ -39,7 +53,11 @@ class TritonPythonModel:
         if self.screening:
             outputs |= self._referrals(outputs, batch["cause"])
         finite = np.isfinite(batch["probabilities"]).all(1).tolist()
-        self.counters.note(outputs["probabilities"], outputs["unfamiliar"], outputs["refer"])
+        sites = [
+            site_of(r) for r, part in zip(requests, parts, strict=True) for _ in part["logits"]
+        ]
+        seen = _seen(sites, batch, outputs)
+        self.counters.note(outputs["probabilities"], outputs["unfamiliar"], outputs["refer"], seen)
         responses, end = [], 0
         for part in parts:
             rows = slice(end, end := end + len(part["logits"]))
@@ -53,8 +71,9 @@ class TritonPythonModel:
 
     def _inputs(self, request: Any) -> dict[str, np.ndarray]:
         inputs = {t.name().removeprefix("raw_"): t.as_numpy() for t in request.inputs()}
+        # A client that sends pixels has read its images itself.
+        inputs.setdefault("size", np.zeros((len(inputs["logits"]), 2), np.int32))
         if self.screening:
-            # A client that sends pixels has read its images itself.
             inputs.setdefault("cause", np.full((len(inputs["logits"]), 1), b"", object))
         return inputs
 

@@ -44,7 +44,7 @@ def main(
     as_json: common.JsonOption = False,
     as_csv: Annotated[bool, Option("--csv", help="Print CSV.")] = False,
     summary: Annotated[
-        bool, Option("--summary", help="Compare them all with the training images instead.")
+        bool, Option("--summary", help="Compare them, or each group, with the training images.")
     ] = False,
     groups: GroupOptions,
     asked: PredictionOptions,
@@ -54,10 +54,10 @@ def main(
     group_by, options = groups.group_by, asked.given()
     if as_json and as_csv:
         raise BicrclError("choose --json or --csv, not both")
-    if summary and (as_csv or group_by is not None):
-        raise BicrclError(
-            "--summary is one answer for all the images; leave out --csv and --group-by"
-        )
+    if summary and (as_csv or groups.aggregate):
+        raise BicrclError("--summary pools no answers; leave out --csv and --aggregate")
+    if summary and group_by is not None and out is not None:
+        raise BicrclError("--out keeps one summary; for one of each group, leave it out")
     groups.check_groups()
     if out is None and job.given():
         raise BicrclError(f"--{next(iter(job.given()))} needs --out FOLDER")
@@ -91,7 +91,9 @@ def main(
         named = [file for path in paths or () for file in expand_folder(path)]
         files, predictor = paths_in(named, list_file), bicrcl.load(model, **loading.given())
         options["pass_over"] = True
-        if summary:
+        if summary and group_by is not None:
+            answers = predictor.summarise_groups(files, group_by, **options)
+        elif summary:
             answers = [predictor.summarise(files, **options)]
         elif group_by is not None:
             answers = predictor.predict_groups(files, group_by, groups.aggregate, **options)
@@ -133,8 +135,9 @@ def _print_all(answers: Iterable[Answer], show: Callable[[Answer], None]) -> tup
 
 
 def _warn_of_drift(answer: Answer) -> None:
+    where = f" at {for_terminal(answer['group'])}" if "group" in answer else ""
     for warning in answer.get("warnings") or []:
-        log.warning("drift: %s", warning)
+        log.warning("drift%s: %s", where, warning)
 
 
 def _name(answer: Answer) -> str | None:
@@ -163,6 +166,8 @@ def _print_json(answer: Answer) -> None:
 
 
 def _print_summary(summary: Answer) -> None:
+    if "group" in summary:
+        print(f"== {for_terminal(summary['group'])} ==")
     print(_summary_text(summary))
 
 

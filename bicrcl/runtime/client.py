@@ -27,11 +27,12 @@ class Refused(BicrclError):
         self.overloaded = status in (429, 503) or "maximum queue size" in cause
 
 
-def infer_body(files: Sequence[bytes]) -> tuple[bytes, int]:
+def infer_body(files: Sequence[bytes], site: str | None = None) -> tuple[bytes, int]:
     """A request's JSON followed by its files, and the length of that JSON."""
     data = b"".join(struct.pack("<I", len(file)) + file for file in files)
     tensor = {"name": "image", "datatype": "BYTES", "shape": [len(files), 1]}
-    header = json.dumps({"inputs": [tensor | {"parameters": {"binary_data_size": len(data)}}]})
+    inputs = [tensor | {"parameters": {"binary_data_size": len(data)}}]
+    header = json.dumps({"inputs": inputs} | ({"parameters": {"site": site}} if site else {}))
     return header.encode() + data, len(header)
 
 
@@ -54,7 +55,7 @@ def error_in(body: bytes, otherwise: str) -> str:
 
 
 class Client:
-    """`url` is a server's, or one model's: http://host:8000[/v2/models/NAME[/infer]]."""
+    """`url` is a server's, or one model's: http://host:8000[/v2/models/NAME[/infer]][?site=NAME]."""
 
     def __init__(self, url: str, timeout: float = TIMEOUT) -> None:
         parts = httpx.URL()
@@ -66,7 +67,10 @@ class Client:
             )
         if parts.userinfo:
             raise BicrclError(f"a URL cannot hold credentials; put the header in {AUTHORIZATION}")
-        named = re.fullmatch(r"(.*)/v2/models/([\w-]+)(/infer)?", url := url.rstrip("/"))
+        if parts.params.keys() - {"site"}:
+            raise BicrclError(f"{url}: only site=NAME may follow the question mark")
+        self.site, url = parts.params.get("site"), url.partition("?")[0].rstrip("/")
+        named = re.fullmatch(r"(.*)/v2/models/([\w-]+)(/infer)?", url)
         self.url, self.model = (named[1], named[2]) if named else (url, "bicrcl")
         self._http = httpx.Client(
             timeout=timeout,
@@ -90,7 +94,7 @@ class Client:
 
     def infer(self, files: Sequence[bytes], model: str | None = None) -> dict[str, np.ndarray]:
         """The model's outputs by name, for images as they are on disk."""
-        answer = self.call(f"models/{model or self.model}/infer", *infer_body(files))
+        answer = self.call(f"models/{model or self.model}/infer", *infer_body(files, self.site))
         try:
             return {t["name"]: np.array(t["data"]).reshape(t["shape"]) for t in answer["outputs"]}
         except (KeyError, TypeError, ValueError) as error:

@@ -18,7 +18,7 @@ from bicrcl.data.options import Data, Frames
 from bicrcl.data.sample import Sample, path_of
 from bicrcl.decisions.answers import Batch, Prediction
 from bicrcl.decisions.drift import Profile, Sums, summary
-from bicrcl.decisions.groups import group_predictions
+from bicrcl.decisions.groups import group_predictions, members
 from bicrcl.decisions.heat_maps import heat_map
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Screening
@@ -102,12 +102,20 @@ class Predictor(ABC):
     @checked
     def summarise(self, images: Any, **options: Any) -> dict[str, Any]:
         """How these images compare with the training images, as `--summary` prints."""
-        asked, sums, profile = PredictionOptions(**options), Sums(), self.profile
-        rule, pictures = asked.rule(self._no_answers()), Pictures(images, asked.frame, True)
-        batch = rule.blank
-        for batch in _reporting_errors(self._batches_as_asked(pictures, asked, rule)):
-            sums += Sums.of(batch, profile)
-        return summary(sums, batch, image_counts(self.tasks), profile, pictures.passed_over)
+        asked = PredictionOptions(**options)
+        pictures = Pictures(images, asked.frame, True)
+        return self._summary(pictures, asked) | {"passed_over": pictures.passed_over}
+
+    @checked
+    def summarise_groups(self, images: Any, groups: Groups, **options: Any) -> list[dict[str, Any]]:
+        """A summary for each site. `groups` are as for `predict_groups`."""
+        asked = PredictionOptions(**options)
+        # With no classes to look for, a site may be the folder that all the images share.
+        pictures, names = Pictures(images, asked.frame, True).grouped(groups, [])
+        return [
+            {"group": name} | self._summary([pictures[row] for row in rows], asked)
+            for name, rows in members(names).items()
+        ]
 
     @checked
     def explain(self, images: Any, *, frame: Frames | None = None) -> np.ndarray:
@@ -169,6 +177,13 @@ class Predictor(ABC):
     def _no_answers(self) -> Batch:
         scores = Scores.empty(len(self.classes))
         return Batch([], {}, scores, self.classes, self.number, self.screening)
+
+    def _summary(self, pictures: Iterable[Any], asked: PredictionOptions) -> dict[str, Any]:
+        rule, sums, profile = asked.rule(self._no_answers()), Sums(), self.profile
+        batch = rule.blank
+        for batch in _reporting_errors(self._batches_as_asked(pictures, asked, rule)):
+            sums += Sums.of(batch, profile)
+        return summary(sums, batch, image_counts(self.tasks), profile, 0)
 
     def _batches_as_asked(
         self, pictures: Iterable[Any], asked: PredictionOptions, rule: Rule

@@ -1,6 +1,7 @@
 """A second site is noticed, learnt and forgotten."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import bicrcl
 from bicrcl.decisions.drift import Cloud, Profile, Sums, many_are_flagged
 from bicrcl.learning.ledger import pages
 from bicrcl.metrics.intervals import wilson
-from support import CLASSES, picture, write_classes
+from support import CLASSES, command, json_lines, picture, write_classes
 
 TINTS = {"first": [1, 1, 1], "pink": [1, 0.6, 1], "cyan": [0.6, 1, 1]}
 
@@ -115,3 +116,14 @@ def test_many_flags_are_those_whose_interval_lies_above_the_level():
         for flagged in range(images + 1):
             assert many_are_flagged(flagged, images) == (wilson(flagged, images)[0] > 0.15)
     assert not many_are_flagged(0, 0)
+
+
+def test_each_site_gets_a_summary_of_its_own(base, tmp_path):
+    lesson(tmp_path / "site_first", "first", 60), lesson(tmp_path / "site_pink", "pink", 12)
+    ask = partial(command, "bicrcl-predict", base, "--summary", "--group-by", r"site_([a-z]+)/")
+    done = ask(tmp_path, "--json")
+    found = [(site["group"], site["images"], site["drift"]) for site in json_lines(done)]
+    assert found == [("first", 60, False), ("pink", 12, True)]
+    assert "drift at pink: " in done.stderr and "drift at first" not in done.stderr
+    assert "== pink ==" in ask(tmp_path / "site_pink").stdout
+    assert "leave it out" in ask(tmp_path, "--out", tmp_path / "rows", status=2).stderr

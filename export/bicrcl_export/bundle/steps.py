@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from bicrcl import images
-from bicrcl.decisions import rules
+from bicrcl.decisions import drift, rules
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.storage import flush_tree
@@ -49,13 +49,14 @@ def renew_steps(version: Version, manifest: Manifest) -> list[Path]:
 def _python_steps(version: Version, manifest: Manifest) -> dict[str, Files]:
     decoder = {f"images/{path.name}": path for path in Path(images.__file__).parent.glob("*.py")}
     deciding = {"rules.py": Path(rules.__file__)}
+    counting = {name: triton_models() / name for name in ("counters.py", "sites.py")}
     steps = {
         "decode": _files(
             "decode", decoder, image_size=manifest.image_size, **asdict(manifest.decoding)
         ),
         "labels": _files(
             "labels",
-            deciding | {"counters.py": triton_models() / "counters.py"},
+            deciding | counting | {"drift.py": Path(drift.__file__)},
             classes=manifest.classes,  # the user's text, so it goes in JSON and never in a config
             version=version.number,
             name=version.name,

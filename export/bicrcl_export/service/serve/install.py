@@ -66,7 +66,8 @@ def _environment(root: Path) -> dict[str, str]:
     libraries = sysconfig.get_config_var("LIBDIR")
     for name, first in (("PATH", (root / INTERPRETER).parent), ("LD_LIBRARY_PATH", libraries)):
         variables[name] = os.pathsep.join(filter(None, [str(first), variables.get(name)]))
-    return variables
+    # The steps multiply only small matrices, after which BLAS's other threads would spin.
+    return variables | {"OPENBLAS_NUM_THREADS": "1"}
 
 
 def find_triton(home: Path | None) -> Triton | None:

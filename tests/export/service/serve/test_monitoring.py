@@ -63,9 +63,10 @@ def test_each_version_refers_and_counts_what_it_answered(run, data, files, tmp_p
         assert refer.dtype == bool and refer.tolist() == [[r["refer"]] for r in expected]
         count = ("bicrcl_confidence_count",)
         eventually(lambda: counters(ports, 2)[count] >= before[count] + len(files))
-        added = {key: value - before[key] for key, value in counters(ports, 2).items()}
+        added = {key: value - before.get(key, 0) for key, value in counters(ports, 2).items()}
         assert_refers_what_it_cannot_judge(ports, local, files)
         assert_takes_standard_calls(ports, files, 2)
+        exposed = {name for name, *_ in counters(ports, 2)}
         remote = served.evaluate(data, positive="ant,cat")["screening"]
     assert remote["specificity"] == local.evaluate(data)["screening"]["specificity"]
     assert before[count] < 12  # the proof's images are not counted
@@ -78,4 +79,4 @@ def test_each_version_refers_and_counts_what_it_answered(run, data, files, tmp_p
     assert added["bicrcl_confidence_bucket", "+Inf"] == added[count]
     groups = yaml.safe_load((ROOT / "triton_models" / "alerts.yaml").read_text())["groups"]
     used = re.findall(r"bicrcl_\w+", " ".join(r["expr"] for g in groups for r in g["rules"]))
-    assert used and set(used) <= {name for name, *_ in added}
+    assert used and set(used) <= exposed

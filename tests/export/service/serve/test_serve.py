@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import itertools
 import json
 import os
 import queue
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import threading
 import urllib.request
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from unittest.mock import Mock
@@ -23,7 +25,7 @@ import tritonclient.grpc
 from tritonclient.utils import InferenceServerException
 
 import bicrcl
-from bicrcl.runtime.client import Client, Refused
+from bicrcl.runtime.client import Client, Refused, infer_body
 from bicrcl_bench.speed import memory
 from bicrcl_bench.speed.traffic import send_traffic
 from bicrcl_export import export
@@ -39,7 +41,16 @@ from serving import (
     relay_before,
     serve,
 )
-from support import ROOT, command, contents, json_lines, probabilities, some_pixels
+from support import (
+    CLASSES,
+    ROOT,
+    command,
+    contents,
+    json_lines,
+    picture,
+    probabilities,
+    some_pixels,
+)
 
 pytestmark = needs_triton
 
@@ -282,6 +293,59 @@ def test_a_pass_against_the_server_counts_for_its_version(ports, staged, data):
     flags = ["--against", url(ports), "--margin", 100]
     command("bicrcl-eval", f"{staged}@2", data, *flags)
     assert command("bicrcl-release", staged, "promote", "--gated").stdout == "Version 2 is live\n"
+
+
+def site_gauges(ports):
+    """By site, as Prometheus would read its name, and then by gauge."""
+    with urllib.request.urlopen(f"http://127.0.0.1:{ports['metrics']}/metrics") as response:
+        text = response.read().decode()
+    found = defaultdict(dict)
+    line = r'(?m)^bicrcl_site_(\w+)\{model="bicrcl",site=(".*"),version="1"\} (\S+)$'
+    for name, site, value in re.findall(line, text):
+        found[json.loads(site)][name] = float(value)
+    return found
+
+
+def gauges_after(ports, site, **expected):
+    eventually(lambda: expected.items() <= site_gauges(ports)[site].items(), 30)
+    return site_gauges(ports)[site]
+
+
+def test_each_site_has_the_alarms_of_a_summary_until_its_images_are_usual_again(
+    ports, bundle, data
+):
+    usual = sorted((data / "train").rglob("*.png"))
+    tinted = [(picture(label, 0) * [1, 0.5, 1]).astype(np.uint8)[:20] for label in CLASSES * 5]
+    lab = bicrcl.load(f"{url(ports)}?site=lab")
+    lab.predict(tinted)
+    infer(ports, "grpc", usual[::3], parameters={"site": "home"})
+    for site, images, pixels in (("lab", tinted, 20 * 48), ("home", usual[::3], 40 * 48)):
+        found, expected = gauges_after(ports, site, images=len(images)), bicrcl.load(bundle)
+        expected = expected.summarise(images)
+        for name in ("shift", "shift_limit"):
+            assert found[name] == pytest.approx(expected[name], abs=1e-3)
+        assert 100 * found["unfamiliar_ratio"] == pytest.approx(expected["unfamiliar"])
+        assert found["shift_alarm"] == found["unfamiliar_alarm"] == (site == "lab")
+        assert found["pixels"] == pixels
+    lab.predict(usual * 2)
+    found = gauges_after(ports, "lab", shift_alarm=0, unfamiliar_alarm=0, pixels=40 * 48)
+    assert found["images"] <= 128
+
+
+def test_a_site_s_name_stays_text_and_there_are_only_so_many(ports, files):
+    names = {'a"} 1\\ é': 'a"} 1\\ é', "two\nlines\t": "two?lines?", "x" * 999: "x" * 64, 7: "7"}
+    for protocol, name in itertools.product(CLIENTS, names):
+        infer(ports, protocol, files[:1], parameters={"site": name})
+    for shown in names.values():
+        gauges_after(ports, shown, images=2)
+    body, length = infer_body([Path(files[0]).read_bytes()], "??")
+    Client(url(ports)).call("models/bicrcl/infer", body.replace(b"??", b"\xff\xfe", 1), length)
+    for number in range(40):
+        infer(ports, "http", some_pixels(1), parameters={"site": f"site {number}"})
+    eventually(lambda: site_gauges(ports)["(others)"].get("images", 0) > 40 - 32, 30)
+    assert len(site_gauges(ports).keys() - {"", "(others)"}) == 32
+    with pytest.raises(bicrcl.BicrclError, match="only site=NAME"):
+        bicrcl.load(f"{url(ports)}?sight=lab")
 
 
 def test_a_wrong_url_is_explained(ports):
