@@ -1,10 +1,13 @@
 """An `onnxruntime` backend in Python, for the Triton build on PyPI, which has no native one.
 
 `bicrcl-serve` installs it, so that one repository loads there and in NVIDIA's container. It
-refuses the configs that the native backend refuses, and takes the same settings from them.
+refuses the configs that the native backend refuses, and takes the same settings from them. Unlike
+that, it lets an instance use the cores of the others while they are idle.
 """
 
+import fcntl
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +16,11 @@ import onnxruntime
 import triton_python_backend_utils as pb_utils
 
 Config = dict[str, Any]
+PROVIDERS = ["CPUExecutionProvider"]
 LEVELS = {-1: "ORT_ENABLE_BASIC", 1: "ORT_ENABLE_EXTENDED", 2: "ORT_DISABLE_ALL"}
 MODES = {"0": "ORT_SEQUENTIAL", "1": "ORT_PARALLEL"}
 TYPES = {"float": "fp32", "float16": "fp16", "double": "fp64"}  # the others are named alike
+CALM = 3  # passes in a row that an instance must have begun alone, to take the others' cores
 
 
 def session_options(config: Config) -> onnxruntime.SessionOptions:
@@ -72,21 +77,42 @@ class TritonPythonModel:
         path = Path(pb_utils.get_model_dir(), config["default_model_filename"] or "model.onnx")
         onnxruntime.disable_telemetry_events()
         try:
-            self.session = onnxruntime.InferenceSession(
-                path, session_options(config), ["CPUExecutionProvider"]
-            )
+            options = session_options(config)
+            self.session = self.wide = onnxruntime.InferenceSession(path, options, PROVIDERS)
+            if (instances := sum(group["count"] for group in config["instance_group"])) > 1:
+                options.intra_op_num_threads *= instances
+                # Its threads must not spin against the next step.
+                options.add_session_config_entry("session.force_spinning_stop", "1")
+                self.wide = onnxruntime.InferenceSession(path, options, PROVIDERS)
             check_tensors(config, self.session)
         except ValueError as error:
             raise pb_utils.TritonModelException(f"model '{config['name']}', {error}") from None
         self.outputs = [tensor["name"] for tensor in config["output"]]
+        self.lock, self.calm = os.open(path, os.O_RDONLY), CALM
 
     def execute(self, requests: list[Any]) -> list[Any]:
         """Run the dynamic batch as one, then give each request its own rows."""
         parts = [{t.name(): t.as_numpy() for t in request.inputs()} for request in requests]
+        if len(parts) == 1:  # it waits for every copy
+            tensors = map(pb_utils.Tensor, self.outputs, self._run(parts[0]))
+            return [pb_utils.InferenceResponse(list(tensors))]
         batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        results = self.session.run(self.outputs, batch)
+        results = self._run(batch)
         cuts = np.cumsum([len(next(iter(part.values()))) for part in parts])[:-1]
         return [
             pb_utils.InferenceResponse(list(map(pb_utils.Tensor, self.outputs, rows)))
             for rows in zip(*(np.split(result, cuts) for result in results), strict=True)
         ]
+
+    def _run(self, batch: dict[str, np.ndarray]) -> list[np.ndarray]:
+        """Each instance is a process, and holds a shared lock on the graph while it computes."""
+        try:
+            fcntl.flock(self.lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self.calm += 1
+        except BlockingIOError:
+            self.calm = 0
+        fcntl.flock(self.lock, fcntl.LOCK_SH)
+        try:
+            return (self.wide if self.calm >= CALM else self.session).run(self.outputs, batch)
+        finally:
+            fcntl.flock(self.lock, fcntl.LOCK_UN)
