@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
-from itertools import chain
+from functools import cache, partial
+from itertools import chain, groupby
 from typing import Any, Literal, cast
 
 import numpy as np
@@ -11,7 +11,7 @@ from PIL import Image
 
 from bicrcl.data.sample import Sample, path_of
 from bicrcl.data.sources.objects import from_tensor, is_tensor
-from bicrcl.data.views import KINDS, changed
+from bicrcl.data.views import KINDS, View, changed
 from bicrcl.errors import BicrclError
 from bicrcl.images import AS_STORED, Decoding, ImageError, ImageLike, decode, picture_of, simd
 from bicrcl.slides.slide import Slide
@@ -47,20 +47,22 @@ def decoding_of(settings: Any, size: int) -> Decoding:
 
 
 def decode_ahead(
-    samples: Iterable[ImageLike | Sample], size: int, ahead: int, decoding: Any = AS_STORED
+    samples: Iterable[ImageLike | Sample], size: int, ahead: int, decoding: Decoding = AS_STORED
 ) -> Iterator[Decoded]:
     """Each image's pixels or error. A doubtful one gets a warning."""
-    return map_ahead(partial(_try_decode, size=size, decoding=decoding, warn=True), samples, ahead)
+    each = map_ahead(lambda one: _try_decode([one], size, decoding, True), samples, ahead)
+    return chain.from_iterable(each)
 
 
 def pixel_batches(
-    batches: Sequence[Sequence[Sample]], size: int, decoding: Any = AS_STORED
+    batches: Sequence[Sequence[Sample]], size: int, decoding: Decoding = AS_STORED
 ) -> Iterator[np.ndarray]:
     """uint8 [batch, size, size, 3] for each list of images. An unreadable image is an error."""
     ahead = 2 * max(map(len, batches), default=0)
     # Training comes here in every epoch, and has had its warnings from `scan_images`.
     silently = partial(_try_decode, size=size, decoding=decoding, warn=False)
-    decoded = map_ahead(silently, chain.from_iterable(batches), ahead)
+    images = ([*views] for _, views in groupby(chain.from_iterable(batches), _which_image))
+    decoded = chain.from_iterable(map_ahead(silently, images, ahead))
     for samples in batches:
         batch = []
         for sample, pixels in zip(samples, decoded, strict=False):
@@ -87,7 +89,7 @@ def image_of(
     if not isinstance(sample, Sample):
         return from_tensor(sample) if is_tensor(sample) else sample, None
     image, frame = _source(sample, side, decoding)
-    if any(KINDS[change.kind].full_size for change in sample.view):
+    if _at_full_size(sample.view):
         own = np.array(picture_of(image, frame, decoding=decoding))
         return changed(own, sample.view, full_size=True), None
     return image, frame
@@ -108,23 +110,44 @@ def _source(sample: Sample, side: int, decoding: Decoding) -> tuple[ImageLike, i
     return whole.crop((x, y, x + width, y + height)), None
 
 
-def _try_decode(sample: ImageLike | Sample, size: int, decoding: Decoding, warn: bool) -> Decoded:
-    decoding = Decoding(decoding) if isinstance(decoding, str) else decoding
-    view, tell = sample.view if isinstance(sample, Sample) else (), partial(_warn, sample)
+def _which_image(sample: ImageLike | Sample) -> object:
+    return (sample.file, sample.frame, sample.region) if isinstance(sample, Sample) else object()
+
+
+def _try_decode(
+    views: Sequence[ImageLike | Sample], size: int, decoding: Decoding, warn: bool
+) -> list[Decoded]:
+    """They are all of one image, which is read once."""
+    first, tell = views[0], partial(_warn, views[0]) if warn else None
     try:
-        image, frame = image_of(sample, size, decoding)
-        if isinstance(sample, Sample) and sample.slide:
-            return changed(_resized(cast(np.ndarray, image), size, decoding.resize), view)
-        return changed(decode(image, size, decoding, tell if warn else None, frame), view)
-    except ImageError as error:
-        return type(error)(str(error))  # without its traceback, which holds the whole image
+        if not isinstance(first, Sample):
+            return [decode(image_of(first)[0], size, decoding, tell)]
+        own = [sample.view for sample in cast(Sequence[Sample], views)]
+        image, frame = _source(first, size, decoding)
+        if any(map(_at_full_size, own)):
+            image, frame = np.array(picture_of(image, frame, tell, decoding)), None
+
+        @cache
+        def resized(changes: View) -> np.ndarray:
+            pixels = changed(cast(np.ndarray, image), changes, full_size=True)
+            if first.slide:
+                return _resized(pixels, size, decoding)
+            return decode(pixels, size, decoding, tell, frame)
+
+        return [changed(resized(_at_full_size(view)), view) for view in own]
+    except ImageError as error:  # its traceback holds the whole image
+        return [type(error)(str(error))] * len(views)
 
 
-def _resized(tile: np.ndarray, size: int, resize: str) -> np.ndarray:
+def _at_full_size(view: View) -> View:
+    return tuple(change for change in view if KINDS[change.kind].full_size)
+
+
+def _resized(tile: np.ndarray, size: int, decoding: Decoding) -> np.ndarray:
     """What the decoder gives, without its copies: a tile is 8-bit RGB already."""
     if tile.shape[:2] == (size, size):
         return tile
-    return simd.resized(tile, size) if resize == "simd" else decode(tile, size)
+    return simd.resized(tile, size) if decoding.resize == "simd" else decode(tile, size)
 
 
 def _warn(sample: ImageLike | Sample, doubt: str) -> None:

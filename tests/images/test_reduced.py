@@ -13,7 +13,7 @@ from pydicom import uid
 from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import scanned
-from bicrcl.data.views import KINDS, Change, Kind
+from bicrcl.data.views import FLIPS, KINDS, Change, Kind
 from bicrcl.images import (
     Decoding,
     ImageError,
@@ -168,3 +168,17 @@ def test_a_view_at_full_size_is_made_of_the_reduced_picture(name, tmp_path, monk
     (pixels,) = pixel_batches([[Sample(str(path), view=(Change("seen"),))]], 32, REDUCED)
     assert min(shapes[0][:2]) < 128
     np.testing.assert_array_equal(pixels[0], decode(path, 32, REDUCED))
+
+
+def test_the_views_of_an_image_share_one_decode(tmp_path, monkeypatch):
+    monkeypatch.setitem(KINDS, "dark", Kind(lambda pixels: pixels // 2, full_size=True))
+    samples, views = [], [*FLIPS, (Change("dark"),), (Change("dark"), *FLIPS[1])]
+    for name in ("window", "inverted"):
+        (tmp_path / name).write_bytes(LARGE[name])
+        samples += [Sample(str(tmp_path / name), view=view) for view in views]
+    apart = [next(pixel_batches([[sample]], 32, REDUCED))[0] for sample in samples]
+    decodes, real = [], dicom_reduced.low_band
+    monkeypatch.setattr(dicom_reduced, "low_band", lambda *a: decodes.append(1) or real(*a))
+    together = np.concatenate([*pixel_batches([samples[:7], samples[7:]], 32, REDUCED)])
+    np.testing.assert_array_equal(together, apart)
+    assert len(decodes) == 2
