@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,18 +66,6 @@ class Decoder:
         self.reading, self._closed, self._lock = reading, False, threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._faults = Counter[str]()  # by file, whose frames may come in many calls
-
-    def read(self, files: Sequence[File]) -> Iterator[Decoded]:
-        """Each file, and after them each frame of those that have several."""
-        loops = []
-        for found in self.each(files):
-            if isinstance(found.content, int):
-                loops.append((found.file.path, found.content, found.tag))
-            else:
-                yield found
-        for path, frames, tag in loops:
-            for found in self.each([File(path, frame=frame) for frame in range(frames)]):
-                yield found._replace(tag=tag)
 
     def close(self) -> None:
         """From any thread. The one that is reading gets a `CancelledError`."""

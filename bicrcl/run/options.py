@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, SkipValidation, create_model
 
@@ -68,10 +68,17 @@ else:  # `config.override` checks them, with those of the file
 
 
 def _numbers(window: object) -> object:
-    """A flag gives them as text. `config.override` judges the result."""
+    """A flag gives them as text."""
     with suppress(ValueError):
         return [*map(float, window.split(","))] if isinstance(window, str) else window
     return window
+
+
+Window = Annotated[
+    Literal["auto", "own"] | Annotated[list[float], Field(min_length=2, max_length=2)],
+    expected("a centre and a width in Hounsfield units, such as 40,400"),
+    BeforeValidator(_numbers),
+]
 
 
 class SettingOptions(ConfigFields):
@@ -79,9 +86,7 @@ class SettingOptions(ConfigFields):
 
     epochs: SkipValidation[int | None] = option("For every task; 0 fits the heads only.", "N")
     tile_microns: SkipValidation[TileMicronsOption] = None
-    window: Annotated[Any, BeforeValidator(_numbers)] = option(
-        "One window for all CT; by default from its first images.", "CENTRE,WIDTH"
-    )
+    window: Window | None = option("For all CT; else from its first images.", "CENTRE,WIDTH")
 
 
 class TrainOptions(SettingOptions, DataOptions, Corrections):
