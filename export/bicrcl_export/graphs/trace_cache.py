@@ -63,11 +63,7 @@ def graph_of(
     # A new trace is read back too. Else its nodes would get other names, and so other checksums.
     model = ir.from_proto(onnx.load_from_string(content))
     _fill(model.graph, tensors | constants, classes)
-    with quiet_exporter():
-        # With no size limit, weights are transposed here and not at every start-up.
-        optimizer.optimize(model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
-    ClearMetadataAndDocStringPass()(model)
-    return model
+    return _optimised(model)
 
 
 def trace_folder() -> Path:
@@ -95,8 +91,15 @@ def _trace(
         value = graph.initializers.pop(name)
         value.const_value = None
         graph.inputs.append(value)
-    ClearMetadataAndDocStringPass()(program.model)  # stack traces name local files
-    return program.model
+    return _optimised(program.model)  # most of that needs no weight, and so is kept too
+
+
+def _optimised(model: ir.Model) -> ir.Model:
+    with quiet_exporter():
+        # With no size limit, weights are transposed here and not at every start-up.
+        optimizer.optimize(model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
+    ClearMetadataAndDocStringPass()(model)  # stack traces name local files
+    return model
 
 
 def _fill(graph: ir.Graph, tensors: dict[str, Tensor], classes: int) -> None:
