@@ -39,7 +39,7 @@ def tag_of(*facts: object) -> str:
 def name_task(tasks: Sequence[TaskRecord], sums: bytes) -> None:
     """Give the last its tag and its id. Neither is of its images' hashes, which it may forget."""
     *earlier, last = tasks
-    last.tag = tag_of([task.tag for task in earlier], last.images, last.ridge)
+    last.tag = tag_of([task.tag for task in earlier], last.images, last.ridge, last.losses)
     digest = tag_of([task.id for task in earlier], last.images, hashlib.sha256(sums).digest())
     last.id = f"{len(tasks):06}-{digest}"
 
