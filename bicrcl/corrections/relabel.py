@@ -47,6 +47,8 @@ def move_classes(network: Network, state: RunState, places: list[int]) -> Tensor
     Returns the same as a `merge_matrix`.
     """
     merge = merge_matrix(places, len(state.classes)).to(network.device)
+    if places == list(range(len(places))):  # so that no stored increment need be written again
+        return merge
     for head in network.cosine_heads:
         head.weight.data = merge.T.float() @ head.weight
     state.ledger = {k: Page(**page).regrouped(places)._asdict() for k, page in state.ledger.items()}

@@ -148,7 +148,12 @@ def within_budget(increments: dict[str, Packed], config: Config) -> dict[str, Pa
     room = 1e6 * config.merge_megabytes
     for task in sorted({name.partition("/")[0] for name in increments}, reverse=True):
         own = {name: packed for name, packed in increments.items() if name.startswith(task)}
-        if (room := room - sum(t.nbytes for p in own.values() for t in p.values())) < 0:
+        if (room := room - sum(map(_size, own.values()))) < 0:
             break
         kept |= own
     return kept
+
+
+def _size(packed: Packed) -> int:
+    """Sums that are still in their file know it, and need not be read."""
+    return getattr(packed, "nbytes", 0) or sum(tensor.nbytes for tensor in packed.values())

@@ -15,7 +15,7 @@ from bicrcl.nn.gram import DenseGram, FactoredGram, Gram, Unsolvable
 
 FIT, HELD_OUT = 0, 1  # the folds: the docs' fit part and calibration part
 FACTORED_SHARE = 0.4  # rows to each unit of h, up to which a factor is the quicker form
-Packed = dict[str, Tensor]  # `Statistics` as they are stored: smaller, and never changed
+Packed = Mapping[str, Tensor]  # `Statistics` as they are stored: smaller, and never changed
 
 
 @dataclass
@@ -214,7 +214,7 @@ def merge_matrix(places: list[int], classes: int) -> Tensor:
 def regrouped(packed: Packed, merge: Tensor) -> Packed:
     """As `Statistics.regroup`. An increment may lack the last classes."""
     known = merge[: packed["mass"].shape[-1]]
-    return packed | {name: packed[name] @ known.to(packed[name]) for name in ("cross", "mass")}
+    return {**packed, **{n: packed[n] @ known.to(packed[n]) for n in ("cross", "mass")}}
 
 
 def packed(statistics: Mapping[str, Statistics]) -> dict[str, Packed]:

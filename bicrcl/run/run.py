@@ -5,13 +5,14 @@ Its files hold no image, file name or backbone weight, and no pickle.
 
 import copy
 import hashlib
+import re
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
@@ -21,7 +22,6 @@ from bicrcl.config import Config
 from bicrcl.data.loading import settled_resize
 from bicrcl.decisions.drift import Profile
 from bicrcl.errors import BicrclError
-from bicrcl.evaluation.report import REPORT, render_run
 from bicrcl.history.accuracy import summarise
 from bicrcl.history.holdings import LEDGER
 from bicrcl.history.records import record_as_json, record_from_json
@@ -52,7 +52,8 @@ from bicrcl.utils.checksums import (
 from bicrcl.utils.storage import atomic_folder, write_json
 
 WEIGHTS, STATISTICS = "weights.safetensors", "statistics.safetensors"
-INCREMENTS = "increments.safetensors"
+INCREMENT = re.compile(r"increment\.([\w-]+)\.(\w+)\.safetensors")  # of a task and a learner
+INCREMENTS = "increments.safetensors"  # where a run has them all in one file
 RANGES, CALIBRATION, PRUNING, ROUNDING = "ranges.", "calibration.", "pruning.", "rounding."
 LEARNERS = ("conservative", "radical")
 Tensors = dict[str, Tensor]
@@ -113,23 +114,21 @@ class Run:
             self, folder=folder.absolute(), checksum=read_run_manifest(folder)["checksum"]
         )
 
-    def save(self, folder: Path, report: bool = True) -> None:
-        """Whole or not at all."""
+    def save(self, folder: Path, report: bool = True, linking: Path | None = None) -> None:
+        """Whole or not at all. It shares unchanged increments with runs in the folder `linking`."""
         state, records = self.state, [*map(record_as_json, self.state.tasks)]
-        files = {WEIGHTS: self._learnt_tensors(), STATISTICS: _flat(state.statistics)}
+        files: dict[str, Mapping[str, Tensor]] = {WEIGHTS: self._learnt_tensors()}
+        files |= {STATISTICS: _flat(state.statistics)}
         files |= {LEDGER: _flat(state.ledger)} if state.ledger else {}
-        files |= {INCREMENTS: _flat(state.increments)} if state.increments else {}
+        files |= {_increment_file(key): added for key, added in state.increments.items()}
         with atomic_folder(folder) as draft:
             metrics = draft / "metrics.json"
             write_json(metrics, summarise(state.tasks) | {"tasks": records})
-            for name, tensors in files.items():
-                try:
-                    save_file({k: t.cpu().contiguous() for k, t in tensors.items()}, draft / name)
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
-                (draft / name).chmod(metrics.stat().st_mode)  # safetensors ignores umask
-            sha256 = {name: checksum(draft / name) for name in files}
+            mode = metrics.stat().st_mode  # safetensors ignores umask
+            sha256 = {name: _store(own, draft / name, mode, linking) for name, own in files.items()}
             if report:
+                from bicrcl.evaluation.report import REPORT, render_run  # matplotlib is slow
+
                 page = render_run(state.tasks, self.config.backbone, sha256[WEIGHTS])
                 (draft / REPORT).write_bytes(page)
             facts = {"classes": state.classes, "config": asdict(self.config)}
@@ -171,16 +170,15 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
         for prefix in (RANGES, CALIBRATION, PRUNING)
     )
     tasks = [*map(record_from_json, content["tasks"])]
-    statistics, ledger, increments = (
-        StoredTensors(folder / name, sha256[name], partial(upgrade, content))
-        if name in sha256
-        else {}
-        for name, upgrade in (
-            (STATISTICS, upgraded_statistics),
-            (LEDGER, _upgraded_ledger),
-            (INCREMENTS, lambda _, tensors: upgraded_sums(tensors)),
-        )
-    )
+
+    def stored(name: str, read: Callable[[Tensors], Any]) -> Mapping[str, Any]:
+        return StoredTensors(folder / name, sha256[name], read) if name in sha256 else {}
+
+    statistics = stored(STATISTICS, lambda flat: _nested(upgraded_statistics(content, flat)))
+    ledger = stored(LEDGER, lambda flat: _nested(_upgraded_ledger(content, flat)))
+    apart = filter(None, map(INCREMENT.fullmatch, sha256))
+    increments: Mapping[str, Packed] = {f"{m[1]}/{m[2]}": stored(m[0], dict) for m in apart}
+    increments = increments or stored(INCREMENTS, lambda flat: _nested(upgraded_sums(flat)))
     noise = {name: float(value) for name, value in _part(ROUNDING, weights).items()}
     rounding = RoundingNoise(noise, noise.pop("slope", 0))
     state = RunState(
@@ -204,25 +202,44 @@ def _upgraded_ledger(content: dict[str, Any], tensors: Tensors) -> Tensors:
     return {name: torch.from_numpy(array) for name, array in arrays.items()}
 
 
-class StoredTensors(Mapping[str, Packed]):
-    """Mapped now, and verified and upgraded on first use, since only learning needs them."""
+def _increment_file(key: str) -> str:
+    return f"increment.{key.replace('/', '.')}.safetensors"
 
-    def __init__(self, path: Path, sha256: str, upgrade: Callable[[Tensors], Tensors]) -> None:
-        self.path, self.sha256, self._upgrade = path, sha256, upgrade
-        self._mapped, self._content = _map(path), np.memmap(path, mode="r")
+
+def _store(tensors: Mapping[str, Tensor], path: Path, mode: int, linking: Path | None) -> str:
+    """Returns the file's checksum. A link keeps the old one, so damage still shows."""
+    if linking and isinstance(tensors, StoredTensors) and tensors.lies_in(linking):
+        with suppress(OSError):  # not every file system has hard links
+            path.hardlink_to(tensors.path)
+            return tensors.sha256
+    try:
+        save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path)
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    path.chmod(mode)
+    return checksum(path)
+
+
+class StoredTensors(Mapping[str, Any]):
+    """Mapped now, and verified and `read` on first use, since only learning needs them."""
+
+    def __init__(self, path: Path, sha256: str, read: Callable[[Tensors], Any]) -> None:
+        self.path, self.sha256, self._read, self._mapped = path, sha256, read, _map(path)
+        self.nbytes = sum(tensor.nbytes for tensor in self._mapped.values())
+        # Unlike NumPy's, this map holds no file open, and a run may have a thousand files.
+        self._content = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
+
+    def lies_in(self, folder: Path) -> bool:
+        return self.path.resolve().is_relative_to(folder.resolve())
 
     @cached_property
-    def _parts(self) -> dict[str, Packed]:
-        if hashlib.sha256(self._content.data).hexdigest() != self.sha256:
+    def _parts(self) -> dict[str, Any]:
+        if hashlib.sha256(self._content.numpy().data).hexdigest() != self.sha256:
             raise BicrclError(f"{self.path}: {DAMAGED}")
         del self._content
-        parts: dict[str, Packed] = {}
-        for name, tensor in sorted(self._upgrade(vars(self).pop("_mapped")).items()):
-            key, _, rest = name.partition(".")
-            parts.setdefault(key, {})[rest] = tensor
-        return parts
+        return self._read(vars(self).pop("_mapped"))
 
-    def __getitem__(self, key: str) -> Packed:
+    def __getitem__(self, key: str) -> Any:
         return self._parts[key]
 
     def __iter__(self) -> Iterator[str]:
@@ -244,6 +261,14 @@ def _network_tensors(network: Network) -> Tensors:
 
 def _flat(statistics: Mapping[str, Packed]) -> Tensors:
     return {f"{key}.{n}": t for key, packed in statistics.items() for n, t in packed.items()}
+
+
+def _nested(flat: Tensors) -> dict[str, Tensors]:
+    parts: dict[str, Tensors] = {}
+    for name, tensor in sorted(flat.items()):
+        key, _, rest = name.partition(".")
+        parts.setdefault(key, {})[rest] = tensor
+    return parts
 
 
 def _named(prefix: str, tensors: Tensors) -> Tensors:

@@ -1,6 +1,7 @@
 """From a model to a version: choose its graphs, set its threshold, and put it into its bundle."""
 
 import os
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from bicrcl.data.datasets import read_dataset
 from bicrcl.data.options import at_scale
 from bicrcl.history.lineage import news
 from bicrcl.run.model import Model
+from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import Manifest, Provenance
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.formatting import now
@@ -29,7 +31,12 @@ from bicrcl_export.verify import images_to_check
 
 
 def export_model(
-    model: Model, out: Path, asked: Request, options: Options, by_update: bool = False
+    model: Model,
+    out: Path,
+    asked: Request,
+    options: Options,
+    by_update: bool = False,
+    scorer: Callable[[Bundle], Bundle] = lambda bundle: bundle,
 ) -> dict[str, Any]:
     """An update gates the version afterwards, so its `check` images only set the threshold."""
     model, options = model.on_cpu(), options.on(torch.cuda.is_available())
@@ -58,7 +65,7 @@ def export_model(
         if threshold and threshold.sensitivity and images:
             if not selector.runs_here:
                 log.warning("with no GPU here, the threshold is set on the ONNX graphs, on the CPU")
-            write_version(chosen, threshold.measure(bundle, images), model.profile)
+            write_version(chosen, threshold.measure(scorer(bundle), images), model.profile)
         return chosen
 
     if asked.single:

@@ -9,6 +9,7 @@ from typer import Argument
 from bicrcl.cli import common
 from bicrcl.cli.evaluate import describe_comparison
 from bicrcl.utils.formatting import for_terminal, tally
+from bicrcl.utils.progress import log
 from bicrcl_export.cli.export import describe_threshold
 from bicrcl_export.service.updating.options import Places, UpdateOptions
 
@@ -38,6 +39,9 @@ def main(
         result = update(bundle, data, **places.given(), **asked.given())
     except Refused as refusal:
         print(show(refusal.result))
+        raise
+    except KeyboardInterrupt:
+        log.info("Interrupted. A whole version is live; run the same command again to finish")
         raise
     print(show(result))
     if not as_json and result["gate"]:

@@ -6,6 +6,7 @@ or killed has made by then is a staged version or a spare run, which a later one
 
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ from bicrcl.utils.validation import PathLike, checked
 from bicrcl_export.api import settled
 from bicrcl_export.bundle import releases
 from bicrcl_export.options import Request
+from bicrcl_export.service.updating.answers import CachingBundle
 from bicrcl_export.service.updating.options import UpdateOptions
 from bicrcl_export.service.updating.workspace import Workspace
 
@@ -127,14 +129,17 @@ def _stage(
     result: Result = {"version": live.number, "live": True, "before": live.number, "gate": None}
     if model.run.folder:  # it is still the stored run
         return result | {"run": str(run.folder), "learnt": {}, "forgot": 0}
-    model.save(folder := space.new_run())
+    # Only runs that updates made share files, as the user may shred or overwrite any other.
+    model.run.save(folder := space.new_run(), report=False, linking=space.runs)
+    model.commit(model.run.stored_in(folder))
     progress(STEPS[2])
-    made = export_model(
-        model, space.bundle, export.model_copy(update={"check": images}), stored, True
-    )
+    cached = partial(CachingBundle, folder=space.answers)
+    export = export.model_copy(update={"check": images})
+    made = export_model(model, space.bundle, export, stored, by_update=True, scorer=cached)
     del model
     progress(STEPS[3])
-    new, old = (load(str(v), device=asked.device) for v in (live.sibling(made["version"]), live))
+    versions = live.sibling(made["version"]), live
+    new, old = (cached(load(str(version), device=asked.device)) for version in versions)
     gate = new.evaluate(images, old, group_by=export.group_by, report=asked.report, **asked.gate())
     result |= {key: made[key] for key in ("version", "screening", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}

@@ -34,6 +34,7 @@ class Workspace:
     def __init__(self, bundle: Path, run: Path, work: Path, *inputs: object) -> None:
         """`run` is the user's, and is never changed. `work` must lie outside the `inputs`."""
         self.bundle, self.given, self.folder, self.runs = bundle, run, work, work / "runs"
+        self.answers = work / "answers"  # a file for each version
         live_version(bundle)
         keep_apart(f"--work {work}", work, [bundle, run, *inputs])
         try:
@@ -126,6 +127,10 @@ class Workspace:
         try:
             self.discard_staged(lambda version: own_verdict(version) is None)
             self._delete_spare_runs()
+            needed = {str(version.number) for version in self.live.siblings()}
+            for file in self.answers.glob("*"):
+                if file.stem not in needed:
+                    file.unlink()
         except (BicrclError, OSError) as error:
             log.warning("%s: spare runs and versions are left for later: %s", self.folder, error)
 

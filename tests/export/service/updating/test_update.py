@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections import Counter
 
 import filelock
 import pytest
@@ -11,10 +12,11 @@ import pytest
 import bicrcl
 import bicrcl_export
 from bicrcl.errors import BicrclError
+from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.versions import Version
 from bicrcl_export.graphs import trace_cache
 from reviewing import KNOWN, NEW, copy_clinic, learnt, settings_in
-from support import command, contents, json_lines, picture, write_classes
+from support import command, contents, json_lines, picture, statistics, write_classes
 
 OLD = dict.fromkeys(KNOWN, 12)
 
@@ -64,6 +66,51 @@ def test_week_after_week_it_keeps_only_what_a_rollback_needs(clinic):
     refusal = update(clinic, week(clinic, 5), status=1).stderr
     assert f"add images of {NEW} to the reference set, or pass --allow-missing" in refusal
     update(clinic, week(clinic, 5), "--allow-missing")
+
+
+def test_a_version_scores_each_reference_image_once(clinic, monkeypatch):
+    scored, score = Counter(), Bundle.answer
+
+    def counting(bundle, images, decoded):
+        scored[bundle.number] += len(images)
+        return score(bundle, images, decoded)
+
+    monkeypatch.setattr(Bundle, "answer", counting)
+    update(clinic, week(clinic, 1), "--positive", "ant", "--sensitivity", "90")
+    count = len([*clinic.reference.glob("*/*")])
+    assert scored == {1: count, 2: count}
+    write_classes(clinic.reference, ["ant"], 2, "more-")
+    (result,) = json_lines(update(clinic, week(clinic, 2), "--json"))
+    assert scored == {1: count, 2: count + 2, 3: count + 2}
+    new, old = (bicrcl.load(f"{clinic.bundle}@{number}") for number in (3, 2))
+    assert json.loads(json.dumps(new.evaluate(clinic.reference, old))) == result["gate"]
+
+    (clinic.work / "answers/3.json").write_text("damaged")
+    scored.clear()
+    update(clinic, week(clinic, 3))
+    assert scored == {3: count + 2, 4: count + 2}
+    assert sorted(file.stem for file in clinic.work.glob("answers/*")) == ["3", "4"]
+
+
+def test_runs_share_their_unchanged_increments_and_can_still_merge(clinic, tmp_path):
+    for number in (1, 2, 3):
+        update(clinic, week(clinic, number))
+    run = max(clinic.work.glob("runs/*"))
+    assert [file.stat().st_nlink for file in sorted(run.glob("increment.*"))] == [2, 2, 1]
+    update(clinic, "--forget", week(clinic, 2))
+    (run,) = clinic.work.glob("runs/*")
+    bicrcl.train(week(clinic, 4), tmp_path / "site", from_run=clinic.run)
+    bicrcl.train(week(clinic, 5), tmp_path / "host", from_run=tmp_path / "site", merge_megabytes=0)
+    joint = bicrcl.train(None, tmp_path / "joint", from_run=tmp_path / "host", merge=[run])
+    assert statistics(joint)[0].mass.sum(0).tolist() == pytest.approx([12 + 4 * 3] * len(KNOWN))
+
+
+def test_ctrl_c_says_how_to_go_on(clinic, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("bicrcl_export.service.updating.update._stage", interrupt)
+    assert "run the same command again" in update(clinic, week(clinic, 1), status=130).stderr
 
 
 def test_a_refused_lesson_leaves_the_live_version_and_has_ways_on(clinic):
