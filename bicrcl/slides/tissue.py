@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from bicrcl.images import ImageError
-from bicrcl.slides.grid import Grid
+from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.pyramid import GLASS
 from bicrcl.slides.slide import Slide
 from bicrcl.utils.iterators import map_ahead
@@ -15,14 +15,16 @@ from bicrcl.utils.progress import progress_bar
 
 OVERVIEW, STRIP = 1200, 200  # px along its longer side, and the rows that one thread makes of it
 COARSE = 8  # µm a pixel, at which the whole slide is searched
+FINE, CELL = 2, 3  # µm a pixel, at which a tile is searched for cells, and their radius there
 BLOCK = 320  # px of that search at a time
 FAT_CELL = 110  # µm: a gap up to this wide is part of the tissue around it
 LEAST_TISSUE = 0.25  # of a tile
 LEAST_STAIN = 0.03  # of a tile, as much as the walls of fat cells cover
+LEAST_CELLS, LEAST_SPOTS = 0.01, 0.1  # of a tile: what is plainly cells, or else any fine detail
 # These are levels of 255.
-SHADE, FAINT = 40, 11  # a pixel this much darker than glass is stained, or this much if it has
-TINT, WALL = 8, 10  # either so much of a hue, or lies so far below the pixels on both its sides
-DETAIL = 5  # from the mean of the pixels 3 µm away. Ink on the cover glass is too blurred for it
+SHADE, FAINT = 40, 8  # a pixel this much darker than glass is stained, or this much if it has
+TINT, WALL = 6, 8  # either so much of a hue, or lies so far below the pixels on both its sides
+DETAIL = 10  # a cell against its surroundings. Ink on the cover glass is too blurred for it
 FILLER = 3  # no stain is as black as what some programs put around a scan
 
 
@@ -54,7 +56,9 @@ def glass_colour(picture: np.ndarray) -> np.ndarray:
     return np.median(pixels[:, pale & (darkest >= np.quantile(darkest[pale], 0.75))], 1)
 
 
-def find_tissue(grid: Grid, picture: np.ndarray, among: np.ndarray | None = None) -> np.ndarray:
+def find_tissue(
+    grid: Grid, picture: np.ndarray, among: np.ndarray | None = None, with_ink: bool = False
+) -> np.ndarray:
     """bool [rows, columns]. `picture` is the slide's overview. Only tiles `among` are looked at."""
     glass = glass_colour(picture).astype(np.int16)[:, None, None]
     tissue = np.ones((grid.rows, grid.columns), bool) if among is None else among.copy()
@@ -63,7 +67,7 @@ def find_tissue(grid: Grid, picture: np.ndarray, among: np.ndarray | None = None
     corners = product(range(0, grid.rows, step), range(0, grid.columns, step))
     blocks = [(y, x, tissue[y : y + step, x : x + step]) for y, x in corners]
     blocks = [block for block in blocks if block[2].any()]
-    found = map_ahead(partial(_search, grid, glass, cell), blocks, 16)
+    found = map_ahead(partial(_search, grid, glass, cell, with_ink), blocks, 16)
     with progress_bar("finding tissue", len(blocks), "block") as bar:
         for (*_, wanted), block in zip(blocks, found, strict=True):
             wanted[:] = block
@@ -72,7 +76,7 @@ def find_tissue(grid: Grid, picture: np.ndarray, among: np.ndarray | None = None
 
 
 def _search(
-    grid: Grid, glass: np.ndarray, cell: int, block: tuple[int, int, np.ndarray]
+    grid: Grid, glass: np.ndarray, cell: int, with_ink: bool, block: tuple[int, int, np.ndarray]
 ) -> np.ndarray:
     top, left, wanted = block
     reach = max(round(FAT_CELL / 2 / grid.microns * cell), 1)
@@ -87,12 +91,12 @@ def _search(
         tiles = mask.reshape(rows, cell, columns, cell)[margin:-margin, :, margin:-margin]
         return tiles[:, rim : cell - rim, :, rim : cell - rim].mean((1, 3))
 
-    closed = _closed(stained, reach)
+    covered = share(_closed(stained, reach))
     # The rim of a tile of glass takes on some colour from the tissue next to it.
-    tissue = wanted & (share(closed) >= LEAST_TISSUE) & (share(stained, 1) >= LEAST_STAIN)
+    tissue = wanted & (covered >= LEAST_TISSUE) & (share(stained, 1) >= LEAST_STAIN)
     doubtful = tissue & (share(stained & _is_pink_or_purple(pixels, glass)) < share(stained) / 2)
-    for row, column in np.argwhere(doubtful).tolist():
-        tissue[row, column] = _has_detail(grid, top + row, left + column, glass)
+    for y, x in [] if with_ink else np.argwhere(doubtful).tolist():
+        tissue[y, x] = _has_detail(grid, (top + y, left + x), covered[y, x], glass)
     return tissue
 
 
@@ -116,26 +120,25 @@ def _is_pink_or_purple(pixels: np.ndarray, glass: np.ndarray) -> np.ndarray:
     return (green > red + 3) & (5 * blue < 4 * green) & ~too_pure
 
 
-def _has_detail(grid: Grid, row: int, column: int, glass: np.ndarray) -> bool:
-    """Other stains may have any colour that a pen has, but they show cells."""
+def _has_detail(grid: Grid, place: Place, covered: float, glass: np.ndarray) -> bool:
+    """Other stains may have any colour that a pen has, but they show cells, however few.
+
+    A cell or a fibre is darker than what lies on both its sides, which a stroke's edge is not.
+    """
+    side = max(min(round(grid.microns / FINE), grid.width), 2 * CELL)
     try:
-        tile = grid.slide.tile(grid.box(row, column), round(grid.microns / 2))
+        pixels = _channels(grid.slide.view(grid.box(*place), side, side))
     except ImageError:
         return True  # so that it gets a row with its cause
-    pixels, gap = _channels(tile), int(np.clip(round(3 * len(tile) / grid.microns), 1, 4))
-    grey, inner, before, after = (
-        pixels.mean(0),
-        slice(gap, -gap),
-        slice(-2 * gap),
-        slice(2 * gap, None),
-    )
-    around = grey[before, inner] + grey[after, inner] + grey[inner, before] + grey[inner, after]
-    stained = _stained(pixels, glass)
-    if (core := ~_spread(~stained, gap)).sum() > stained.sum() / 3:
-        stained = core  # the edge of a broad stroke may be sharp
-    least = DETAIL * np.clip(around / 4 / 160, 0.6, 1)  # the darker, the less contrast is left
-    sharp = (np.abs(grey[inner, inner] - around / 4) > least)[stained[inner, inner]]
-    return bool(sharp.sum() > len(sharp) / 4)
+    grey = pixels.sum(0) // 3
+    around = _closed(np.pad(grey, CELL, "edge"), CELL)[CELL:-CELL, CELL:-CELL]
+    depth, span = around - grey, _spread(grey, CELL) + _spread(-grey, CELL)
+    # The dark has less contrast left, and compression leaves ripples beside a sharp edge.
+    spots = (depth >= DETAIL * np.clip(around / 160, 0.6, 1)) & (depth >= span / 3)
+    # A few will do if they have a hue, and hold much of the stain there, as dust in ink does not.
+    tinted = np.ptp(glass - pixels, axis=0) >= np.maximum(TINT, depth / 8)
+    cells = spots & tinted & (1.5 * depth >= glass.mean() - around)
+    return bool(cells.mean() >= LEAST_CELLS or spots.mean() >= LEAST_SPOTS * covered)
 
 
 def _closed(values: np.ndarray, reach: int) -> np.ndarray:

@@ -52,6 +52,31 @@ def test_tissue_of_a_pens_colour_stays(tissue):
     assert (tissue(painted(PLAN)[..., [2, 0, 1]]) == STAINED).all()  # a brown one
 
 
+@pytest.mark.parametrize("lamp", [1, 0.85, 255 / 243])
+@pytest.mark.parametrize("hue", [(1, 0.9, 0.4), (1, 0.3, 0.7), (0.3, 0.7, 1), (0.1, 0.3, 1)])
+def test_a_pale_stain_of_any_hue_is_tissue_though_its_nuclei_are_few(tissue, hue, lamp):
+    stain = np.full((4 * TILE, 10 * TILE), 14)
+    for y, x in np.ndindex(4, 4):
+        stain[5 + y :: 16, 7 + x :: 32] = 55  # 3% of the area
+    stain *= STAINED.repeat(TILE, 0).repeat(TILE, 1)
+    assert (tissue((GLASS - stain[..., None] * hue) * lamp) == STAINED).all()
+
+
+@pytest.mark.parametrize("background", [GLASS, (254, 228, 200)])
+def test_a_smear_is_tissue_and_its_background_is_not(tissue, background):
+    picture = Image.new("RGB", (10 * TILE, 4 * TILE), background)
+    for y, x in np.argwhere(STAINED.repeat(3, 0).repeat(3, 1)) * TILE / 3 + 5:
+        ImageDraw.Draw(picture).circle((x, y), 2, (205, 165, 160))
+    assert (tissue(picture) == STAINED).all()
+
+
+def test_scattered_dust_is_no_tissue_even_in_a_shadow(tissue):
+    pixels = painted(PLAN) * np.linspace(1, 0.75, 10 * TILE)[:, None]
+    for y, x in np.ndindex(3, 3):
+        pixels[3 + y :: 20, 6 * TILE + x :: 20] = 70
+    assert (tissue(pixels) == STAINED).all()
+
+
 def test_fat_is_tissue_though_only_the_walls_of_its_cells_show(tissue):
     pixels = painted(PLAN)
     fat = pixels[:, 6 * TILE :]
