@@ -1,7 +1,6 @@
 """From outlines to the classes of tiles."""
 
-import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.outlines import Outline
 
 LEAST_COVER = 0.75  # of a tile, by one class
+EDGES = 2**14  # of an outline at a time
 
 
 def outlined_tiles(grid: Grid, outlines: list[Outline]) -> list[list[Place]]:
@@ -24,7 +24,7 @@ def outlined_tiles(grid: Grid, outlines: list[Outline]) -> list[list[Place]]:
     tiles: list[list[Place]] = [[] for _ in outlines]
     for (place, _), parts in shares.items():
         if sum(parts.values()) >= LEAST_COVER - 1e-9:
-            tiles[Counter(parts).most_common(1)[0][0]].append(place)
+            tiles[max(parts, key=parts.__getitem__)].append(place)
     return tiles
 
 
@@ -33,34 +33,72 @@ def _apart(outlines: list[Outline]) -> list[Any]:
 
     Where two classes overlap in any other way, the area goes to neither.
     """
-    drawn = [outline.area for outline in outlines]
-    sizes, tree, own = shapely.area(drawn), shapely.STRtree(drawn), []
+    drawn = np.array([outline.area for outline in outlines], object)
+    sizes, lengths = shapely.area(drawn), shapely.get_num_coordinates(drawn)
+    tree, bounds = shapely.STRtree(drawn), shapely.bounds(drawn)
+    rivals: dict[int, list[Any]] = defaultdict(list)
 
-    def prevails(one: int, other: int) -> bool:
+    def prevails(one: int, other: int, shared: float) -> bool:
         if outlines[one].label == outlines[other].label:
             return bool((sizes[one], one) <= (sizes[other], other))
-        smaller = sizes[one] < 0.99 * sizes[other]
-        return bool(smaller and drawn[one].intersection(drawn[other]).area > sizes[one] / 2)
+        return bool(sizes[one] < 0.99 * sizes[other] and shared > sizes[one] / 2)
 
     for index, area in enumerate(drawn):
-        rivals = [drawn[at] for at in tree.query(area, "intersects") if not prevails(index, at)]
-        own.append(area.difference(shapely.union_all(rivals)) if rivals else area)
-    return own
+        shorter = [at for at in tree.query(area) if (lengths[at], at) < (lengths[index], index)]
+        for at, piece in _near(area, shorter, bounds):
+            if shared := piece.intersection(drawn[at]).area:
+                rivals[index] += [] if prevails(index, at, shared) else [drawn[at]]
+                rivals[at] += [] if prevails(at, index, shared) else [piece]
+    return [
+        area.difference(shapely.union_all(rivals[index])) if rivals[index] else area
+        for index, area in enumerate(drawn)
+    ]
+
+
+def _near(area: Any, others: list[int], bounds: np.ndarray) -> Iterator[tuple[int, Any]]:
+    """The piece of a long outline around each of the others, cut out by halving them."""
+    if not (others and area):
+        return
+    corner, opposite = bounds[others, :2].min(0) - 1, bounds[others, 2:].max(0) + 1
+    piece = area.intersection(shapely.box(*corner, *opposite))
+    if len(others) == 1:
+        yield others[0], piece
+        return
+    others = sorted(others, key=bounds[:, (opposite - corner).argmax()].__getitem__)
+    yield from _near(piece, others[: len(others) // 2], bounds)
+    yield from _near(piece, others[len(others) // 2 :], bounds)
 
 
 def _shares(grid: Grid, area: Any) -> Iterator[tuple[Place, float]]:
-    """Row by row, so that each tile meets only a small piece of a long outline."""
-    left, top, right, bottom = area.bounds
-    for row in _span(top, bottom, grid.height, grid.rows):
-        upper, lower = row * grid.height, (row + 1) * grid.height
-        if strip := area.intersection(shapely.box(left, upper, right, lower)):
-            columns = np.array(_span(strip.bounds[0], strip.bounds[2], grid.width, grid.columns))
-            tiles = shapely.box(columns * grid.width, upper, (columns + 1) * grid.width, lower)
-            covered = shapely.area(shapely.intersection(strip, tiles)) / (grid.width * grid.height)
-            for column, share in zip(columns.tolist(), covered.tolist(), strict=True):
-                if share:
-                    yield (row, column), share
+    """Exactly, and in one pass over the edges, as a font's letters are drawn: each edge adds the
+    area on its right to its row of tiles, or takes it away if it runs the other way."""
+    whole = shapely.box(0, 0, grid.columns * grid.width, grid.rows * grid.height)
+    area = area if whole.covers(area.envelope) else area.intersection(whole)
+    rings = shapely.get_rings(shapely.get_parts(area.normalize()))
+    points, ring = shapely.get_coordinates(rings, return_index=True)
+    if not len(points := points / (grid.width, grid.height)):
+        return
+    corner = np.floor(points.min(0)).astype(int)
+    columns, rows = np.floor(points.max(0)).astype(int) - corner + 2
+    edges = np.stack([points[:-1], points[1:]], 1)[ring[:-1] == ring[1:]] - corner
+    steps = np.zeros((rows, columns))
+    for start in range(0, len(edges), EDGES):
+        pieces = _cut(_cut(edges[start : start + EDGES], 0), 1)
+        (x, y), rise = pieces.mean(1).T, pieces[:, 0, 1] - pieces[:, 1, 1]
+        row, column = y.astype(int), x.astype(int)
+        np.add.at(steps, (row, column), rise * (column + 1 - x))
+        np.add.at(steps, (row, column + 1), rise * (x - column))
+    covered = np.abs(steps.cumsum(1)).round(10)
+    places = (np.argwhere(covered) + corner[::-1]).tolist()
+    yield from zip(map(tuple, places), covered[covered > 0].tolist(), strict=True)
 
 
-def _span(start: float, end: float, side: int, count: int) -> range:
-    return range(max(math.floor(start / side), 0), min(math.ceil(end / side), count))
+def _cut(edges: np.ndarray, axis: int) -> np.ndarray:
+    """[edges, 2 ends, 2 axes], in pieces that end where they cross a whole number on that axis."""
+    first = np.floor(edges[..., axis].min(1))
+    counts = np.maximum(np.ceil(edges[..., axis].max(1)) - first, 1).astype(int)
+    line = (first - counts.cumsum() + counts).repeat(counts) + np.arange(counts.sum())
+    edges = edges.repeat(counts, 0)
+    along, step = edges[..., axis], edges[:, 1:] - edges[:, :1]
+    moved = along.clip(line[:, None], line[:, None] + 1) - along
+    return edges + step * (moved / np.where(step[..., axis], step[..., axis], 1))[..., None]
