@@ -3,9 +3,13 @@
 import json
 import zlib
 
+import imagecodecs
 import numpy as np
 import tifffile
 from PIL import Image
+from pydicom import uid
+
+from dicoms import dicom, item
 
 TILE, MPP, MICRONS = 32, 2.0, 64  # a tile's pixels, a pixel's microns, and so a tile's
 GLASS = (243, 243, 241)
@@ -44,6 +48,54 @@ def write_slide(path, pixels, mpp=MPP, kind=None, downsamples=(1, 4), **options)
         file.write(levels[0], **first, **options)
         for level in levels[1:]:
             file.write(level, subfiletype=int(kind != "svs"), metadata=None, **options)
+    return path
+
+
+def reduced(pixels, factor, whole_tiles=1):
+    """A level, padded on its right and below."""
+    level = np.asarray(Image.fromarray(pixels).reduce(factor))
+    spare = [(0, -side % whole_tiles) for side in level.shape[:2]]
+    return np.pad(level, [*spare, (0, 0)], constant_values=255)
+
+
+def write_dicom_level(path, pixels, mpp=MPP, says="RGB", holds="rgb", kind="NONE"):
+    """A file of a slide's series, in JPEG tiles of 32 px."""
+    padded, (height, width, _) = reduced(pixels, 1, 32), pixels.shape
+    tiles = padded.reshape(-1, 32, padded.shape[1] // 32, 32, 3).swapaxes(1, 2)
+    measures = item(PixelMeasuresSequence=[item(PixelSpacing=[mpp / 1000] * 2)])
+    options = {"colorspace": "rgb", "outcolorspace": holds, "subsampling": "444", "level": 100}
+    content = dicom(
+        *tiles.reshape(-1, 32, 32, 3),
+        syntax=uid.JPEGBaseline8Bit,
+        codec=lambda tile: imagecodecs.jpeg8_encode(tile, **options),
+        SOPClassUID=uid.VLWholeSlideMicroscopyImageStorage,
+        SOPInstanceUID=f"1.2.{width}",
+        SeriesInstanceUID="1.2",
+        ImageType=["ORIGINAL", "PRIMARY", "VOLUME", kind],
+        DimensionOrganizationType="TILED_FULL",
+        PhotometricInterpretation=says,
+        HighBit=7,
+        TotalPixelMatrixColumns=width,
+        TotalPixelMatrixRows=height,
+        SharedFunctionalGroupsSequence=[measures],
+    )
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def write_pictures(path, *pictures):
+    """A TIFF of several, each given as its pixels, its microns a pixel and tifffile's options."""
+    is_ome = ".ome." in path.name
+    with tifffile.TiffWriter(path, ome=is_ome) as file:
+        for pixels, mpp, own in pictures:
+            options = {"tile": (32, 32), "photometric": "rgb", "metadata": None} | own
+            if is_ome:
+                options["metadata"] = {f"PhysicalSize{axis}": mpp for axis in "XY" if mpp}
+                options["metadata"] |= {"Name": options.pop("description", "scan")}
+            elif mpp:
+                options |= {"resolution": (1e4 / mpp,) * 2, "resolutionunit": "centimeter"}
+            file.write(pixels, **options)
     return path
 
 

@@ -2,17 +2,19 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from bicrcl.data.sources.slides import slides_in, tile_at
+from bicrcl.data.sources.slides import others_in, slides_in, tile_at, warn_of_others
 from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, CheckFailed
+from bicrcl.images.files import head_of
+from bicrcl.images.formats import is_flat, kind_of_document
 from bicrcl.maps.options import MapOptions
 from bicrcl.maps.outputs import PLACE, Outputs
 from bicrcl.maps.picture import draw_map
@@ -155,11 +157,16 @@ def named_slides(paths: Sequence[Path]) -> dict[Path, str]:
     loose = [path for path in paths if not os.path.isdir(path)]  # noqa: PTH112
     levels = {file for one, own in slides_among(loose).items() for file in own if file != one}
     named = {path: name_of(path) for path in loose if path not in levels}
+    unread: list[Path] = []
     for folder in filter(os.path.isdir, paths):
-        if not (found := slides_in(folder)):
+        others = others_in(folder, found := slides_in(folder))
+        unread += (odd := _of_unknown_formats(folder, found, others))
+        warn_of_others(folder, sorted({*others} - {*odd}))
+        if not (found or odd):
             raise BicrclError(f"{folder}: holds no slides")
         for path, own in found.items():
-            fills_a_folder = own[1:] and sum(other.parent == path.parent for other in found) == 1
+            is_alone = sum(other.parent == path.parent for other in found) == 1
+            fills_a_folder = is_alone and (own[1:] or not path.suffix)
             named[path] = path.absolute().parent.name if fills_a_folder else name_of(path)
     owners: dict[str, Path] = {}
     for path, name in named.items():
@@ -170,7 +177,22 @@ def named_slides(paths: Sequence[Path]) -> dict[Path, str]:
                 f"{other} and {path} would both be written as {name}.csv; rename one, or map "
                 "them into different folders"
             )
-    return {path: named[path] for path in owners.values()}
+    return {path: named[path] for path in owners.values()} | {path: path.name for path in unread}
+
+
+def _of_unknown_formats(folder: Path, slides: Collection[Path], others: list[Path]) -> list[Path]:
+    """Those that lie where slides do, and may be another scanner's. They must not pass as mapped.
+
+    A file that is named after a slide is its companion, or what it was converted from.
+    """
+    places, names = {folder, *(s.parent for s in slides)}, {s.with_name(name_of(s)) for s in slides}
+    beside = [f for f in others if f.parent in places and f.with_name(name_of(f)) not in names]
+    heads = {file: head_of(file) for file in beside}
+    return [
+        file
+        for file, head in heads.items()
+        if b"\0\0" in head and not (is_flat(head) or kind_of_document(head))
+    ]
 
 
 def _recipe(identity: str, grid: Grid) -> str:

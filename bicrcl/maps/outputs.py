@@ -14,7 +14,7 @@ from PIL import Image, PngImagePlugin
 
 from bicrcl.errors import BicrclError
 from bicrcl.images.files import head_of
-from bicrcl.slides.files import MAP_MARK
+from bicrcl.slides.files import is_map
 from bicrcl.slides.slide import Slide
 from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import checksum
@@ -45,7 +45,7 @@ class Outputs:
         record = self._record()
         ours = {
             self.table: head_of(self.table).startswith(",".join([*PLACE, "path,label"]).encode()),
-            self.regions: head_of(self.regions).startswith(MAP_MARK.encode()),
+            self.regions: is_map(self.regions),
             self.picture: bool(record),
         }
         for file, is_ours in ours.items():

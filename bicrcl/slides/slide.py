@@ -13,8 +13,9 @@ from PIL import Image
 
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError
-from bicrcl.images.files import as_image_errors, check_size
-from bicrcl.images.formats import is_tiff
+from bicrcl.images.files import as_image_errors, check_size, quietly
+from bicrcl.images.formats import HEAD, is_dicom, is_tiff
+from bicrcl.slides.files import TIFFS
 from bicrcl.slides.pyramid import Box, Pyramid
 from bicrcl.utils.blame import blaming
 
@@ -107,20 +108,32 @@ def naming(path: object) -> AbstractContextManager[None]:
 def _opened(slide: Slide) -> Pyramid:
     import openslide
 
-    from bicrcl.slides.tiff import TiffPyramid
+    from bicrcl.slides.tiff import TiffPyramid, check_whole
     from bicrcl.slides.vendors import VendorPyramid
 
     with as_image_errors("slide"):
         with slide.path.open("rb") as file:
-            head = file.read(4)
+            head = file.read(HEAD)
         vendor = openslide.OpenSlide.detect_format(slide.path)
+        # Hamamatsu's offsets and DICOM's preamble only look like TIFF's.
+        if (tiff := is_tiff(head) and not is_dicom(head)) and vendor != "hamamatsu":
+            check_whole(slide.path)
+        if vendor not in (None, "generic-tiff"):
+            pyramid = VendorPyramid(slide.path)
+            return _direct(slide.path, pyramid) if vendor == "aperio" else pyramid
         # To OpenSlide, an OME-TIFF is a generic TIFF with one level and no scale.
-        if vendor in (None, "generic-tiff") and is_tiff(head):
+        if tiff and (slide.path.suffix.lower() in TIFFS or _is_more_than_a_preview(slide.path)):
             return TiffPyramid(slide.path)
-        if vendor is None:
-            raise ImageError("not a slide that OpenSlide reads, nor a TIFF; convert it to OME-TIFF")
-        pyramid = VendorPyramid(slide.path)
-        return _direct(slide.path, pyramid) if vendor == "aperio" else pyramid
+    raise ImageError("not a slide that OpenSlide or tifffile reads; convert it to OME-TIFF")
+
+
+def _is_more_than_a_preview(path: Path) -> bool:
+    """Formats such as Olympus's start as a TIFF of previews, and keep the scan elsewhere."""
+    import tifffile
+
+    with quietly(), tifffile.TiffFile(path) as file:
+        in_levels = file.pages.first.is_tiled and len(file.series[0].levels) > 1
+        return in_levels or file.is_ome or file.is_qpi or file.is_svs
 
 
 def _direct(path: Path, opened: Pyramid) -> Pyramid:

@@ -1,5 +1,7 @@
 """Slides in TIFF, through tifffile: OME-TIFF, QPTIFF, plain pyramids, and the JPEG of Aperio's."""
 
+import re
+import struct
 import threading
 from collections import OrderedDict
 from itertools import product
@@ -13,12 +15,24 @@ from tifffile import COMPRESSION, PHOTOMETRIC, RESUNIT
 
 from bicrcl.images import ImageError
 from bicrcl.images.files import check_size, quietly, silence
-from bicrcl.slides.pyramid import GLASS, Box, Level, Spacing, over_glass
+from bicrcl.slides.pyramid import (
+    GLASS,
+    SEVERAL_SCANS,
+    Box,
+    Level,
+    Picture,
+    Spacing,
+    downsample,
+    over_glass,
+)
+from bicrcl.slides.spacing import is_plausible
 
 CACHE_BYTES = 32 * 2**20  # of decoded segments, for all open slides together
 KEPT_SEGMENTS = 4  # however large they are: a file may be one strip for each colour
 LARGEST_LABEL = 4096  # px; a larger picture beside the slide is a scan of its own
-MICRONS = {"nm": 1e-3, "µm": 1, "μm": 1, "um": 1, "micron": 1, "\\u00B5m": 1, "mm": 1e3, "cm": 1e4}
+NO_SCAN = re.compile(r"(?i)\b(label|macro|overview|preview|thumbnail)( image)?$")  # by its name
+MICRONS = {"pm": 1e-6, "å": 1e-4, "nm": 1e-3, "um": 1, "mm": 1e3, "cm": 1e4, "m": 1e6, "in": 25400}
+SCALE_TAGS = 270, 282, 283  # ImageDescription, XResolution and YResolution
 TAG_UNITS = {RESUNIT.INCH: 25400, RESUNIT.CENTIMETER: 1e4}
 TAG_UNITS |= {RESUNIT.MILLIMETER: 1e3, RESUNIT.MICROMETER: 1}
 
@@ -28,13 +42,13 @@ silence("tifffile")
 class TiffPyramid:
     def __init__(self, path: Path) -> None:
         with quietly(), tifffile.TiffFile(path) as file:
-            found = _levels(file)
-            self._planes = [[*_planes(path, series)] for series in found]
-            full = found[0].keyframe
-            self.mpp, self.in_strips = _spacing(file, found[0]), not full.is_tiled
+            found = sorted(_levels(file).items())
+            self._planes = [[*_planes(path, series)] for _, series in found]
+            full = found[0][1].keyframe
+            self.mpp, self.in_strips = _spacing(file, found[0][1]), not full.is_tiled
             self.is_jpeg = full.compression == COMPRESSION.JPEG
         self.bounds = 0, 0, full.imagewidth, full.imagelength
-        self.levels = [Level(*_size(series), _downsample(found[0], series)) for series in found]
+        self.levels = [Level(*_size(series), factor) for factor, series in found]
 
     def read(self, level: int, box: Box) -> np.ndarray:
         planes = [plane.read(box) for plane in self._planes[level]]
@@ -115,37 +129,68 @@ class _Segments:
 _SEGMENTS = _Segments()
 
 
-def _levels(file: Any) -> list[Any]:
-    """The largest picture and its smaller copies, which not every program marks as such."""
-    if not file.pages:
-        raise ImageError("truncated TIFF")
-    main, *others = sorted(file.series, key=lambda series: -np.prod(_size(series), dtype=float))
-    levels = list(main.levels)
-    for other in others:
-        if not file.is_ome and _is_smaller_copy(main, other):
-            levels += other.levels
-        elif max(_size(other)) > LARGEST_LABEL or _size(other) == _size(main):
-            raise ImageError("it holds several scans; export each as a file of its own")
-    return sorted(levels, key=_size, reverse=True)
+def check_whole(path: Path) -> None:
+    """Both libraries pass over the pages and tags that lie beyond the end of a file."""
+    try:
+        with quietly(), tifffile.TiffFile(path) as file:
+            if not file.pages or not all(_is_whole(file, page) for page in file.pages):
+                raise ImageError("truncated TIFF; copy the file again")
+    except (tifffile.TiffFileError, struct.error) as error:
+        raise ImageError("truncated or damaged TIFF; copy the file again") from error
+
+
+def _is_whole(file: Any, page: Any) -> bool:
+    """Whether the file holds its pixels, the tags that give its scale, and the pages it names."""
+    handle, form = file.filehandle, file.tiff
+    handle.seek(page.offset)
+    (count,) = struct.unpack(form.tagnoformat, handle.read(form.tagnosize))
+    tags = struct.iter_unpack(form.tagheaderformat, handle.read(count * form.tagsize))
+    (following,) = struct.unpack(form.offsetformat, handle.read(form.offsetsize))
+    ends = [*map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))]
+    return (
+        bool(ends)
+        and max(following + 1, *ends, *(page.subifds or ())) <= handle.size
+        and all(code in page.tags for code, *_ in tags if code in SCALE_TAGS)
+        and all(_is_whole(file, inner) for inner in page.pages or ())
+    )
+
+
+def _levels(file: Any) -> dict[float, Any]:
+    """The scan and its smaller copies, which not every program marks as such, by downsample."""
+    scans = [s for s in file.series if not NO_SCAN.search(s.name or s.keyframe.description)]
+    if file.is_svs:  # tifffile calls its second page a thumbnail, even if that is a level
+        scans = [series for series in file.series if series.keyframe.is_tiled]
+    main, *others = sorted(scans or file.series, key=lambda s: -np.prod(_size(s), dtype=float))
+    base, levels = _picture(file, main), {1.0: main}
+    base = base if is_plausible(base.mpp) else base._replace(mpp=None)
+    for series in [*main.levels[1:], *(level for other in others for level in other.levels)]:
+        own, is_listed = _picture(file, series), series in main.levels
+        if is_listed and len(main.levels) > 2:  # scans do not halve in size twice by chance
+            own = own._replace(is_reduced=True)
+        if factor := downsample(base, own) if is_listed or own.mpp or not file.is_ome else None:
+            if is_listed or (own.tile and series.axes == main.axes):  # and else a thumbnail
+                levels.setdefault(factor, series)
+        elif not own.is_reduced and _may_be_scan(own, base):
+            raise ImageError(SEVERAL_SCANS)
+    return levels
+
+
+def _may_be_scan(other: Picture, base: Picture) -> bool:
+    """A label with no name is small and has no scale. If the scan has none either, only the way
+    in which they are stored tells them apart."""
+    if is_plausible(other.mpp) or max(other.size) > LARGEST_LABEL or other.size == base.size:
+        return True
+    return not base.mpp and other.tile == base.tile
+
+
+def _picture(file: Any, series: Any) -> Picture:
+    page = series.keyframe
+    tile = (page.tilewidth, page.tilelength) if page.is_tiled else None
+    return Picture(_size(series), tile, _spacing(file, series), page.is_reduced or page.is_subifd)
 
 
 def _size(series: Any) -> tuple[int, int]:
     return series.keyframe.imagewidth, series.keyframe.imagelength
-
-
-def _is_smaller_copy(main: Any, other: Any) -> bool:
-    (width, height), (narrow, low) = _size(main), _size(other)
-    alike = other.axes == main.axes and other.keyframe.is_tiled
-    slack = 1 + height / width  # for rounding, on both sides
-    return alike and narrow < width and abs(height * narrow / width - low) <= slack
-
-
-def _downsample(main: Any, level: Any) -> float:
-    """A whole number, if the level's size is only rounded from that."""
-    full, reduced = np.array(_size(main)), np.array(_size(level))
-    ratio = float(full.sum() / reduced.sum())
-    nearest = (2 ** round(np.log2(ratio)), round(ratio))
-    return next((n for n in nearest if np.abs(full / n - reduced).max() <= 1), ratio)
 
 
 def _planes(path: Path, series: Any) -> list[_Plane]:
@@ -164,20 +209,29 @@ def _planes(path: Path, series: Any) -> list[_Plane]:
 
 
 def _spacing(file: Any, series: Any) -> Spacing | None:
-    if file.is_ome:
+    if file.is_ome and not series.keyframe.is_subifd:
         sized = {"SizeX": str(_size(series)[0]), "SizeY": str(_size(series)[1])}.items()
-        for pixels in ElementTree.fromstring(file.ome_metadata).iterfind(".//{*}Pixels"):
-            if sized <= pixels.attrib.items() and "PhysicalSizeX" in pixels.attrib:
+        for image in ElementTree.fromstring(file.ome_metadata).iterfind("{*}Image"):
+            said = next(image.iterfind("{*}Pixels")).attrib
+            if sized <= said.items() and image.get("Name", "") == series.name:
                 across, down = (
-                    float(pixels.get(f"PhysicalSize{axis}", "nan"))
-                    * MICRONS.get(pixels.get(f"PhysicalSize{axis}Unit", "µm"), np.nan)
+                    float(said.get(f"PhysicalSize{axis}", 0))
+                    * _microns(said.get(f"PhysicalSize{axis}Unit", "um"))
                     for axis in "XY"
                 )
-                return across, down
+                if across and down:
+                    return across, down
     page = series.keyframe
     unit = TAG_UNITS.get(page.resolutionunit)
     if file.is_imagej:
-        unit = MICRONS.get(file.imagej_metadata.get("unit"), unit)
+        unit = _microns(str(file.imagej_metadata.get("unit"))) or unit
     if not (unit and "XResolution" in page.tags and all(page.resolution)):
         return None
     return unit / page.resolution[0], unit / page.resolution[1]
+
+
+def _microns(unit: str) -> float:
+    """Of a unit's symbol or name, however it is spelt. It is 0 for what is no length."""
+    name = re.sub(r"\\u00b5|\\u03bc|μ|micro", "u", unit.strip().casefold())
+    name = re.sub(r"(?<=^[pnmc])(ico|ano|illi|enti)|(?<=^in)ch(es)?$", "", name)
+    return MICRONS.get(re.sub(r"met(er|re)s?$|(?<=^u)ns?$", "m", name), 0)

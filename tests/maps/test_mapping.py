@@ -18,7 +18,16 @@ from bicrcl.maps import picture
 from bicrcl.maps.tile_map import TileMap, colour_of
 from bicrcl.slides.grid import Grid
 from bicrcl.slides.slide import Slide
-from pyramids import MICRONS, TILE, damage_tile, painted, places, write_outlined, write_slide
+from pyramids import (
+    MICRONS,
+    TILE,
+    damage_tile,
+    painted,
+    places,
+    write_dicom_level,
+    write_outlined,
+    write_slide,
+)
 from serving import needs_triton, serve
 from support import ROOT, assert_configs_fit, command, contents, json_lines, probabilities
 
@@ -142,6 +151,19 @@ def test_one_broken_slide_does_not_stop_the_rest(model, slide, tmp_path):
     assert {file.stem for file in (tmp_path / "maps").iterdir()} == {"a", "glass"}
     assert not rows_of(tmp_path / "maps" / "glass.csv")
     assert "glass.svs: no tissue was found" in command("bicrcl-map", *flags, status=1).stdout
+
+
+@pytest.mark.parametrize("unknown", ["c.kfb", "c.isyntax"])
+def test_nothing_in_a_folder_is_passed_over_without_a_word(model, slide, tmp_path, unknown):
+    write_dicom_level(tmp_path / "b" / "IM0", painted(PLAN))
+    write_slide(tmp_path / "d.avs", painted(PLAN), kind="svs")
+    (tmp_path / "notes.txt").write_text("to do")
+    for name in (unknown, "a.qpdata"):
+        (tmp_path / name).write_bytes(b"\xf1\x01" + bytes(500))
+    done = command("bicrcl-map", model, tmp_path, "--out", tmp_path / "maps", status=1)
+    assert {file.stem for file in (tmp_path / "maps").iterdir()} == {*"abd"}
+    assert f"{unknown}: not a slide" in done.stderr and "1 of 4 slides have no map" in done.stderr
+    assert "notes.txt" in done.stderr and "a.qpdata" in done.stderr
 
 
 def test_an_unreadable_tile_gets_its_cause_and_the_slide_is_not_done(model, slide, tmp_path):

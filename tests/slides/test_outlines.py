@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bicrcl import BicrclError
-from bicrcl.slides.coverage import outlined_tiles
+from bicrcl.slides.coverage import _near, _shares, outlined_tiles
 from bicrcl.slides.grid import Grid
 from bicrcl.slides.outlines import Outline, read_outlines
 from pyramids import TILE, outline, ring, write_outlines
@@ -80,6 +80,59 @@ def test_coverage_agrees_with_counting_pixels(points):
     assert found[shares > 0.78].all() and not found[shares < 0.72].any()
 
 
+STARS = st.lists(st.tuples(st.floats(-40, 200), st.floats(-40, 170)), min_size=3, max_size=9)
+
+
+@given(STARS)
+def test_shares_are_the_exact_areas_for_any_shape(points):
+    area = shapely.LineString(points).buffer(9)  # it has bays and holes
+    found = dict(_shares(GRID, area))
+    for row, column in np.ndindex(GRID.rows, GRID.columns):
+        tile = shapely.box(*np.multiply([column, row, column + 1, row + 1], TILE))
+        assert found.pop((row, column), 0) == pytest.approx((area & tile).area / TILE**2, abs=1e-8)
+    assert not found
+
+
+@pytest.mark.parametrize("drift", [0, 1])
+def test_small_outlines_meet_only_the_part_of_a_long_one_that_is_near(drift):
+    large = shapely.Point(0, 0).buffer(1000, 1000)
+    small = [shapely.Point(900 + 100 * drift, y).buffer(5) for y in range(-99, 99, 12)]
+    pieces = dict(_near(large, [*range(len(small))], shapely.bounds(small)))
+    for at, own in enumerate(small):
+        assert shapely.get_num_coordinates(pieces[at]) < 20
+        assert (pieces[at] & own).area == pytest.approx((large & own).area)
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [
+        outline("B", [[0, 0], [1, 1]]),
+        outline("B", []),
+        outline("B", [[0, 0], [9, 9], [float("nan"), 3], [0, 0]]),
+        outline("B", [[0, 0], [9], [5, 3], None]),
+        outline(None, WHOLE, classification="{'name': 'B"),
+        {"type": "Feature", "geometry": {"type": "Polygon"}},
+        {"type": "Feature", "geometry": None, "properties": None},
+        None,
+    ],
+)
+def test_one_bad_annotation_costs_a_slide_no_others(tmp_path, bad):
+    holed = outline("A", ring(0, 0, 1, 1)[:-1], [[5, 5]])
+    parts = [[[[1, 1], [2, 2]]], [[[*point, 0] for point in ring(2, 0, 3, 1)]]]
+    several = outline("C") | {"geometry": {"type": "MultiPolygon", "coordinates": parts}}
+    file = write_outlines(tmp_path / "a", [holed, bad, several])
+    assert plan_of(read_outlines(file, counts := Counter())) == "A.C.. ..... ..... ....."
+    assert counts.total() == 1
+
+
+@pytest.mark.parametrize("as_text", [repr, json.dumps])
+def test_a_class_may_have_been_saved_as_text(tmp_path, as_text):
+    classes = [{"name": "Paget's", "color": None}, {"names": ["Tumor", "Positive"]}]
+    drawn = [outline(None, WHOLE, classification=as_text(own)) for own in classes]
+    found = read_outlines(write_outlines(tmp_path / "a", drawn), Counter())
+    assert [own.label for own in found] == ["Paget's", "Tumor: Positive"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_every_form_that_qupath_writes_is_read(tmp_path, encoding):
     derived = outline(None, WHOLE, classification={"names": ["Tumör", "Positive"]})
@@ -104,12 +157,12 @@ def test_every_form_that_qupath_writes_is_read(tmp_path, encoding):
         ("[" * 100_000, "not valid JSON"),
         ("[1]", "expected a FeatureCollection"),
         ("{}", "'type' is missing"),
-        (json.dumps(outline("A", [[0, 0], [1, 1]])), "not GeoJSON"),
+        (json.dumps(outline("A", [0, 0, 1, 1])), "not GeoJSON"),
         (json.dumps(outline("A", [[0, 0], [1, 1], ["NaN", 3], [0, 0]])), "not a number of pixels"),
     ],
     ids=range(6),
 )
 def test_a_bad_file_is_named_with_its_fault(tmp_path, text, cause):
     (tmp_path / "a.geojson").write_text(text)
-    with pytest.raises(BicrclError, match=rf"a\.geojson: .*{cause}"):
+    with pytest.raises(BicrclError, match=rf"(?s)a\.geojson: .*{cause}"):
         read_outlines(tmp_path / "a.geojson", Counter())

@@ -1,13 +1,11 @@
 import sys
 
-import imagecodecs
 import numpy as np
 import openslide
 import pytest
 import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
-from pydicom import uid
 
 from bicrcl import BicrclError
 from bicrcl.images import ImageError
@@ -16,8 +14,16 @@ from bicrcl.slides.slide import Slide
 from bicrcl.slides.spacing import share_out
 from bicrcl.slides.tiff import TiffPyramid
 from bicrcl.slides.vendors import VendorPyramid
-from dicoms import dicom, item
-from pyramids import MPP, SCAN_OFFSET, damage_tile, painted, write_slide
+from pyramids import (
+    MPP,
+    SCAN_OFFSET,
+    damage_tile,
+    painted,
+    reduced,
+    write_dicom_level,
+    write_pictures,
+    write_slide,
+)
 
 PIXELS = painted("TTS.. TSSN. .NNT. ..TTS")
 KINDS = {
@@ -89,22 +95,119 @@ def test_a_damaged_tile_leaves_the_others_readable(tmp_path, name):
     assert (Slide.at(path).tile((100, 0, 32, 32), 32) == PIXELS[:32, 100:132]).all()
 
 
-def test_dicom_whose_header_wrongly_says_rgb_has_its_true_colours(tmp_path):
-    measures = item(PixelMeasuresSequence=[item(PixelSpacing=[0.002, 0.002])])
-    fields = {"SOPClassUID": uid.VLWholeSlideMicroscopyImageStorage, "SeriesInstanceUID": "1.2"}
-    fields |= {"ImageType": ["ORIGINAL", "PRIMARY", "VOLUME", "NONE"], "HighBit": 7}
-    fields |= {"TotalPixelMatrixColumns": 160, "TotalPixelMatrixRows": 128}
-    fields |= {"SharedFunctionalGroupsSequence": [measures], "syntax": uid.JPEGBaseline8Bit}
-    for stored in ("ycbcr", "rgb"):
+def assert_shows_the_pixels(path, downsamples):
+    slide = Slide.at(path)
+    assert (slide.size, slide.pyramid.mpp) == ((160, 128), pytest.approx((MPP, MPP)))
+    assert [level.downsample for level in slide.pyramid.levels] == downsamples
+    for factor in (1, 2, 4):
+        found = slide.view((32, 32, 128, 96), 128 // factor, 96 // factor)
+        assert np.abs(found - reduced(PIXELS[32:, 32:], factor).astype(int)).mean() < 4
 
-        def codec(pixels, stored=stored):
-            options = {"colorspace": "rgb", "outcolorspace": stored, "subsampling": "444"}
-            return imagecodecs.jpeg8_encode(pixels, level=100, **options)
 
-        (path := tmp_path / stored / "a.dcm").parent.mkdir()
-        path.write_bytes(dicom(PIXELS, codec=codec, **fields))
-        assert Slide.at(path).pyramid.mpp == (2, 2)
-        assert np.abs(Slide.at(path).tile((0, 0, 160, 128), 224) - PIXELS.astype(int)).mean() < 2
+@pytest.mark.parametrize(
+    ("whole_tiles", "scales", "downsamples"),
+    [
+        (32, (2, 4, 8), [1, 2, 4]),
+        (32, (2, 4.01, 7.9), [1, 2, 4]),  # rounded
+        (1, (2, 2, 2), [1, 2, 4]),  # copied from level 0
+        (32, (2, 2, 2), [1]),  # nothing tells the downsamples, so those levels are not used
+    ],
+)
+def test_a_levels_downsample_is_its_own(tmp_path, whole_tiles, scales, downsamples):
+    levels = [reduced(PIXELS, factor, whole_tiles) for factor in (1, 2, 4)]
+    for at, (level, mpp) in enumerate(zip(levels, scales, strict=True)):
+        write_dicom_level(tmp_path / str(at), level, mpp, kind="RESAMPLED" if at else "NONE")
+    flags = [{"subfiletype": flag} for flag in (0, 1, 1)]
+    write_pictures(tmp_path / "a.tif", *zip(levels, scales, flags, strict=True))
+    for name in ("0", "2", "a.tif"):
+        assert_shows_the_pixels(tmp_path / name, downsamples)
+
+
+def test_padded_levels_that_state_no_scale_are_not_used(tmp_path):
+    first, padded = {"description": f"Aperio format|MPP = {MPP}"}, reduced(PIXELS, 2, 32)
+    path = write_pictures(tmp_path / "a.svs", (PIXELS, None, first), (padded, None, {}))
+    assert_shows_the_pixels(path, [1])
+
+
+@pytest.mark.parametrize("named", "01")
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("other", [("YBR_FULL_422", "ycbcr"), ("RGB", "rgb")])
+def test_each_dicom_level_has_its_true_colours(tmp_path, named, order, other):
+    for at, colours in enumerate([("RGB", "ycbcr"), other][::order]):
+        write_dicom_level(tmp_path / str(at), reduced(PIXELS, 4**at), MPP * 4**at, *colours)
+    assert_shows_the_pixels(tmp_path / named, [1, 4])
+
+
+def test_dicom_whose_colours_openslide_would_spoil_is_refused(tmp_path):
+    path = write_dicom_level(tmp_path / "a.dcm", PIXELS, MPP, "YBR_FULL_422", "rgb")
+    with pytest.raises(ImageError, match="says YCbCr, but its JPEG holds RGB"):
+        Slide.at(path).tile((0, 0, 8, 8), 8)
+
+
+@pytest.mark.parametrize("name", ["a.ome.tif", "a.tif", "a.dcm"])
+@pytest.mark.parametrize(
+    ("second", "mpp"), [(PIXELS[:40, :90], 2), (PIXELS[:64, :80], 2), (PIXELS[:40, :50], 4)]
+)
+def test_a_second_scan_is_refused_whatever_its_size_and_scale(tmp_path, name, second, mpp):
+    if name == "a.dcm":
+        write_dicom_level(tmp_path / name, PIXELS)
+        write_dicom_level(tmp_path / "b.dcm", second, mpp)
+    else:
+        write_pictures(tmp_path / name, (PIXELS, MPP, {}), (second, mpp, {}))
+    with pytest.raises(ImageError, match="several scans"):
+        Slide.at(tmp_path / name).tile((0, 0, 8, 8), 8)
+
+
+@pytest.mark.parametrize("name", ["a.ome.tif", "a.tif"])
+@pytest.mark.parametrize(
+    ("shape", "mpp", "options"),
+    [
+        ((200, 500, 3), 4, {"description": "overview"}),
+        ((300, 300, 3), None, {"description": "a.czi - label image"}),
+        ((50, 50, 3), None, {"tile": None}),
+        ((32, 40, 3), 8, {"tile": None}),  # a thumbnail
+    ],
+)
+def test_a_label_or_an_overview_is_no_scan(tmp_path, name, shape, mpp, options):
+    other = np.zeros(shape, np.uint8), mpp, options
+    assert_shows_the_pixels(write_pictures(tmp_path / name, other, (PIXELS, MPP, {})), [1])
+
+
+def test_a_pyramid_need_not_mark_its_levels(tmp_path):
+    levels = [(reduced(PIXELS, factor), MPP, {}) for factor in (1, 2, 4)]
+    assert_shows_the_pixels(write_pictures(tmp_path / "a.tif", *levels), [1, 2, 4])
+
+
+@pytest.mark.parametrize("tile", [None, (32, 32)])
+def test_the_preview_of_an_unknown_format_is_not_taken_for_its_slide(tmp_path, tile):
+    path = write_pictures(tmp_path / "a.vsi", (PIXELS, MPP, {"tile": tile}))
+    with pytest.raises(ImageError, match="not a slide that OpenSlide or tifffile reads"):
+        Slide.at(path).tile((0, 0, 8, 8), 8)
+    assert_shows_the_pixels(write_slide(tmp_path / "plain.svs", PIXELS, kind="tif"), [1, 4])
+
+
+@pytest.mark.parametrize("name", ["a.svs", "a.scn", "a.ome.tif", "strips.tif"])
+@pytest.mark.parametrize("share", [0.002, 0.3, 0.93, 0.999])
+def test_a_file_that_is_cut_short_is_called_so(tmp_path, slides, name, share):
+    whole = slides[name].path.read_bytes()
+    (tmp_path / name).write_bytes(whole[: int(share * len(whole))])
+    with pytest.raises(ImageError, match="truncated"):
+        Slide.at(tmp_path / name).tile((0, 0, 8, 8), 8)
+
+
+UNITS = {"microns": 1, "Micrometres": 1, "\\u00B5m": 1, "nanometer": 1e-3, "mm": 1e3, "m": 1e6}
+
+
+@pytest.mark.parametrize(("unit", "microns"), [*UNITS.items(), ("inches", 25400), ("pixel", 0)])
+def test_a_unit_may_be_spelt_in_any_way(tmp_path, unit, microns):
+    step = MPP / (microns or 1)
+    options = {"imagej": True, "resolution": (1 / step,) * 2, "metadata": {"unit": unit}}
+    tifffile.imwrite(tmp_path / "a.tif", PIXELS, **options)
+    said = {"": step, "Unit": unit}
+    sizes = {f"PhysicalSize{axis}{key}": said[key] for axis in "XY" for key in said}
+    tifffile.imwrite(tmp_path / "a.ome.tif", PIXELS, metadata=sizes)
+    for path in tmp_path.iterdir():
+        assert Slide.at(path).pyramid.mpp == (pytest.approx((MPP, MPP)) if microns else None)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shlex
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -14,11 +15,11 @@ import numpy as np
 from bicrcl.data.checks.labels import PART_NAMES, part_among
 from bicrcl.data.folders import entries, files_under, holds_images, is_folder
 from bicrcl.data.imageset import Entry
-from bicrcl.data.options import Reading
+from bicrcl.data.options import Reading, as_names
 from bicrcl.data.sample import Region, Sample
 from bicrcl.data.sources.layout import TABLES
 from bicrcl.errors import BicrclError, listing
-from bicrcl.images.files import head_of
+from bicrcl.images.formats import SUFFIXES
 from bicrcl.slides import files
 from bicrcl.slides.grid import Grid, Place
 from bicrcl.slides.scale import needed_side
@@ -31,6 +32,7 @@ LOOKED_AT = 1000  # of a folder's files, to tell whether it holds slides
 # Unless told, an outline gives up to so many times the others' median, within these bounds.
 TIMES_THE_MEDIAN, LEAST_LIMIT, MOST_LIMIT = 4, 256, 2048
 MEANT_AS_GLASS = 0.1  # a class with less tissue than this was drawn around glass or ink on purpose
+STRAY = 0.05  # so little of what was drawn may lie outside a slide by a slip of the hand
 
 
 class Patch(NamedTuple):
@@ -50,13 +52,15 @@ def holds_slides(path: Path, bare: bool = False) -> bool:
         outlined = files.may_be_slide(path) and (bare or files.outlines_of([path]) is not None)
         return outlined or files.is_plainly_slide(path)
     some = [*map(Path, islice(files_under(path), LOOKED_AT))]
-    if any(file.suffix.lower() == files.OUTLINES for file in some):
+    if any(file.name.lower().endswith(files.OUTLINES) for file in some):
         for slide, own in files.slides_among(some).items():
             in_no_class = all(f.lower() in PART_NAMES for f in slide.relative_to(path).parts[:-1])
             if files.outlines_of(own) and (in_no_class or files.is_plainly_slide(slide)):
                 return True
     loose = [file for file in some if file.parent == path]
-    if any(file.suffix.lower() in TABLES for file in loose):  # it may give the files their labels
+    # A table may give the files their labels, unless it is named after one of them.
+    names = {files.name_of(f) for f in loose if f.suffix.lower() in SUFFIXES}
+    if any(file.suffix.lower() in TABLES and file.stem not in names for file in loose):
         return False
     folders = (Path(entry) for entry in entries(path) if is_folder(entry))
     return any(map(files.is_plainly_slide, loose[:20])) and not any(map(holds_images, folders))
@@ -69,23 +73,50 @@ def slides_in(path: Path) -> dict[Path, list[Path]]:
     return files.slides_among(map(Path, sorted(files_under(path))))
 
 
+def others_in(folder: Path, slides: dict[Path, list[Path]]) -> list[Path]:
+    """The files that are no part of these slides, nor their outlines."""
+    used = {
+        file.absolute()
+        for own in slides.values()
+        for file in (*own, files.outlines_of(own))
+        if file
+    }
+    homes = {s.with_suffix("") for s in slides if s.suffix.lower() == ".mrxs"}  # of their pixels
+    found = map(Path, sorted(files_under(folder)) if folder.is_dir() else [])
+    return [f for f in found if f.absolute() not in used and f.parent not in homes]
+
+
+def warn_of_others(folder: Path, others: list[Path]) -> None:
+    """A line for each suffix, so that one stray slide is not lost among many notes."""
+    kinds: dict[str, list[Path]] = {}
+    for file in others:
+        kinds.setdefault(file.suffix.lower(), []).append(file)
+    lines = [f"{a}" + f" and {len(more):,} like it" * bool(more) for a, *more in kinds.values()]
+    if lines:
+        log.warning(
+            "%s: passing over what is no slide, nor its outlines:%s", folder, listing(lines)
+        )
+
+
 def read_slides(path: Path, reading: Reading) -> list[Entry]:
     """Each slide is a group. Folders named train, val or test make parts."""
     check_extra()
-    slides = {slide: _drawn_outlines(own) for slide, own in slides_in(path).items()}
+    found = slides_in(path)
+    slides = {slide: files.outlines_of(own) for slide, own in found.items()}
     outlined = {slide: file for slide, file in slides.items() if file}
     if not outlined:
         raise BicrclError(
             f"{path}: no slide has outlines; export them from QuPath as NAME.geojson, beside the "
             "slide NAME.svs"
         )
-    _warn_of_strays(path, slides, reading)
+    _check_owners(path, slides, reading)
+    warn_of_others(path, others_in(path, found))
     patches: list[Patch] = []
     for grid in _grids([*outlined], reading):
         patches += _patches(grid, outlined[grid.slide.path], reading)
     count = f"{len(outlined):,} slide{'s' * (len(outlined) > 1)}"
     reading.note(f"tiles of {reading.tile_microns:g} µm from {count}")
-    _check_classes(path, patches)
+    _check_classes(path, patches, reading)
     root, parts = path if path.is_dir() else path.parent, dict[str, list[Patch]]()
     for patch in patches:
         named = part_among(patch.grid.slide.path.relative_to(root).parts[-2::-1])
@@ -108,9 +139,9 @@ def whole_slides(path: Path, reading: Reading) -> list[Sample]:
     slides, samples = slides_in(path), []
     for grid in _grids([*slides], reading):
         with naming(grid.slide.path):
-            wanted = find_tissue(grid, overview(grid.slide))
-        if file := _drawn_outlines(slides[grid.slide.path]):
-            for patch in _patches(grid, file, Reading()):
+            wanted = find_tissue(grid, overview(grid.slide), with_ink=True)
+        if file := files.outlines_of(slides[grid.slide.path]):
+            for patch in _patches(grid, file, Reading(keep_class=reading.keep_class)):
                 wanted[*np.array(patch.places, int).reshape(-1, 2).T] = True
         if not wanted.any():
             raise BicrclError(f"{grid.slide.path}: has no tissue, so none of it was learnt")
@@ -122,15 +153,7 @@ def tile_at(grid: Grid, row: int, column: int) -> Sample:
     return Sample(grid.slide, region=Region(*grid.box(row, column)))
 
 
-def _drawn_outlines(own: list[Path]) -> Path | None:
-    """A map that was written beside its slide holds a model's answers, which are no labels."""
-    file = files.outlines_of(own)
-    is_ours = file and head_of(file).startswith(files.MAP_MARK.encode())
-    is_map = file and is_ours and file.with_suffix(".csv").exists()
-    return None if is_map else file
-
-
-def _warn_of_strays(path: Path, slides: dict[Path, Path | None], reading: Reading) -> None:
+def _check_owners(path: Path, slides: dict[Path, Path | None], reading: Reading) -> None:
     if bare := [str(slide) for slide, file in slides.items() if not file]:
         reading.passed_over["slides with no outlines"] += len(bare)
         log.warning("%s: leaving out slides with no outlines:%s", path, listing(bare, 5))
@@ -141,12 +164,6 @@ def _warn_of_strays(path: Path, slides: dict[Path, Path | None], reading: Readin
                 f"{file}: could belong to {owners[file.absolute()].name} or {slide.name}; "
                 "move one of them away"
             )
-    beside = sorted(files_under(path)) if path.is_dir() else []
-    drawn = (file for file in beside if file.lower().endswith(files.OUTLINES))
-    if strays := [file for file in drawn if Path(file).absolute() not in owners]:
-        log.warning(
-            "%s: passing over GeoJSON that is no slide's outlines:%s", path, listing(strays, 5)
-        )
 
 
 def _grids(paths: list[Path], reading: Reading) -> Iterator[Grid]:
@@ -170,7 +187,7 @@ def _patches(grid: Grid, file: Path, reading: Reading) -> list[Patch]:
     from bicrcl.slides.coverage import outlined_tiles  # these need the extra
     from bicrcl.slides.outlines import read_outlines
 
-    outlines = read_outlines(file, reading.passed_over)
+    outlines = read_outlines(file, reading.passed_over, reading.kept_classes)
     _check_fit(grid, file, np.array([outline.area.bounds for outline in outlines]).reshape(-1, 4))
     tiles = zip(outlines, outlined_tiles(grid, outlines), strict=True)
     patches = [Patch(grid, o.label, places) for o, places in tiles if o.label is not None]
@@ -199,23 +216,26 @@ def _patches(grid: Grid, file: Path, reading: Reading) -> list[Patch]:
 def _check_fit(grid: Grid, file: Path, bounds: np.ndarray) -> None:
     """QuPath lets no one draw wholly outside a slide."""
     width, height = grid.slide.size
-    outside = (bounds[:, :2] >= (width, height)) | (bounds[:, 2:] <= 0)
-    if count := outside.any(1).sum():
+    outside = ((bounds[:, :2] >= (width, height)) | (bounds[:, 2:] <= 0)).any(1)
+    sizes = (bounds[:, 2:] - bounds[:, :2]).prod(1)
+    if sizes[outside].sum() > STRAY * sizes.sum():
         raise BicrclError(
-            f"{file}: {count} outlines lie outside the {width:,} x {height:,} pixels of "
+            f"{file}: {outside.sum()} outlines lie outside the {width:,} x {height:,} pixels of "
             f"{grid.slide.name}, so they were drawn on another image, or at another scale"
         )
 
 
-def _check_classes(path: Path, patches: list[Patch]) -> None:
+def _check_classes(path: Path, patches: list[Patch], reading: Reading) -> None:
     if not patches:
         raise BicrclError(f"{path}: no outline has a class; set one in QuPath, and export again")
     kept = {patch.label for patch in patches if patch.places}
-    if lost := ", ".join(sorted({patch.label for patch in patches} - kept)):
-        problem = f"{path}: no outline of {lost} covers three quarters of a tile"
-        if not kept:
-            raise BicrclError(f"{problem}; draw larger ones, or lower --tile-microns")
-        log.warning("%s, so that is left out; draw larger ones", problem)
+    unwanted = as_names(reading.unlabelled) if kept else []
+    if lost := sorted({patch.label for patch in patches}.difference(kept, unwanted)):
+        problem = f"{path}: no outline of {', '.join(lost)} covers three quarters of a tile"
+        if not (kept and reading.for_scoring):
+            way_on = f", or leave it out with --unlabelled {shlex.quote(lost[0])}" * bool(kept)
+            raise BicrclError(f"{problem}; draw larger ones, or lower --tile-microns{way_on}")
+        log.warning("%s, so that is not scored", problem)
 
 
 def _limited(patches: list[Patch], reading: Reading, for_scoring: bool) -> list[Patch]:

@@ -1,6 +1,8 @@
 import csv
+import gzip
 import json
 import shutil
+import zipfile
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from pyramids import (
     painted,
     places,
     ring,
+    write_dicom_level,
     write_outlined,
     write_outlines,
     write_slide,
@@ -89,6 +92,55 @@ def test_what_is_left_out_is_counted(tmp_path):
         "  left out: 1 slide with no outlines; 2 outlines with no class; "
         "1 outline covering too little of any tile; 1 tile with no tissue",
     ]
+
+
+@pytest.mark.parametrize("slide", ["a.svs", "a.anything", "a/IM0"])
+@pytest.mark.parametrize("name", ["a.json", "a.geojson.gz", "a.JSON.GZ", "a.geojson.zip"])
+def test_slides_and_outlines_are_known_by_their_content(tmp_path, slide, name):
+    if slide == "a/IM0":
+        write_dicom_level(tmp_path / slide, painted("TS"))
+    else:
+        write_slide(tmp_path / slide, painted("TS"), kind="svs")
+    text = json.dumps([outline("Tumor", ring(0, 0, 1, 1)), outline("Stroma", ring(1, 0, 2, 1))])
+    if name.endswith("zip"):
+        with zipfile.ZipFile(tmp_path / name, "w") as archive:
+            archive.writestr("a.geojson", text)
+    else:
+        (tmp_path / name).write_bytes((bytes if name == "a.json" else gzip.compress)(text.encode()))
+    assert read(tmp_path).part("train").labels == ["Tumor", "Stroma"]
+
+
+def test_json_that_is_not_geojson_is_no_slides_outlines(tmp_path):
+    write_slide(tmp_path / "a.svs", painted("TS"))
+    (tmp_path / "a.json").write_text('{"scanner": "a"}')
+    with pytest.raises(BicrclError, match="no slide has outlines"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "doubtful"),
+    [(["3", "4", "3+4"], "3+4"), (["A", "B", "Unclassified"], "Unclassified")],
+)
+def test_a_class_is_not_dropped_for_its_name(tmp_path, names, doubtful):
+    write_slide(tmp_path / "a.svs", painted("TSNT"))
+    drawn = [outline(name, ring(x, 0, x + 1, 1)) for x, name in enumerate([*names, "G3*"])]
+    write_outlines(tmp_path / "a.geojson", drawn)
+    with pytest.raises(BicrclError, match="--keep-class"):
+        read(tmp_path)
+    assert (
+        "1 outline of G3*, which QuPath ignores" in read(tmp_path, keep_class=doubtful).describe()
+    )
+    assert read(tmp_path, keep_class=[doubtful, "G3*"]).part("train").labels == [*names, "G3*"]
+
+
+def test_a_class_is_not_dropped_for_its_size_and_a_slip_costs_nothing(tmp_path):
+    write_slide(tmp_path / "a.svs", painted("TTS"))
+    drawn = [outline("Tumor", ring(0, 0, 2, 1)), outline("Mitosis", ring(2, 0, 2.5, 0.5))]
+    write_outlines(tmp_path / "a.geojson", [*drawn, outline("Tumor", ring(-1, 0, -0.9, 0.1))])
+    with pytest.raises(BicrclError, match=r"no outline of Mitosis.*--unlabelled Mitosis"):
+        read(tmp_path)
+    for options in ({"unlabelled": "Mitosis"}, {"for_scoring": True}):
+        assert read(tmp_path, **options).part("train").labels == ["Tumor"] * 2
 
 
 def test_a_huge_outline_does_not_swamp_the_rest_but_is_scored_whole(tmp_path):
