@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bicrcl.archive.rows import HIDDEN, Rows, Settings
-from bicrcl.archive.sources import UNKNOWN, File, Frames, from_text, has_changed
+from bicrcl.archive.sources import MISSING, UNKNOWN, File, Frames, from_text, has_changed
 from bicrcl.data.folders import entries
 from bicrcl.decisions.drift import Sums
 from bicrcl.errors import BicrclError
@@ -144,7 +144,7 @@ class Parts:
 
         They go before any new row comes, so that no image ever has two.
         """
-        files = []
+        files: list[str] = []
         for path in self.paths():
             rows = self.read(path, ["path", "error"])
             columns = rows.table.to_pydict()
@@ -156,7 +156,8 @@ class Parts:
             }
             if again := changed.union(row["path"] for row in rows.failures() if failures):
                 self.write(path, self.read(path).without(changed, failures))
-                files += map(from_text, sorted(again))
+                # One that never was there may be misspelt, so it is left to the list to name it.
+                files += (from_text(f) for f in again if f in changed or stamps[f] != MISSING)
         return files
 
     def regroup(self) -> None:

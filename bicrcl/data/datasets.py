@@ -98,7 +98,7 @@ def read_dataset(
         return Dataset(NAME, {"all": data}, Reading(literal_labels=True, split_column="none"))
     options = ReadingOptions(images=images, **reading)
     grouping = None if group_by is None else Grouping(group_by)
-    purpose = {"for_scoring": for_scoring, "skip_unreadable": skip_unreadable}
+    purpose: dict[str, Any] = {"for_scoring": for_scoring, "skip_unreadable": skip_unreadable}
     how, unnamed = Reading(**dict(options), group_by=group_by, **purpose), False
     # os.path's tests give False, where Path's raise, for a name that no file can have.
     if images and not os.path.isdir(images):  # noqa: PTH112

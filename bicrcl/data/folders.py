@@ -129,6 +129,8 @@ class Finder:
     def find(self, name: str, folder: bool = False) -> list[str]:
         """The files that it could mean, or the folders."""
         found = self._find(name, folder)
+        if not found and re.fullmatch(r"\d+\.0", name):  # pandas' way with a column of ids
+            return self._find(name[:-2], folder)
         if not found and not folder and (address := LABEL_STUDIO.search(name)):
             return self._find(unquote(address[1]), False) or self._find(unquote(address[2]), False)
         return found
@@ -167,8 +169,8 @@ class Finder:
                         index[ending].append(path)
                         if (unpadded := PADDING.sub("", ending)) != ending:
                             index[f"\0{unpadded}"].append(path)
-        index, ending = self._endings[depth, folder], _key("/".join(parts))
-        paths = index.get(ending) or index.get(f"\0{ending}", [])
+        known, ending = self._endings[depth, folder], _key("/".join(parts))
+        paths = known.get(ending) or known.get(f"\0{ending}", [])  # or else without its zeros
         found = (str(self.root / path[1:]) for path in paths)
         if folder:
             return [*found]

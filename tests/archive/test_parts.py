@@ -95,6 +95,16 @@ def test_the_error_of_a_folder_that_was_missing_clears(model, files, tmp_path, r
     assert_complete(model, paths, bicrcl.label_archive(model, paths, out=out, retry=retry))
 
 
+def test_it_clears_too_if_the_list_spells_it_otherwise(model, files, tmp_path):
+    shutil.copy(files[0], first := tmp_path / "a.png")
+    (listed := tmp_path / "list").write_text("late\\scans\na.png")
+    job = {"list_file": listed, "out": tmp_path / "out", "retry": True}
+    for _ in range(2):
+        assert bicrcl.label_archive(model, **job).summary["failed"] == 1
+    shutil.copytree(Path(files[-1]).parent, late := tmp_path / "late" / "scans")
+    assert_complete(model, [first, late], bicrcl.label_archive(model, **job))
+
+
 def test_a_job_whose_parts_have_no_stamps_goes_on(model, files, tmp_path):
     write_stack(stack := tmp_path / "stack.tif", FRAMES[:3])
     (none := tmp_path / "report.dcm").write_bytes(report())
