@@ -8,6 +8,7 @@ from PIL import Image
 
 import bicrcl
 import bicrcl_export
+from bicrcl_export.service.review.pages import create_app
 from bicrcl_export.service.review.settings import Settings
 from bicrcl_export.service.updating.options import TeachingOptions
 from support import picture, write_classes
@@ -62,6 +63,25 @@ def waiting(desk, label=""):
     cases = [desk.inbox.case(name) for name in desk.inbox.waiting()]
     cases = [case for case in cases if label in Path(case.path).name]
     return sorted(cases, key=lambda case: (len(case.path), case.path))
+
+
+def text(desk, path):
+    response = create_app(desk).test_client().get(path, follow_redirects=True)
+    return " ".join(response.text.split())
+
+
+def plan(desk):
+    return desk.teacher.plan(desk.teacher.ledger())
+
+
+def states(desk, cases):
+    ledger = desk.teacher.ledger()
+    return [desk.teacher.state(desk.inbox.case(case.id), ledger) for case in cases]
+
+
+def fresh(desk, cases):
+    """As a page that was loaded just now would have them."""
+    return [desk.inbox.case(case.id) for case in cases]
 
 
 def teach(desk, **options):

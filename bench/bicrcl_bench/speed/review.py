@@ -23,6 +23,7 @@ PER_CLASS = 60  # images that the model learns, and at most as many reference im
 LABELS = 30
 COMMAND = [sys.executable, "-c", "from bicrcl_export.cli.review import app; app()", "bundle"]
 COMMAND += ["incoming", "--run=run", "--reference=reference", "--work=work", "--port=0"]
+TAB = "1"  # the number by which the page knows whose action Undo takes back
 CHECKING = "3"  # the step of a lesson that scores the reference images
 
 
@@ -48,11 +49,12 @@ class Reviewer:
         """Milliseconds until the next case has come."""
         form = {"case": self.find(r'name="case" value="([^"]+)"'), "new": "yes"}
         form["label"] = self.truth[self.find(r"<h1[^>]*>([^<]+)")]
-        form["after"] = "".join(re.findall(r'name="after" value="(\d+)"', self.page)[:1])
+        form["tab"] = TAB
         return 1000 * timed(lambda: self.show(self.client.post("decide", data=form)))[0]
 
     def undo(self) -> None:
-        self.show(self.client.post("undo", data={"after": self.find(r'name="after" value="(\d+)')}))
+        form = {"action": self.find(r'name="action" value="(\d+)'), "tab": TAB}
+        self.show(self.client.post("undo", data=form))
 
     def status(self, key: str) -> str:
         return re.findall(f'data-{key}="([^"]*)"', self.client.get("status").text)[0]

@@ -7,19 +7,27 @@ import json
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import filelock
 
+from bicrcl.data.receipts import COLUMNS
 from bicrcl.errors import BicrclError
-from bicrcl.history.holdings import RETIRED, Holdings
+from bicrcl.history.records import image_counts
+from bicrcl.runtime.versions import stamp
+from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.formatting import for_csv
 from bicrcl.utils.progress import log
 from bicrcl_export.service.review.inbox import Inbox
+from bicrcl_export.service.review.ledger import Ledger
+from bicrcl_export.service.review.outcome import blamed_labels
 from bicrcl_export.service.review.settings import Settings
-from bicrcl_export.service.review.store import Case, Conflict, Store
+from bicrcl_export.service.review.store import Action, Case, Conflict, Naming, Store
 from bicrcl_export.service.review.teacher import Teacher
 from bicrcl_export.service.review.versions import Versions
 from bicrcl_export.service.updating.workspace import DATABASE, Workspace
+
+DOUBTED, LIKELY = 0.05, 0.25  # probabilities: of a label at the most, and of a class at the least
 
 
 class Desk:
@@ -28,63 +36,84 @@ class Desk:
         self.versions, self.inbox = Versions(space, store), Inbox(settings, store)
         self.teacher = Teacher(settings, store, self.inbox, self.versions)
         self.inbox.paused = lambda: self.teacher.step is not None
+        self.inbox.on_arrival = lambda cases: Ledger(space, store).catch_up(cases)
+        self.inbox.on_round, self._tidied = self._follow_commands, stamp(self._index)
+        self.notices: dict[int, tuple[str, str]] = {}  # for each tab's next page: a kind, a text
+        self.passed: dict[int, set[str]] = {}  # what each tab's search for similar images has shown
 
-    def new_classes(self) -> list[str]:
-        """Those that have been named, and that the live version does not know."""
+    def classes(self) -> dict[str, Naming]:
+        """The live version's, the reference images' and those named here, in their keys' order."""
         labels = {case.label for case in self.store.cases.values() if case.label}
-        return sorted(labels - {*self.inbox.view.model.classes})
+        known = sorted(self.inbox.view.model.classes)
+        return self.store.classes([*known, *self.teacher.reference_classes, *sorted(labels)])
 
-    def classes(self) -> list[str]:
-        return [*self.inbox.view.model.classes, *self.new_classes()]
+    def decide(self, shown: list[Case], label: str | None, tab: int | None = None) -> int:
+        ledger = self.teacher.ledger()
+        cases = [case._replace(overrules=ledger.task_of(case)) for case in shown]
+        return self.store.decide(cases, label, tab)
 
-    def undo(self, number: int) -> tuple[Case, int | None]:
-        """Returns its first case, and the action before it."""
-        if (action := self.store.action(number)) is None:
+    def undo(self, tab: int, number: int | None) -> Action:
+        if (action := self.store.last_action(tab)) is None or action.id != number:
             raise Conflict("That has been undone already.")
-        taught = self.versions.taught_by(self.store.lessons(), self.versions.live)
-        for case in action.before:
-            if case.label is None and taught(case):
-                raise Conflict(
-                    "The live version has learnt that label, so it is too late to undo it. "
-                    "Change the label, or withdraw the image."
-                )
+        ledger = self.teacher.ledger()
+        if any(ledger.came_after(ledger.task_of(case), action.id) for case in action.before):
+            raise Conflict(
+                "The live version has learnt that label, so it is too late to undo it. "
+                "Change the label, or withdraw the image."
+            )
         self.store.undo(action)
-        return action.before[0], action.previous
+        self.classes()  # which drops a class that only this had
+        return action
+
+    def learnt_here(self, name: str) -> list[Case] | None:
+        """The labelled cases that the live version holds as this class. None if it has others."""
+        ledger = self.teacher.ledger()
+        own = [c for c in self.store.cases.values() if ledger.label(c) == name and not c.is_open]
+        return own if len(own) == image_counts(self.inbox.view.model.tasks).get(name, 0) else None
+
+    def rename(self, old: str, new: str) -> None:
+        """The model learns the new name with the next lesson, as it does any corrected label."""
+        if (learnt := self.learnt_here(old)) is None:
+            raise Conflict(f"The model learnt {old} elsewhere, so ask your engineer to rename it.")
+        self.decide([case for case in learnt if case.label == old], new)
+        self.store.rename(old, new)
 
     def withdraw(self, case: Case | None, patient: str | None) -> None:
         if patient:
             self.inbox.withdraw_patient(patient)
         elif case:
             self.store.withdraw([case])
-        with contextlib.suppress(Conflict), self.versions.changing():  # a lesson tidies at its end
-            self.versions.tidy()
+        self._tidy()
 
-    def status(self, case: Case, run: Holdings | None) -> str:
-        """Where its decision stands, in the live version's `run`."""
-        held = run.label(case.sample()) if run else None
-        if case.is_withdrawn:
-            if run is None:
-                return "unknown"
-            return "retired" if held == RETIRED else "to forget" if held else "forgotten"
-        if case.label is None:
-            return "skipped" if case.skipped else "open"
-        if held == case.label:
-            return "taught"
-        if case.id in self.inbox.reference:
-            return "reference"
-        return (
-            "missing" if not self.inbox.present(case.id) else "to correct" if held else "to teach"
-        )
+    def doubted(self) -> list[Case]:
+        """The cases whose labels may have failed the last lesson, the most doubtful first."""
+        lesson = next(reversed(self.store.lessons()), None)
+        if not (lesson and lesson.outcome and (run := self.versions.run_from(lesson))):
+            return []
+        ledger, blamed, found = self.teacher.ledger(), blamed_labels(lesson.outcome), {}
+        for case in filter(None, map(self.inbox.case, self.store.cases)):
+            label = run.holdings.label(case.sample())
+            if label and label != ledger.label(case):
+                own = self.inbox.probabilities(case.id).get(label)
+                if label in blamed or (own is not None and own < DOUBTED):
+                    found[case] = own or 0
+        return sorted(found, key=lambda case: (found[case], case.first))
+
+    def likely(self, name: str) -> list[Case]:
+        """The waiting cases that may well be of this class, the likeliest first."""
+        shares = {x: self.inbox.probabilities(x).get(name, 0) for x in self.inbox.waiting()}
+        names = sorted((x for x in shares if shares[x] >= LIKELY), key=lambda x: -shares[x])
+        return [*filter(None, map(self.inbox.case, names))]
 
     def table(self) -> tuple[str, str]:
         """The labels as DATA, and its suffix. It is CSV, unless that would alter a name."""
         self.inbox.settled.wait()
-        labelled = (case for case in self.store.cases.values() if case.label)
-        cases = filter(None, (self.inbox.present(case.id) for case in labelled))
+        plan, whole = self.teacher.plan(self.teacher.ledger()), self.settings.reading.get("frame")
         rows = [
-            {"image": case.path, "label": str(case.label), "patient": case.patient or ""}
-            for case in cases
-            if case.id not in self.inbox.reference
+            {"image": case.path, "label": case.label, "patient": case.patient or ""}
+            for case in plan["taught"] + plan["unknown"] + plan.learn
+            if case.label and self.inbox.present(case.id) and case.id not in self.inbox.reference
+            if whole != "all" or case.frame is None  # a table cannot name a frame
         ]
         if any(for_csv(cell) != cell for row in rows for cell in row.values()):
             return "".join(json.dumps(row) + "\n" for row in rows), ".jsonl"
@@ -92,6 +121,29 @@ class Desk:
         writer.writeheader()
         writer.writerows(rows)
         return "\N{BYTE ORDER MARK}" + text.getvalue(), ".csv"  # else Excel guesses the encoding
+
+    def to_forget(self) -> str:
+        """Receipts for `--forget`: of the withdrawn images, and those whose labels have changed."""
+        self.inbox.settled.wait()
+        plan = self.teacher.plan(self.teacher.ledger())
+        rows = [f",,,bicrcl-{case.key.hex()}" for case in plan["to correct"] + plan["to forget"]]
+        return "\n".join([",".join(COLUMNS), *rows, ""])
+
+    @property
+    def _index(self) -> Path:
+        return self.settings.bundle / BUNDLE_MANIFEST
+
+    def _follow_commands(self) -> None:
+        """A promotion or a pruning may have left a run that holds a withdrawn image."""
+        if (changed := stamp(self._index)) != self._tidied and not self.versions.busy.locked():
+            self.teacher.ledger()
+            self._tidied = changed if self._tidy() else None
+
+    def _tidy(self) -> bool:
+        self.classes()  # which drops a class that only withdrawn images had
+        with contextlib.suppress(Conflict), self.versions.changing():  # a lesson tidies at its end
+            return self.versions.tidy()
+        return False
 
 
 @contextlib.contextmanager
@@ -108,7 +160,7 @@ def open_desk(settings: Settings) -> Iterator[Desk]:
             raise BicrclError(f"{settings.work}: another bicrcl-review is using it") from error
         except OSError as error:
             raise BicrclError(f"{settings.work}: cannot be written: {error.strerror}") from error
-        store = stack.enter_context(contextlib.closing(Store(settings.work / DATABASE)))
+        stack.callback((store := Store(settings.work / DATABASE, space.keep_out)).close)
         desk = Desk(settings, space, store)
         desk.teacher.prepare()
         stack.callback(desk.inbox.close)

@@ -3,10 +3,12 @@
 Nothing of this is written to disk: the features of single images reveal as much as the images.
 """
 
+import contextlib
 import random
+import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -14,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from bicrcl.data.folders import files_under
+from bicrcl.data.frames import pictures_in
 from bicrcl.data.grouping import Grouping
 from bicrcl.data.loading import decode_ahead
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import scanned
 from bicrcl.decisions.ranking import Pool, Seen, sought
 from bicrcl.errors import BicrclError
-from bicrcl.images import ImageError, looks_like_an_image
+from bicrcl.images import ImageError, dicom_tag, looks_like_an_image
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.versions import Version, stamp
 from bicrcl.utils.formatting import for_terminal
@@ -34,12 +37,13 @@ BATCH = 16
 POLL = 1.0  # seconds between two looks at the folders, at the least
 LISTING_SHARE = 0.05  # of the time, at the most
 TRIED = 10_000  # files of each folder, on which a pattern is tried before the page starts
+RESERVED = 300  # seconds for which a case that one person was given goes to nobody else
 
 
 class File(NamedTuple):
     stamp: object
-    case: Case | None = None
-    error: str | None = None  # with neither, it is no image
+    cases: tuple[Case, ...] = ()  # one for each frame that is taken
+    error: str | None = None
 
 
 class View(NamedTuple):
@@ -53,14 +57,18 @@ class Inbox:
     def __init__(self, settings: Settings, store: Store) -> None:
         self.settings, self.store = settings, store
         self.view = self._open(Version.find(settings.bundle))
-        self.grouping = None if settings.group_by is None else Grouping(settings.group_by)
-        if self.grouping and not self.grouping.keyword:
-            self._try_pattern(self.grouping)
+        if (rule := settings.teaching.group_by) is not None and not Grouping(rule).keyword:
+            self._try_pattern(Grouping(rule))
+        # The last finds the patients. A withdrawal under any earlier one still holds.
+        self.groupings = [*map(Grouping, store.groupings(rule))]
         self.unread = 0  # files that the live version has yet to score
         self.problem: str | None = None
         self.settled = threading.Event()  # every file that has a decision has been looked at
-        self.reference: frozenset[str] = frozenset()  # the gate's cases, never to be learnt
+        self.reference: dict[str, Case] = {}  # the gate's cases, never to be learnt
         self.paused: Callable[[], bool] = lambda: False
+        self.on_round: Callable[[], None] = lambda: None
+        self.on_arrival: Callable[[list[Case]], None] = lambda cases: None
+        self._given: dict[str, float] = {}  # until when each case is reserved
         self._files: dict[str, File] = {}
         self._present: dict[str, Case] = {}
         self._lock, self._following = threading.RLock(), threading.Lock()
@@ -86,9 +94,12 @@ class Inbox:
     def case(self, name: str) -> Case | None:
         """With its decision, if it has one, and at its present place, if it has one."""
         found, decided = self._present.get(name), self.store.cases.get(name)
-        if found and decided:
-            return decided._replace(path=found.path, patient=found.patient or decided.patient)
-        return found or decided
+        return decided.at_place_of(found) if found and decided else found or decided
+
+    def cases(self) -> list[Case]:
+        """All that have a decision or a file."""
+        with self._lock:
+            return [*filter(None, map(self.case, [*(self.store.cases | self._present)]))]
 
     def present(self, name: str) -> Case | None:
         """As `case`, but only if the last look at the folders found its file."""
@@ -102,26 +113,37 @@ class Inbox:
 
     def waiting(self) -> list[str]:
         """The cases that need a decision."""
-        done = self.reference | {case.id for case in self.store.cases.values() if not case.is_open}
+        done = {*self.reference, *(c.id for c in self.store.cases.values() if not c.is_open)}
         with self._lock:
             return [name for name in self._present if name not in done]
 
     def next(self) -> str | None:
         with self._lock:
-            waiting, seen = self.waiting(), self._seen()
-            name = self.view.pool.next(waiting, seen)
-            if name and not self.is_unchanged(name):  # since the last look at the folders
-                name = self.view.pool.next(filter(self.is_unchanged, waiting), seen)
+            waiting, seen, now = self.waiting(), self._seen(), time.monotonic()
+            free = [name for name in waiting if self._given.get(name, 0) < now]
+            name = self.view.pool.next(free, seen)
+            if not (name and self.is_unchanged(name)):  # since the last look at the folders
+                there = [*filter(self.is_unchanged, waiting)]
+                free = [name for name in there if self._given.get(name, 0) < now]
+                name = self.view.pool.next(free, seen) or self.view.pool.next(there, seen)
+            if name:
+                self._given[name] = now + RESERVED
         return name
 
     def sought(self) -> str | None:
         return sought(self._seen(), self.view.model.classes)
 
-    def similar(self, name: str, count: int) -> list[str]:
+    def similar(self, name: str, count: int, passed: Collection[str] = ()) -> list[str]:
         if not (view := self.scoring(name)):
             return []
         with self._lock:
-            return view.pool.similar(name, self.waiting(), self._seen(), count)
+            waiting = (other for other in self.waiting() if other not in passed)
+            return view.pool.similar(name, waiting, self._seen(), count)
+
+    def probabilities(self, name: str) -> dict[str, float]:
+        """The live version's, the likeliest first. There are none until it has scored the case."""
+        pool = self.view.pool
+        return pool.answer(name)[0] if name in pool.rows else {}
 
     def scoring(self, name: str) -> View | None:
         """A view that has scored it, without waiting for its turn. None if its file has gone."""
@@ -131,7 +153,7 @@ class Inbox:
 
     def of_patient(self, patient: str) -> list[Case]:
         with self._lock:
-            cases = [*self.store.cases.values(), *(f.case for f in self._files.values() if f.case)]
+            cases = [*self.cases(), *(case for f in self._files.values() for case in f.cases)]
         return [*{case.id: case for case in cases if case.patient == patient}.values()]
 
     def withdraw_patient(self, patient: str) -> None:
@@ -146,7 +168,7 @@ class Inbox:
         return [(c.id, c.label) for c in self.store.cases.values() if c.label or c.skipped]
 
     def _open(self, version: Version) -> View:
-        model = Bundle(version, self.settings.device)
+        model = Bundle(version, self.settings.teaching.device)
         return View(model, Pool(model.classes, model.profile))
 
     def _try_pattern(self, pattern: Grouping) -> None:
@@ -170,6 +192,7 @@ class Inbox:
         """List the folders, then score until it is time to list them again."""
         start = time.monotonic()
         self.follow()
+        self.on_round()
         view, (urgent, others) = self.view, self._unread()
         until = start + max(POLL, (time.monotonic() - start) / LISTING_SHARE)
         self.unread = len(urgent) + len(others)
@@ -204,12 +227,13 @@ class Inbox:
         with self._lock:
             kept = {p: file for p, file in self._files.items() if stamps.get(p) == file.stamp}
             if len(kept) < len(self._files):
-                self._present = {file.case.id: file.case for file in kept.values() if file.case}
+                self._present = {case.id: case for file in kept.values() for case in file.cases}
+                self.store.move(self._present.values())
             self._files, scored = kept, self.view.pool.rows
             unread = [
                 path
                 for path in stamps
-                if path not in kept or ((case := kept[path].case) and case.id not in scored)
+                if path not in kept or any(case.id not in scored for case in kept[path].cases)
             ]
         random.Random(0).shuffle(unread)
         decided = {case.path for case in self.store.cases.values() if case.label}
@@ -219,35 +243,59 @@ class Inbox:
         model, pool = view
         # The stamp comes first, so that a file that is still being written is read again.
         files = {path: File(stamp(Path(path))) for path in paths}
-        samples, patients = [], dict[str, str | None]()
-        for path in filter(looks_like_an_image, paths):
+        samples, patients = list[Sample](), dict[str, list[str | None]]()
+        for path in paths:
             try:
-                if path != for_terminal(path).strip():  # no table of labels could name it
-                    raise BicrclError("its name is not plain text; rename it")
-                if self.grouping:  # under a wrong patient, it could not be withdrawn with theirs
-                    (patients[path],) = self.grouping.find([path])
-                samples.append(Sample(path, self.settings.frame))
+                own, patients[path] = self._pictures(path), self._patients(path)
+                samples += own
             except BicrclError as error:
                 files[path] = files[path]._replace(error=str(error))
         pixels = {}
-        decoded = decode_ahead(samples, model.image_size, BATCH, model.resize)
+        decoded = decode_ahead(samples, model.image_size, BATCH, model.decoding)
         for sample, found in zip(samples, decoded, strict=True):
             if isinstance(found, ImageError):
                 files[str(sample)] = files[str(sample)]._replace(error=str(found))
             else:
                 pixels[sample] = found
-        keyed = [sample for sample in scanned([*pixels]) if sample.key]
-        cases = {s: Case.of(s, patients.get(str(s), s.patient or None)) for s in keyed}
-        scores = model.scores(np.stack([pixels[sample] for sample in cases])) if cases else None
+        keyed = [sample for sample in scanned([*pixels]) if sample.key and not sample.blank]
+        cases = {s: Case.of(s, [s.patient or None, *patients[str(s)]][-1]) for s in keyed}
+        parts = [*chunks(keyed, BATCH)]
+        scores = [model.scores(np.stack([pixels[sample] for sample in part])) for part in parts]
         with self._lock:
-            self.store.keep_out(cases.values())
+            withdrawn = self.store.withdrawn_patients().keys()
+            for sample, case in cases.items():
+                files[case.path] = files[case.path]._replace(cases=(*files[case.path].cases, case))
+                for patient in withdrawn & {sample.patient, *patients[case.path]}:
+                    if not self.store.cases.get(case.id, case).is_withdrawn:
+                        self.store.withdraw([case], patient)
+            self.on_arrival([c for c in cases.values() if c.id not in self.store.cases])
+            new = {case.id: case for case in cases.values() if not self.is_unchanged(case.id)}
             self._files |= files
-            for case in cases.values():
-                self._files[case.path] = files[case.path]._replace(case=case)
-                if not self.is_unchanged(case.id):
-                    self._present[case.id] = case
-            if scores is not None:
-                pool.add([case.id for case in cases.values()], scores)
+            self._present |= new
+            self.store.move(new.values())
+            for part, scored in zip(parts, scores, strict=True):
+                pool.add([cases[sample].id for sample in part], scored)
+
+    def _pictures(self, path: str) -> list[Sample]:
+        frame = self.settings.reading.get("frame")
+        if path != for_terminal(path).strip():  # no table of labels could name it
+            raise BicrclError("its name is not plain text; rename it")
+        sample = Sample(path, None if frame == "all" else frame)
+        if not (found := looks_like_an_image(path) and pictures_in(sample, frame == "all")):
+            raise BicrclError("it holds no picture")
+        return found
+
+    def _patients(self, path: str) -> list[str | None]:
+        """By each grouping. Under a wrong patient, it could not be withdrawn with theirs."""
+        if not self.groupings:  # an earlier release did not keep its --group-by
+            parts = {*Path(path).parts, *re.split(r"[\W_]+", path)}
+            if parts & self.store.withdrawn_patients().keys() and not dicom_tag(path, "PatientID"):
+                raise BicrclError("it may be a withdrawn patient's; start the page with --group-by")
+        found = list[str | None]()
+        for earlier in self.groupings[:-1]:
+            with contextlib.suppress(BicrclError):
+                found += earlier.find([path])
+        return found + (self.groupings[-1].find([path]) if self.groupings else [])
 
 
 def _files_of(source: Path) -> Iterable[str]:

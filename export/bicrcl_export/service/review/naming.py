@@ -1,6 +1,6 @@
 """Is a typed name one of the classes, a slip for one, or a class of its own?"""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import SequenceMatcher
 
 from bicrcl.data.checks.labels import check_meaning, meaning_no_label
@@ -15,7 +15,14 @@ def tidied(typed: str) -> str:
     return composed(" ".join(typed.split()))
 
 
-def objection(name: str, classes: Sequence[str]) -> str | None:
+def meant(typed: str, titles: Mapping[str, str]) -> str:
+    """The class that has this name or full name, in any case; or else the name, tidied."""
+    name = tidied(typed).casefold()
+    found = [x for x, title in titles.items() if name and name in (x.casefold(), title.casefold())]
+    return typed if typed in titles else found[0] if len(found) == 1 else tidied(typed)
+
+
+def objection(name: str, classes: Collection[str]) -> str | None:
     """Why it cannot be a new class: training would refuse it, or leave its images out."""
     if not name:
         return "Type the name of a class."
@@ -27,11 +34,21 @@ def objection(name: str, classes: Sequence[str]) -> str | None:
         check_meaning([name], name, classes)
     except BicrclError:
         return "That name lists several findings, but each image takes one class."
-    try:
-        check_names([name], name, classes)
-    except BicrclError:
+    if is_respelt(name, classes):
         return "That is another way to write a class that exists, so it cannot be a new one."
+    if name.isdecimal() and not any(map(str.isdecimal, classes)):
+        return "A number alone is the key of a class, and would make a confusing name."
     return None
+
+
+def is_respelt(name: str, classes: Collection[str]) -> bool:
+    """Whether training would refuse it beside another of these, as it does `vasc` beside `VASC`."""
+    try:
+        for other in classes:
+            check_names([name], name, [other])
+    except BicrclError:
+        return True
+    return False
 
 
 def close_to(name: str, classes: Sequence[str]) -> list[str]:

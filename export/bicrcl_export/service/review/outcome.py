@@ -1,33 +1,36 @@
 """The gate's result as counts of reference images, which the page puts into words."""
 
-from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 
-def outcome_of(result: dict[str, Any]) -> dict[str, Any]:
-    """From what `bicrcl-eval --against --json` prints. It names no image."""
+def outcome_of(result: dict[str, Any], ids: Mapping[str, str]) -> dict[str, Any]:
+    """From what `bicrcl-eval --against --json` prints. `ids` are the reference images', by path."""
     gate = result["against"]
     classes = []
     for name in gate["new_classes"]:
         figures = result["per_class"][name]
         found = round(figures["images"] * (figures["sensitivity"] or 0) / 100)
         classes.append({"name": name, "change": "new", "images": figures["images"], "after": found})
-    for name, row in gate["per_class"].items():
-        taken = Counter(x["predicted"] for x in gate["right_to_wrong"] if x["label"] == name)
-        classes.append(
-            _counts(name, row) | {"rival": max(taken, key=taken.__getitem__, default=None)}
-        )
-    referrals = [_counts(name, row) for name, row in gate.get("refer", {}).items()]
+    classes += [_counts(name, row) for name, row in gate["per_class"].items()]
     return {
         "classes": classes,
-        "gone": gate["retired_classes"],
+        "wrong": [row | {"id": ids.get(row["path"])} for row in gate["right_to_wrong"]],
         "unchecked": [row["name"] for row in classes if not row["images"]],
-        "referrals": referrals,
+        "referrals": [_counts(name, row) for name, row in gate.get("refer", {}).items()],
         "contradicted": gate["contradicted"],
         "could_show": gate["power"] and round(gate["power"]["points"]),
         "problems": gate["problems"],
         "advice": gate["advice"],
     }
+
+
+def blamed_labels(outcome: dict[str, Any]) -> set[str]:
+    """Those that contradict the model, or else those that have taken other classes' images."""
+    worse = {row["name"] for row in outcome["classes"] if row["change"] == "worse"}
+    wrong = (row for row in outcome.get("wrong", ()) if row["label"] in worse or not worse)
+    contradicted = {row["label"] for row in outcome["contradicted"]}
+    return contradicted or {row["predicted"] for row in wrong}
 
 
 def _counts(name: str, row: dict[str, Any]) -> dict[str, Any]:

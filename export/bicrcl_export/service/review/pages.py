@@ -1,11 +1,28 @@
-"""The page's addresses. Each reads a request, asks the desk, and fills a template or redirects."""
+"""The page's addresses. Each reads a request, asks the desk, and fills a template or redirects.
 
+An address always shows the same images, and a form is answered by a redirect. So Back and a reload
+neither repeat a decision nor put another image in its way.
+"""
+
+import contextlib
+import secrets
+from collections import Counter
 from datetime import datetime
-from itertools import islice
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from flask import Blueprint, Flask, abort, current_app, redirect, render_template, request, url_for
+from flask import (
+    Blueprint,
+    Flask,
+    abort,
+    current_app,
+    g,
+    redirect,
+    render_template,
+    request,
+    url_for,
+)
 from jinja2 import StrictUndefined
 from werkzeug import Response
 from werkzeug.exceptions import HTTPException
@@ -17,11 +34,11 @@ from bicrcl.run.scenario import FEW_IMAGES
 from bicrcl.utils.formatting import for_terminal
 from bicrcl_export.service.review import naming, pictures
 from bicrcl_export.service.review.desk import Desk
-from bicrcl_export.service.review.store import ALONE, Case, Conflict
+from bicrcl_export.service.review.store import ALONE, OWN, Case, Conflict
 from bicrcl_export.service.updating.update import STEPS
 
-KEYS, NEW_KEYS = 9, 3  # the digits that choose a class, and those of them kept for new ones
-GRID, ROWS = 24, 40  # images on a page of similar ones, and on one of labels
+GRID, ROWS = 24, 40  # images on a page of pictures, and on one of labels
+SURE = 0.8  # the probability from which the model's answer is the default
 Page = str | Response | tuple[str, int]
 pages = Blueprint("pages", __name__)
 
@@ -32,14 +49,20 @@ def create_app(desk: Desk) -> Flask:
     app.extensions["desk"] = desk
     app.jinja_options = {"undefined": StrictUndefined}
     app.jinja_env.filters |= {"when": _when, "count_of": _count_of, "plain": for_terminal}
-    app.jinja_env.filters |= {"file_name": lambda path: for_terminal(Path(path).name)}
+    app.jinja_env.filters |= {"file_name": _file_name}
     app.jinja_env.globals |= {"STEPS": STEPS, "FEW_IMAGES": FEW_IMAGES}
+    app.jinja_env.globals |= {"inbox": desk.inbox, "here": _here, "settings": desk.settings}
     app.register_blueprint(pages)
     return app
 
 
 def _desk() -> Desk:
     return current_app.extensions["desk"]
+
+
+def _file_name(case: Case) -> str:
+    frame = "" if case.frame is None else f", frame {case.frame}"
+    return for_terminal(Path(case.path).name or "An image whose file is gone") + frame
 
 
 def _when(time: str) -> str:
@@ -54,13 +77,11 @@ def _count_of(count: int, thing: str) -> str:
 def _summary() -> dict[str, Any]:
     """What the bar at the top shows."""
     desk = _desk()
-    step, live, lessons = desk.teacher.step, desk.inbox.view.model.number, desk.store.lessons()
-    due, standing = 0, None
-    try:
-        due = desk.teacher.plan(desk.teacher.live_run()).size
+    step, lessons = desk.teacher.step, desk.store.lessons()
+    live, due, standing = desk.inbox.view.model.number, 0, None
+    with contextlib.suppress(BicrclError):  # the Teach page says why; the rest must stay usable
+        live, due = desk.versions.live.number, desk.teacher.plan(desk.teacher.ledger()).size
         standing = desk.versions.standing(lessons[-1]) if lessons and step is None else None
-    except BicrclError:  # the Teach page says why, and the rest must stay usable
-        pass
     counts = {"waiting": len(desk.inbox.waiting()), "unread": desk.inbox.unread, "due": due}
     return counts | {"live": live, "step": step, "standing": standing}
 
@@ -69,25 +90,47 @@ def _case(name: str) -> Case:
     return _desk().inbox.case(name) or abort(404)
 
 
-def _last_action() -> int | None:
-    """Each tab carries its own in its address, so Undo never takes back another tab's."""
-    number = request.values.get("after", type=int)
-    return number if number and 0 < number < 2**63 else None
+def _shown(field: str = "case") -> list[Case]:
+    """The request names them as ID:REVISION, with the revision that was on screen."""
+    pairs = (value.partition(":")[::2] for value in " ".join(request.values.getlist(field)).split())
+    return [_case(name)._replace(revision=int(at) if at.isdecimal() else -1) for name, at in pairs]
+
+
+@pages.before_app_request
+def _find_tab() -> None:
+    """Each tab carries a number in its addresses, so Undo never takes back another tab's action."""
+    given = request.values.get("tab", 0, int)
+    g.tab = given if 0 < given < 2**63 else secrets.randbits(48)
+
+
+@pages.url_defaults
+def _add_tab(endpoint: str, values: dict[str, Any]) -> None:
+    values.setdefault("tab", g.tab)
+
+
+def _here(**changes: Any) -> str:
+    values: dict[str, Any] = {**request.args, **(request.view_args or {}), **changes}
+    return url_for(str(request.endpoint), **values)
 
 
 def _go(page: str, **values: Any) -> Response:
     return redirect(url_for(f".{page}", **values), 303)
 
 
+def _back(field: str, page: str, say: tuple[str, str] | None = None, **values: Any) -> Response:
+    """To the address in this `field` of the request, or else to `page`, with a note on it."""
+    if say:
+        _desk().notices[g.tab] = say
+    place = request.values.get(field, "")
+    ours = place.startswith(f"{request.script_root}/") and "//" not in place and place.isprintable()
+    return redirect(place, 303) if ours else _go(page, **values)
+
+
 def _fill(template: str, **values: Any) -> str:
-    desk, after = _desk(), _last_action()
-    shared: dict[str, Any] = {
-        "after": after,
-        "action": desk.store.action(after),
-        "classes": desk.classes(),
-    }
-    shared |= {"alert": None, "now": values.get("now") or _summary()}
-    return render_template(f"{template}.html", **shared | values)
+    desk = _desk()
+    g.classes, values["now"] = desk.classes(), values.get("now") or _summary()
+    values |= {"action": desk.store.last_action(g.tab), "notice": desk.notices.pop(g.tab, None)}
+    return render_template(f"{template}.html", **values)
 
 
 @pages.after_app_request
@@ -114,107 +157,106 @@ def status() -> Page:
 def queue() -> Page:
     desk, now = _desk(), _summary()  # first, so that the page notices what arrives from here on
     if name := desk.inbox.next():
-        return _show(_case(name), now=now)
-    skipped = sum(case.skipped for case in desk.store.cases.values())
-    reviewed = any(not case.is_open for case in desk.store.cases.values())
-    return _fill("empty", now=now, inbox=desk.inbox, skipped=skipped, decided=reviewed)
+        return _go("case", name=name)
+    cases = desk.store.cases.values()
+    skipped = sum(case.skipped and not case.label for case in cases)
+    return _fill("empty", now=now, skipped=skipped, decided=any(case.label for case in cases))
 
 
 @pages.get("/cases/<name>")
 def case(name: str) -> Page:
-    return _show(_case(name))
-
-
-def _show(case: Case, **values: Any) -> str:
-    desk, run = _desk(), _desk().versions.held_by(_desk().versions.live)
-    view = None if case.is_withdrawn else desk.inbox.scoring(case.id)
-    probabilities, unfamiliarity = view.pool.answer(case.id) if view else ({}, 0)
-    sought, new = desk.inbox.sought(), desk.new_classes()
-    if len(new) > NEW_KEYS and sought:
-        new.sort(key=lambda name: name != sought)
-    new = new[:NEW_KEYS]
+    desk, ledger = _desk(), _desk().teacher.ledger()
+    case = _case(name)
+    view = None if case.is_withdrawn else desk.inbox.scoring(name)
+    probabilities, unfamiliarity = view.pool.answer(name) if view else ({}, 0)
     return _fill(
         "case",
         case=case,
-        state=desk.status(case, run),
-        learnt=run.label(case.sample()) if run else None,
-        readable=view is not None and desk.inbox.is_unchanged(case.id),
-        likeliest=list(islice(probabilities.items(), KEYS - len(new))),
-        new=list(enumerate(new, KEYS - len(new) + 1)),
+        state=desk.teacher.state(case, ledger),
+        learnt=ledger.label(case),
+        readable=view is not None and desk.inbox.is_unchanged(name),
+        probabilities=probabilities,
         unfamiliar=unfamiliarity > 1,
-        sought=sought,
-        inbox=desk.inbox,
-        **values,
+        sure=unfamiliarity <= 1 and max(probabilities.values(), default=0) >= SURE,
+        others=len(desk.inbox.of_patient(case.patient)) - 1 if case.patient else 0,
     )
 
 
 @pages.get("/cases/<name>/<any(whole, small, input, heat):kind>.png")
 def picture(name: str, kind: str) -> Page:
-    desk, case = _desk(), _case(name)
-    if case.is_withdrawn or not desk.inbox.is_unchanged(name):
+    inbox, model = _desk().inbox, _desk().inbox.view.model
+    case, label = inbox.reference.get(name) or _case(name), request.args.get("class")
+    if name not in inbox.reference and (case.is_withdrawn or not inbox.is_unchanged(name)):
         abort(404)
     try:
-        content = pictures.render(kind, case.sample(desk.settings.frame), desk.inbox.view.model)
-    except ImageError:
+        index = None if label is None else model.classes.index(label)
+        return Response(pictures.render(kind, case.sample(), model, index), mimetype="image/png")
+    except (ImageError, ValueError):
         abort(404)
-    return Response(content, mimetype="image/png")
 
 
 @pages.get("/cases/<name>/similar")
 def similar(name: str) -> Page:
-    return _grid(_case(name))
+    """With `more`, it passes over those that this tab's search has shown."""
+    desk, example = _desk(), _case(name)
+    passed = desk.passed.get(g.tab, set()) if "more" in request.args else set()
+    own = [name] * (example.is_open and not passed)
+    names = own + desk.inbox.similar(name, GRID - len(own), passed)
+    desk.passed[g.tab] = passed | {*names}
+    return _go("grid", like=name, cases=".".join(names))
 
 
-def _grid(example: Case, **values: Any) -> str:
-    desk = _desk()
-    if example.is_withdrawn:
-        abort(404)
-    own = [example] * (example.label is None)
-    names = desk.inbox.similar(example.id, GRID - len(own))
-    cases = [*own, *filter(None, map(desk.inbox.case, names))]
-    values = {"chosen": [case.id for case in own], "typed": example.label or ""} | values
-    return _fill("similar", example=example, cases=cases, **values)
+@pages.get("/grid")
+def grid() -> Page:
+    desk, ledger = _desk(), _desk().teacher.ledger()
+    cases = filter(None, map(desk.inbox.case, request.args.get("cases", "").split(".")))
+    rows = [(case, desk.teacher.state(case, ledger), ledger.label(case)) for case in cases]
+    return _fill("similar", example=_case(request.args["like"]), rows=rows)
 
 
 @pages.post("/decide")
 def decide() -> Page:
-    """The form's `case`s are ID:REVISION. It has a `label`, or asks to `skip`."""
-    desk, form, shown = _desk(), request.form, []
-    for name, _, revision in (value.partition(":") for value in form.getlist("case")):
-        shown.append(_case(name)._replace(revision=int(revision) if revision.isdecimal() else -1))
-    example = _case(form["example"]) if "example" in form else None
-    typed, classes = form.get("label", ""), desk.classes()
-    label = typed if typed in classes else naming.tidied(typed)
+    """The form has a `label`, or asks to `skip` the images or to `confirm` their own labels.
 
-    def again(alert: str, status: int) -> Page:
-        if example:
-            return _grid(example, alert=alert, typed=label, chosen=[c.id for c in shown]), status
-        return (_show(_case(shown[0].id), alert=alert), status) if shown else abort(400)
-
-    if not shown:
-        return again("Select at least one image.", 400)
-    if "skip" not in form and label not in classes:
-        objection = naming.objection(label, classes)
-        close = naming.close_to(label, classes) if label else []
-        if close and (objection or "new" not in form):
-            return _fill("question", label=label, close=close, objection=objection, cases=shown)
-        if objection:
-            return again(objection, 400)
+    It was on the page at `here`, and leads to the one at `back`.
+    """
+    desk, form, shown, classes = _desk(), request.form, _shown(), _desk().classes()
+    label = naming.meant(form.get("label", ""), {x: each.title for x, each in classes.items()})
+    chosen = None if "skip" in form else OWN if "confirm" in form else label
+    if not shown or not (label or "skip" in form or "confirm" in form):
+        return _back("here", "queue", ("bad", "Select an image and a class. Nothing was saved."))
+    if chosen and label not in classes and ("new" not in form or naming.objection(label, classes)):
+        values: dict[str, Any] = form.to_dict(flat=False) | {"label": label}
+        return _go("question", **values)
     try:
-        action = desk.store.decide(shown, None if "skip" in form else label, _last_action())
+        desk.decide(shown, chosen, g.tab)
     except Conflict as conflict:
-        return again(str(conflict), 409)
-    if example:
-        return _go("similar", name=example.id, after=action)
-    return _go("labels" if form.get("back") == "labels" else "queue", after=action)
+        return _back("here", "queue", ("bad", str(conflict)))
+    if chosen and label not in classes:
+        desk.classes()
+        desk.store.entitle(label, naming.tidied(form.get("title", "")))
+    return _back("back", "queue")
+
+
+@pages.get("/question")
+def question() -> Page:
+    label, classes = request.args["label"], _desk().classes()
+    close = [x for x in classes if naming.close_to(label, [x, classes[x].title or x])]
+    objection = naming.objection(label, classes)
+    return _fill("question", label=label, close=close, objection=objection, cases=_shown())
 
 
 @pages.post("/undo")
 def undo() -> Page:
-    case, previous = _desk().undo(_last_action() or abort(400))
-    if "example" in request.form:
-        return _go("similar", name=request.form["example"], after=previous)
-    return _go("case", name=case.id, after=previous)
+    first, *more = _desk().undo(g.tab, request.form.get("action", type=int)).before
+    now = f"is labelled {first.label} again" if first.label else "has no label now"
+    now = f"{len(more) + 1} images are as they were" if more else f"{_file_name(first)} {now}"
+    return _back("here", "case", ("good", f"Undone: {now}."), name=first.id)
+
+
+@pages.get("/leave")
+def leave() -> Page:
+    return _back("back", "queue")
 
 
 @pages.post("/unskip")
@@ -223,30 +265,60 @@ def unskip() -> Page:
     return _go("queue")
 
 
+@pages.route("/classes", methods=["GET", "POST"])
+def classes() -> Page:
+    """A form gives the class `name` a `title`, and perhaps a `new` name."""
+    desk, known, form = _desk(), _desk().classes(), request.form
+    if request.method == "GET":
+        counts = Counter(case.label for case in desk.store.cases.values())
+        own = {x for x in known if counts[x] and desk.learnt_here(x) is not None}
+        reference = desk.teacher.reference_classes
+        return _fill("classes", counts=counts, own=own, reference=reference)
+    old, title = form["name"], naming.tidied(form.get("title", ""))
+    new = naming.meant(form.get("new", old), {x: "" for x in known if x != old})
+    if new not in known and (objection := naming.objection(new, [*known.keys() - {old}])):
+        return _back("here", "classes", ("bad", objection))
+    if new != old and new in known and "join" not in form:
+        return _go("classes", name=old, join=new)
+    if "title" in form:
+        desk.store.entitle(old, title)
+    if new != old:
+        desk.rename(old, new)
+    return _back("here", "classes", ("good", f"Saved {new}{f': {title}' * bool(title)}."))
+
+
 @pages.get("/teach")
 def teach() -> Page:
     desk = _desk()
     desk.inbox.settled.wait(2)
-    now, lessons, versions = _summary(), desk.store.lessons(), desk.versions
-    lesson = lessons[-1] if lessons else None
+    now, versions, ledger = _summary(), desk.versions, desk.teacher.ledger()
+    lesson, plan = next(reversed(desk.store.lessons()), None), desk.teacher.plan(ledger)
+    run, classes = lesson and versions.run_from(lesson), desk.classes()
+    known, due = image_counts(versions.space.live_run().tasks), plan.learn + plan["to forget"]
     return _fill(
         "teach",
-        plan=desk.teacher.plan(run := desk.teacher.live_run()),
-        model=desk.inbox.view.model,
-        known=image_counts(run.tasks),
         now=now,
-        step=now["step"],
+        plan=plan,
+        known=known,
+        clashes=[x for x in classes if naming.is_respelt(x, classes) and x in plan.counts | known],
         lesson=lesson,
-        standing=now["standing"],
-        run=lesson and versions.run_from(lesson),
+        run=run,
+        covered=run and all(run.holdings.label(case.sample()) == case.label for case in due),
+        gone=known.keys() - image_counts(run.tasks) if run else (),
+        doubted=[(case, desk.teacher.state(case, ledger)) for case in desk.doubted()],
+        likely=desk.likely,
         leftovers=versions.leftovers(),
-        settings=desk.settings,
     )
 
 
 @pages.post("/teach")
 def start() -> Page:
-    _desk().teacher.start(request.form.getlist("refer"), "only_withdrawals" in request.form)
+    """Any cases in `aside` are set aside first."""
+    desk, form = _desk(), request.form
+    if shown := _shown("aside"):
+        desk.decide(shown, None, g.tab)
+    if not shown or desk.teacher.plan(desk.teacher.ledger()).size:
+        desk.teacher.start(form.getlist("refer"), "only_withdrawals" in form)
     return _go("teach")
 
 
@@ -272,39 +344,60 @@ def history() -> Page:
 def rollback(live: int, target: int) -> Page:
     _desk().versions.roll_back(live, target, "accept" in request.form)
     _desk().inbox.follow()
-    return _go("history")
+    return _back("here", "history", ("good", f"Version {target} is live again."))
 
 
 @pages.get("/labels")
 def labels() -> Page:
-    desk, query, now = _desk(), request.args.get("q", "").strip(), _summary()
-    only, page = request.args.get("class"), max(request.args.get("page", 1, int), 1)
-    version = request.args.get("version", type=int)
-    lessons = [] if version is None else [x for x in desk.store.lessons() if x.version == version]
-    # The live version has the tasks of those before it, whose own runs may have been deleted.
-    holder = next(filter(None, map(desk.versions.version_of, lessons)), desk.versions.live)
-    taught = desk.versions.taught_by(lessons, holder)
-    cases = [
-        case
-        for case in reversed(desk.store.cases.values())
-        if not case.is_open and (not only or case.label == only)
-        if version is None or taught(case)
-        if query.casefold() in f"{Path(case.path).name}\n{case.patient or ''}".casefold()
+    """A table, or with `view` a grid, of those of `_listed` that pass the filters."""
+    desk, asked, ledger = _desk(), request.args, _desk().teacher.ledger()
+    held, size = ledger.holdings, GRID if "view" in asked else ROWS
+    if version := asked.get("version", type=int):
+        held = desk.versions.held_by(desk.versions.live.sibling(version)) or abort(404)
+    rows = [(c, desk.teacher.state(c, ledger), held.label(c.sample())) for c in _listed()]
+    query = asked.get("q", "").strip().casefold()
+    rows = [
+        (case, state, learnt)
+        for case, state, learnt in rows
+        if (learnt if version else state != "open" or asked.keys() & {"of", "likely"})
+        if asked.get("class", "") in ("", learnt if version else case.label or learnt)
+        if query in f"{Path(case.path).name}\n{case.patient or ''}".casefold()
     ]
-    run, shown = desk.versions.held_by(desk.versions.live), cases[(page - 1) * ROWS : page * ROWS]
+    states = Counter(state for _, state, _ in rows)
+    rows = [row for row in rows if asked.get("state", "") in ("", row[1])]
+    last_page = max(-(-len(rows) // size), 1)
+    page, patients = (
+        min(max(asked.get("page", 1, int), 1), last_page),
+        desk.store.withdrawn_patients(),
+    )
     return _fill(
         "labels",
-        rows=[(c, desk.status(c, run), desk.inbox.is_unchanged(c.id)) for c in shown],
-        now=now,
-        total=len(cases),
-        missing=sum(not desk.inbox.present(c.id) for c in desk.store.cases.values() if c.label),
+        rows=rows[(page - 1) * size : page * size],
+        total=len(rows),
+        states=states,
+        plan=desk.teacher.plan(ledger),
         page=page,
-        last_page=-(-len(cases) // ROWS),
-        query=query,
-        only=only,
+        last_page=last_page,
         version=version,
-        patients=desk.store.withdrawn_patients(),
+        patients={x: (time, len(desk.inbox.of_patient(x))) for x, time in patients.items()},
     )
+
+
+def _listed() -> list[Case]:
+    """The `doubted` cases, those `likely` to be of a class, a patient's, or all."""
+    desk, asked = _desk(), request.args
+    if "doubted" in asked:
+        return desk.doubted()
+    if "likely" in asked:
+        return desk.likely(asked["likely"])
+    if "of" in asked:
+        return sorted(desk.inbox.of_patient(_case(asked["of"]).patient or ""), key=_file_name)
+    return sorted(desk.inbox.cases(), key=lambda case: (-case.first, case.id))
+
+
+@pages.get("/labels/forget.csv")
+def to_forget() -> Page:
+    return Response(_desk().to_forget(), mimetype="text/csv")
 
 
 @pages.get("/labels/table")
@@ -323,19 +416,21 @@ def withdraw() -> Page:
     if not patient and "case" not in request.values:
         raise Conflict("Type the patient's id.")
     case = None if patient else _case(request.values["case"])
-    if request.method == "POST":
-        desk.withdraw(case, patient)
-        return _go("labels")
     cases = [case] if case else desk.inbox.of_patient(patient)
-    run = desk.versions.held_by(desk.versions.live)
-    learnt = sum(bool(run and run.label(case.sample())) for case in cases)
-    return _fill("withdraw", patient=patient, cases=cases, learnt=learnt, inbox=desk.inbox)
+    if request.method == "POST" and (cases or "accept" in request.form):
+        desk.withdraw(case, patient)
+        return _back("back", "labels", ("good", f"Withdrew {_count_of(len(cases), 'image')}."))
+    ledger, known = desk.teacher.ledger(), {c.patient for c in desk.inbox.cases() if c.patient}
+    folded = {name.casefold(): name for name in known}
+    close = [folded[name] for name in get_close_matches(patient.casefold(), folded)]
+    learnt = sum(bool(ledger.label(case)) for case in cases) if ledger.is_known else None
+    return _fill("withdraw", patient=patient, cases=cases, learnt=learnt, close=close)
 
 
 @pages.post("/restore")
 def restore() -> Page:
     _desk().store.restore(request.form.get("case"), request.form.get("patient"))
-    return _go("labels")
+    return _back("here", "labels", ("good", "Restored. The erased labels do not come back."))
 
 
 @pages.get("/unreadable")

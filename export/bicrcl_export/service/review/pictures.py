@@ -4,26 +4,25 @@ import io
 
 from PIL import Image
 
-from bicrcl.data.loading import image_of, pixel_batches
+from bicrcl.data.loading import pixel_batches, whole_picture
 from bicrcl.data.sample import Sample
-from bicrcl.decisions.heat_maps import overlay
-from bicrcl.images import picture_of
+from bicrcl.decisions.heat_maps import heat_map, overlay
 from bicrcl.runtime.bundle import Bundle
 
-SIDES = {"whole": 4096, "small": 320}  # px, at the most
+SIDES = {"whole": 4096, "small": 480}  # px, at the most
 
 
-def render(kind: str, sample: Sample, model: Bundle) -> bytes:
-    """A PNG of the `whole` picture, a `small` one, the model's `input` or the `heat` map."""
-    if kind == "input":
-        (pixels,) = pixel_batches([[sample]], model.image_size, model.resize)
-        picture = Image.fromarray(pixels[0])
+def render(kind: str, sample: Sample, model: Bundle, label: int | None = None) -> bytes:
+    """A PNG of the `whole` picture, a `small` one, the model's `input` or a class's `heat` map."""
+    if kind in SIDES:
+        picture = whole_picture(sample, model.decoding)
+        picture.thumbnail((SIDES[kind], SIDES[kind]))
     else:
-        picture = picture_of(*image_of(sample))
+        (pixels,) = pixel_batches([[sample]], model.image_size, model.decoding)
+        picture = Image.fromarray(pixels[0])
         if kind == "heat":
-            picture = overlay(picture, model.explain([sample])[0])
-        else:
-            picture.thumbnail((SIDES[kind], SIDES[kind]))
+            heat = heat_map(model.scores, pixels[0], model.batch_size, label)
+            picture = overlay(whole_picture(sample, model.decoding), heat)
     # Over loopback, compressing would take longer than sending.
     picture.save(file := io.BytesIO(), "PNG", compress_level=0, icc_profile=None)
     return file.getvalue()

@@ -15,15 +15,7 @@ class Settings:
     reference: Path
     work: Path
     teaching: TeachingOptions
-    reading: dict[str, Any] = field(default_factory=dict)  # how to read `reference`
-
-    def __getattr__(self, name: str) -> Any:
-        """The options of `teaching`, such as `margin`, read as its own."""
-        return getattr(self.teaching, name)
-
-    @property
-    def frame(self) -> int | None:
-        return self.reading.get("frame")
+    reading: dict[str, Any] = field(default_factory=dict)  # how to read `reference`, and frames
 
     def for_update(self) -> dict[str, Any]:
         places = {name: getattr(self, name) for name in Places.model_fields}

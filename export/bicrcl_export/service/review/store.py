@@ -4,7 +4,7 @@ import hashlib
 import json
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -12,28 +12,41 @@ from typing import Any, Literal, NamedTuple
 
 from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError
+from bicrcl.history.records import TaskRecord
 from bicrcl.utils.formatting import now
 
-LAYOUT = 1
-SCHEMA = f"""
-BEGIN;
+LAYOUT = 2
+SCHEMA = """
 CREATE TABLE IF NOT EXISTS cases (
-    id TEXT PRIMARY KEY, key BLOB, file_hash BLOB, path TEXT, patient TEXT,
-    label TEXT, skipped INTEGER, withdrawn TEXT, revision INTEGER, time TEXT);
-CREATE TABLE IF NOT EXISTS actions (
-    id INTEGER PRIMARY KEY AUTOINCREMENT, previous INTEGER, label TEXT);
+    id TEXT PRIMARY KEY, key BLOB, file_hash BLOB, path TEXT, patient TEXT, label TEXT,
+    skipped INTEGER, withdrawn TEXT, revision INTEGER, time TEXT, frame INTEGER, overrules TEXT,
+    first INTEGER);
+CREATE TABLE IF NOT EXISTS actions (id INTEGER PRIMARY KEY AUTOINCREMENT, tab INTEGER, label TEXT);
 CREATE TABLE IF NOT EXISTS replaced (
     action INTEGER, id TEXT, label TEXT, skipped INTEGER, revision INTEGER, time TEXT);
 CREATE INDEX IF NOT EXISTS replaced_by_action ON replaced (action);
 CREATE TABLE IF NOT EXISTS withdrawn_patients (patient TEXT PRIMARY KEY, time TEXT);
-CREATE TABLE IF NOT EXISTS taught (task TEXT, id TEXT, label TEXT);
+CREATE TABLE IF NOT EXISTS groupings (rule TEXT PRIMARY KEY);
+CREATE TABLE IF NOT EXISTS classes (name TEXT PRIMARY KEY, title TEXT, digit TEXT);
+CREATE TABLE IF NOT EXISTS tasks (name TEXT PRIMARY KEY, action INTEGER);
 CREATE TABLE IF NOT EXISTS lessons (number INTEGER PRIMARY KEY, content TEXT);
 CREATE TABLE IF NOT EXISTS switches (time TEXT, version INTEGER, kind TEXT);
-CREATE TABLE IF NOT EXISTS given_runs (checksum TEXT PRIMARY KEY);
-PRAGMA user_version = {LAYOUT};
-COMMIT;
+"""
+FROM_LAYOUT_1 = """
+ALTER TABLE cases ADD frame INTEGER;
+ALTER TABLE cases ADD overrules TEXT DEFAULT '';
+ALTER TABLE cases ADD first INTEGER;
+ALTER TABLE actions RENAME previous TO tab;
+UPDATE cases SET first = revision, path = CASE WHEN withdrawn IS NULL THEN path ELSE '' END;
+UPDATE lessons
+    SET content = json_remove(content, '$.learnt', '$.new_classes', '$.task', '$.outcome.gone');
+INSERT INTO tasks SELECT task, max(revision) FROM taught JOIN cases USING (id, label) GROUP BY task;
+DROP TABLE taught;
+DROP TABLE given_runs;
 """
 ALONE = ""  # `Case.withdrawn` of an image that was withdrawn by itself, not with its patient
+OWN = ""  # in place of a label: each image's own, once more
+DIGITS = "123456789"
 
 
 class Conflict(BicrclError):
@@ -46,19 +59,22 @@ class Case(NamedTuple):
     id: str
     key: bytes
     file_hash: bytes
-    path: str  # where it was last seen
+    path: str  # where it was last seen. A withdrawal erases it, since it may hold the diagnosis
     patient: str | None
     label: str | None = None
-    skipped: bool = False
+    skipped: bool = False  # with a label, it is set aside
     withdrawn: str | None = None  # ALONE, or the patient with whom it was
     revision: int = 0  # the action that made it so
     time: str = ""
+    frame: int | None = None
+    overrules: str = ""  # the tag of the task whose label the reviewer saw, and answered
+    first: int = 0  # the first action on it, which gives it a lasting place in lists
 
     @classmethod
     def of(cls, sample: Sample, patient: str | None) -> "Case":
         """The id goes into addresses, so it must not give away the key."""
         name = hashlib.sha256(b"bicrcl case " + sample.key).hexdigest()[:20]
-        return cls(name, sample.key, sample.file_hash, str(sample), patient)
+        return cls(name, sample.key, sample.file_hash, str(sample), patient, frame=sample.frame)
 
     @property
     def is_withdrawn(self) -> bool:
@@ -68,52 +84,66 @@ class Case(NamedTuple):
     def is_open(self) -> bool:
         return self.label is None and not self.skipped and not self.is_withdrawn
 
-    def sample(self, frame: int | None = None) -> Sample:
-        return Sample(self.path, frame, key=self.key, file_hash=self.file_hash)
+    def at_place_of(self, found: "Case") -> "Case":
+        patient = found.patient or self.patient
+        return self._replace(path=found.path, frame=found.frame, patient=patient)
+
+    def sample(self) -> Sample:
+        return Sample(self.path or self.id, self.frame, key=self.key, file_hash=self.file_hash)
 
 
 class Action(NamedTuple):
-    """One press of a key. `previous` is the one before it in the same tab."""
+    """One press of a key."""
 
     id: int
-    previous: int | None
     label: str | None  # None for a skip
     before: list[Case]
 
 
+class Naming(NamedTuple):
+    """Of a class."""
+
+    title: str = ""  # its full name
+    digit: str = ""  # its key, if one was free
+
+
 @dataclass
 class Lesson:
-    """One press of Teach. It names no image."""
+    """One press of Teach. Only the last keeps its `outcome` and `error`, which may name a class."""
 
     number: int
     base: int  # the version that was live
     started: str
     state: Literal["working", "passed", "failed", "stopped"] = "working"
-    learnt: dict[str, int] = field(default_factory=dict)  # images of each class
-    new_classes: list[str] = field(default_factory=list)
-    corrected: int = 0  # those of them that had been learnt under another label
+    corrected: int = 0  # images that had been learnt under another label
     withdrawn: int = 0
-    task: str = ""  # the id of the one that learnt its images
     version: int | None = None
     checksum: str | None = None  # of that version
     outcome: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     error: str | None = None
+    erased: bool = False  # whether its version was deleted for holding withdrawn images
 
 
 class Store:
     """For one process. `cases` is replaced and never changed, so any thread may read it."""
 
-    def __init__(self, file: Path) -> None:
-        self.file, self._lock = file, threading.RLock()
+    def __init__(self, file: Path, keep_out: Callable[[list[bytes], bool], None]) -> None:
+        """`keep_out` tells `bicrcl-update` which images it must not learn, or may again."""
+        self.file, self._keep_out, self._lock = file, keep_out, threading.RLock()
         try:
             file.touch(0o600)
             self._db = sqlite3.connect(file, check_same_thread=False)
-            if self._db.execute("PRAGMA user_version").fetchone()[0] > LAYOUT:
+            if (layout := self._all("PRAGMA user_version")[0][0]) > LAYOUT:
                 raise BicrclError(f"{file}: was written by a later release; upgrade bicrcl")
-            self._db.executescript(f"PRAGMA synchronous = EXTRA; PRAGMA secure_delete = 1;{SCHEMA}")
+            self._db.executescript(
+                f"PRAGMA synchronous = EXTRA; PRAGMA secure_delete = 1; BEGIN; {SCHEMA}"
+                f"{FROM_LAYOUT_1 * (layout == 1)} PRAGMA user_version = {LAYOUT}; COMMIT;"
+            )
             rows = self._db.execute("SELECT * FROM cases ORDER BY revision, rowid")
             self.cases = {row[0]: Case(*row) for row in rows}  # the latest decision last
+            self.tasks: dict[str, int] = dict(self._all("SELECT * FROM tasks"))  # see `note_tasks`
+            keep_out([case.key for case in self.cases.values() if case.is_withdrawn], True)
         except (OSError, sqlite3.Error) as error:
             raise BicrclError(f"{file}: cannot be opened: {error}") from error
 
@@ -121,38 +151,42 @@ class Store:
         with self._lock:
             self._db.close()
 
-    def decide(self, shown: list[Case], label: str | None, previous: int | None = None) -> int:
+    def decide(self, shown: list[Case], label: str | None, tab: int | None = None) -> int:
         """Label these, or with None skip them. Each must still be at the revision that it has."""
         with self._writing() as changed:
-            before = [self.cases.get(case.id, case._replace(revision=0)) for case in shown]
-            for case, was in zip(shown, before, strict=True):
+            action = self._new_action(tab, label)
+            for case in {case.id: case for case in shown}.values():
+                was = self.cases.get(case.id, case._replace(revision=0))
+                new = {"label": label or was.label, "skipped": label is None}
                 if was.is_withdrawn:
-                    raise Conflict("This image has been withdrawn, so it cannot be labelled.")
+                    raise Conflict("An image has been withdrawn, so your choice was not saved.")
                 if was.revision != case.revision and (was.label, was.skipped) != (label, not label):
                     did = f"labelled as {was.label}" if was.label else "changed"
                     raise Conflict(
-                        f"{Path(was.path).name} was {did} in another tab or before you went back, "
-                        "so your choice was not saved."
+                        f"{Path(was.path).name} was {did} meanwhile, perhaps in another tab, so "
+                        "your choice was not saved."
                     )
-                if label is None and was.label is not None:
-                    raise Conflict("This image has a label, so it cannot be skipped.")
-            action = self._new_action(previous, label)
-            for case, was in zip(shown, before, strict=True):
                 old = action, was.id, was.label, was.skipped, was.revision, was.time
                 self._db.execute("INSERT INTO replaced VALUES (?, ?, ?, ?, ?, ?)", old)
-                changed.append(_at(action, case, label=label, skipped=label is None))
+                changed.append(_at(action, case._replace(first=was.first), **new))
+            self._keep_out([case.key for case in changed if not case.skipped], False)
             return action
 
-    def action(self, number: int | None) -> Action | None:
-        """None once it has been undone."""
+    def last_action(self, tab: int) -> Action | None:
+        """The last in this tab that has not been undone."""
+        last = "SELECT max(action) FROM replaced JOIN actions ON action = actions.id WHERE tab = ?"
         with self._lock:
-            head = self._all("SELECT previous, label FROM actions WHERE id = ?", number)
-            rows = self._all("SELECT * FROM replaced WHERE action = ?", number)
+            head = self._all(f"SELECT id, label FROM actions WHERE id = ({last})", tab)
+            rows = self._all("SELECT * FROM replaced WHERE action = ?", head[0][0]) if head else []
             before = [
                 self.cases[name]._replace(label=label, skipped=skipped, revision=revision, time=at)
                 for _, name, label, skipped, revision, at in rows
             ]
-        return Action(number, head[0][0], head[0][1], before) if number and before else None
+        return Action(head[0][0], head[0][1], before) if head else None
+
+    def latest(self) -> int:
+        """The number of the last action."""
+        return self._all("SELECT max(id) FROM actions")[0][0] or 0
 
     def undo(self, action: Action) -> None:
         with self._writing() as changed:
@@ -161,17 +195,17 @@ class Store:
             self._db.execute("DELETE FROM replaced WHERE action = ?", (action.id,))
             changed += action.before
 
-    def reset(self, labels: Mapping[str, str | None]) -> None:
-        """Give these cases these labels, or put them back in the queue, with no way to undo it."""
-        with self._writing() as changed:
-            action = self._new_action()
-            for name, label in labels.items():
-                if not self.cases[name].is_withdrawn:
-                    changed.append(_at(action, self.cases[name], label=label, skipped=False))
-
     def unskip(self) -> None:
-        with self._lock:
-            self.reset({case.id: None for case in self.cases.values() if case.skipped})
+        with self._writing() as changed:
+            action, skipped = self._new_action(), (c for c in self.cases.values() if c.skipped)
+            changed += [_at(action, case, skipped=False) for case in skipped if not case.label]
+
+    def move(self, found: Iterable[Case]) -> None:
+        """Note where those that have a decision now lie, and whose they are."""
+        with self._writing() as changed:
+            for case in found:
+                if (was := self.cases.get(case.id)) and not was.is_withdrawn:
+                    changed += {was.at_place_of(case)} - {was}
 
     def withdraw(self, cases: Iterable[Case], patient: str = ALONE) -> None:
         """Their labels are erased. What stays is needed to forget them, and to keep them out."""
@@ -179,24 +213,16 @@ class Store:
             if patient != ALONE:
                 row = patient, now()
                 self._db.execute("INSERT OR IGNORE INTO withdrawn_patients VALUES (?, ?)", row)
-            action = self._new_action()
+            action, erased = self._new_action(), {"label": None, "skipped": False, "path": ""}
             for case in cases:
-                if not self.cases.get(case.id, case).is_withdrawn:
-                    changed.append(_at(action, case, label=None, skipped=False, withdrawn=patient))
+                if not (was := self.cases.get(case.id, case)).is_withdrawn:
+                    changed.append(_at(action, was.at_place_of(case), withdrawn=patient, **erased))
                     self._db.execute("DELETE FROM replaced WHERE id = ?", (case.id,))
-                    self._db.execute("DELETE FROM taught WHERE id = ?", (case.id,))
-            if changed:
-                self._db.execute(
-                    "UPDATE actions SET label = NULL WHERE id NOT IN (SELECT action FROM replaced)"
-                )
-
-    def keep_out(self, arrived: Iterable[Case]) -> None:
-        """Withdraw those of them whose patients have been withdrawn."""
-        with self._lock:
-            patients = self.withdrawn_patients()
-            for case in arrived:
-                if case.patient in patients and not self.cases.get(case.id, case).is_withdrawn:
-                    self.withdraw([case], case.patient)
+            self._keep_out([case.key for case in changed], True)
+            self._db.execute(
+                "UPDATE actions SET label = NULL WHERE id NOT IN (SELECT action FROM replaced)"
+            )
+            self._db.execute("UPDATE lessons SET content = json_remove(content, '$.error')")
 
     def restore(self, name: str | None, patient: str | None) -> None:
         """Cancel the withdrawal of one image or one patient. The images come back unlabelled."""
@@ -207,10 +233,44 @@ class Store:
                 if case.withdrawn == (patient or ALONE) and (patient or case.id == name):
                     still = case.patient if case.patient in others else None
                     changed.append(_at(action, case, withdrawn=still))
+            self._keep_out([case.key for case in changed if not case.is_withdrawn], False)
 
     def withdrawn_patients(self) -> dict[str, str]:
         """With the time of each withdrawal."""
         return dict(self._all("SELECT * FROM withdrawn_patients ORDER BY time DESC"))
+
+    def groupings(self, latest: str | None) -> list[str]:
+        """Every `--group-by` that the page has been given, in order, with this one added."""
+        with self._writing():
+            self._db.executemany("REPLACE INTO groupings VALUES (?)", [[latest]] * bool(latest))
+        return [rule for (rule,) in self._all("SELECT rule FROM groupings ORDER BY rowid")]
+
+    def classes(self, names: Sequence[str]) -> dict[str, Naming]:
+        """A class keeps its digit for as long as it exists, and leaves no trace once it is gone."""
+        with self._writing():
+            stored = {name: Naming(*rest) for name, *rest in self._all("SELECT * FROM classes")}
+            found = {name: stored.get(name, Naming()) for name in names}
+            # A class that is called 2 gets that key.
+            for name in sorted(found, key=lambda name: name not in [*DIGITS]):
+                free = sorted({*DIGITS} - {each.digit for each in found.values()})
+                if free and not found[name].digit:
+                    found[name] = found[name]._replace(digit=name if name in free else free[0])
+            if found != stored:
+                self._db.execute("DELETE FROM classes")
+                rows = [(name, *each) for name, each in found.items()]
+                self._db.executemany("INSERT INTO classes VALUES (?, ?, ?)", rows)
+        return dict(sorted(found.items(), key=lambda pair: (not pair[1].digit, pair[1].digit)))
+
+    def entitle(self, name: str, title: str) -> None:
+        with self._writing():
+            self._db.execute("UPDATE classes SET title = ? WHERE name = ?", (title, name))
+
+    def rename(self, old: str, new: str) -> None:
+        with self._writing() as changed:
+            self._db.execute("UPDATE OR IGNORE classes SET name = ? WHERE name = ?", (new, old))
+            for table in ("actions", "replaced"):
+                self._db.execute(f"UPDATE {table} SET label = ? WHERE label = ?", (new, old))
+            changed += [c._replace(label=new) for c in self.cases.values() if c.label == old]
 
     def lessons(self) -> list[Lesson]:
         rows = self._all("SELECT content FROM lessons ORDER BY number")
@@ -223,15 +283,19 @@ class Store:
             self._db.execute("REPLACE INTO lessons VALUES (?, ?)", row)
         return lesson
 
-    def note_taught(self, task: str, cases: Iterable[Case]) -> None:
+    def note_tasks(
+        self, tasks: Sequence[TaskRecord], tags: Iterable[str] = (), action: int | None = None
+    ) -> None:
+        """Keep, for each new task and tag, the last action that may have come before it."""
         with self._writing():
-            rows = [(task, c.id, c.label) for c in cases if not self.cases[c.id].is_withdrawn]
-            self._db.executemany("INSERT INTO taught VALUES (?, ?, ?)", rows)
-
-    def taught(self, task: str) -> dict[str, str]:
-        """The labels that this page gave to a task. The ledger tells which a run still holds, and
-        so which of them a command has taken out."""
-        return dict(self._all("SELECT id, label FROM taught WHERE task = ?", task))
+            action = self.latest() if action is None else action
+            new = {tag: action for tag in tags if tag not in self.tasks}
+            for task in reversed(tasks):
+                action = min(action, self.tasks.get(task.id, action))
+                if not self.tasks.keys() >= {task.id, task.tag}:  # two tasks may share a tag
+                    new[task.id] = new[task.tag] = action
+            self._db.executemany("REPLACE INTO tasks VALUES (?, ?)", new.items())
+            self.tasks = self.tasks | new
 
     def note_switch(self, version: int, kind: Literal["promote", "rollback"]) -> None:
         with self._writing():
@@ -241,15 +305,8 @@ class Store:
         """When and how the page made it live."""
         return self._all("SELECT time, kind FROM switches WHERE version = ?", version)
 
-    def was_given(self, checksum: str) -> bool:
-        return bool(self._all("SELECT 1 FROM given_runs WHERE checksum = ?", checksum))
-
-    def note_given(self, checksum: str) -> None:
-        with self._writing():
-            self._db.execute("REPLACE INTO given_runs VALUES (?)", (checksum,))
-
-    def _new_action(self, previous: int | None = None, label: str | None = None) -> int:
-        row = self._db.execute("INSERT INTO actions VALUES (NULL, ?, ?)", (previous, label))
+    def _new_action(self, tab: int | None = None, label: str | None = None) -> int:
+        row = self._db.execute("INSERT INTO actions VALUES (NULL, ?, ?)", (tab, label))
         return row.lastrowid or 0
 
     def _all(self, query: str, *values: object) -> list[Any]:
@@ -274,4 +331,4 @@ class Store:
 
 
 def _at(action: int, case: Case, **changes: Any) -> Case:
-    return case._replace(revision=action, time=now(), **changes)
+    return case._replace(revision=action, time=now(), first=case.first or action, **changes)

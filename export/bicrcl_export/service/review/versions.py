@@ -2,14 +2,13 @@
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from bicrcl.errors import BicrclError
 from bicrcl.history.holdings import Holdings, StoredRun
-from bicrcl.history.lineage import lost_classes
+from bicrcl.history.lineage import lost_classes, news
 from bicrcl.history.records import image_counts
-from bicrcl.runtime.provenance import stored_run
 from bicrcl.runtime.versions import Version, read_index
 from bicrcl.utils.progress import log
 from bicrcl_export.bundle import releases
@@ -17,11 +16,14 @@ from bicrcl_export.bundle.admission import refusals_of
 from bicrcl_export.service.review.store import Case, Conflict, Lesson, Store
 from bicrcl_export.service.updating.workspace import Workspace
 
+PATIENCE = 1  # seconds that a change waits for another, such as a tidying up
+
 
 class Rollback(NamedTuple):
     live: int
     target: int
     lost: list[str]  # the classes that the service would no longer know
+    undone: dict[str, int]  # the images of each class that it would no longer have learnt
     obstacle: str | None
 
 
@@ -47,13 +49,6 @@ class Versions:
     def run_from(self, lesson: Lesson) -> StoredRun | None:
         return self.space.run_of(version) if (version := self.version_of(lesson)) else None
 
-    def taught_by(self, lessons: list[Lesson], version: Version) -> Callable[[Case], bool]:
-        """Whether the version's ledger holds a case from one of these lessons."""
-        run, ids = self.held_by(version), {lesson.task for lesson in lessons}
-        return lambda case: (
-            run is not None and any(run.tasks[at].id in ids for at, _ in run.places(case.sample()))
-        )
-
     def withdrawn_in(self, run: Holdings | None) -> list[Case]:
         """A run that is not at hand may hold any of them."""
         cases = (case for case in self.store.cases.values() if case.is_withdrawn)
@@ -68,28 +63,27 @@ class Versions:
             return "outdated"
         if (state := releases.states(self.bundle)[version.number]) != "staged":
             return state
+        if lesson.base != live.number or (base := self.held_by(live)) is None:
+            return "outdated"
         if lesson.state != "passed":
             return "failed"
-        if lesson.base != live.number or self.withdrawn_in(run):
-            return "outdated"
-        base = self.held_by(live)
         for case in self.store.cases.values():
-            learnt = run.label(case.sample())
-            if (
-                learnt
-                and learnt != case.label
-                and not (base and learnt == base.label(case.sample()))
-            ):
+            learnt, wanted = run.label(case.sample()), None if case.skipped else case.label
+            if case.is_withdrawn:
+                if learnt:
+                    return "outdated"
+            elif learnt != base.label(case.sample()) and not (learnt and learnt == wanted):
                 return "outdated"
         return "ready"
 
     def promote(self, lesson: Lesson) -> None:
         with self.changing():
-            if self.standing(lesson) != "ready" or lesson.version is None:
-                raise Conflict(
-                    "This version cannot go live: it has not passed the check, or the labels or "
-                    "the live version have changed since. Teach again."
-                )
+            if (standing := self.standing(lesson)) == "live":  # another tab was first
+                return
+            if standing != "ready" or lesson.version is None:
+                cause = "the labels or the live version have changed since it was taught"
+                cause = "it failed the check" if standing == "failed" else cause
+                raise Conflict(f"This version cannot go live, because {cause}.")
             releases.promote(self.bundle, lesson.version, gated=True)
             self.store.note_switch(lesson.version, "promote")
             self.tidy()
@@ -100,16 +94,18 @@ class Versions:
             return None
         target = live.sibling(history[-1])
         if target.sound_manifest is None:
-            return Rollback(live.number, target.number, [], "it is damaged")
+            return Rollback(live.number, target.number, [], {}, "it is damaged")
         rules, obstacle = {refusal.rule for refusal in refusals_of(target)}, None
         if self.withdrawn_in(run := self.held_by(target)):
-            obstacle = f"it {'holds' if run else 'may hold'} images that have been withdrawn"
+            cannot_tell = "its run is not at hand, so the page cannot tell whether it holds"
+            obstacle = f"{'it holds' if run else cannot_tell} images that have been withdrawn"
         elif "withdrawn" in rules:
             obstacle = "it holds images that have since been removed, or labels since corrected"
         elif "gate" in rules:
             obstacle = "it failed the check on the reference images"
         lost = lost_classes(live.manifest, target.manifest)
-        return Rollback(live.number, target.number, lost, obstacle)
+        undone = news(target.manifest.tasks, live.manifest.tasks).learnt
+        return Rollback(live.number, target.number, lost, undone, obstacle)
 
     def roll_back(self, live: int, target: int, lose_classes: bool) -> None:
         with self.changing():
@@ -125,53 +121,67 @@ class Versions:
 
     @contextlib.contextmanager
     def changing(self) -> Iterator[None]:
-        if not self.busy.acquire(blocking=False):
+        if not self.busy.acquire(timeout=PATIENCE):
             raise Conflict("The model is being taught or changed. Try again when that has ended.")
         try:
             yield
         finally:
             self.busy.release()
 
-    def tidy(self) -> None:
-        """Delete the page's own versions that must not or cannot go live any more, and their runs.
+    def tidy(self) -> bool:
+        """Delete the versions made in `--work` that must not or cannot go live, and their runs.
 
-        The caller holds `busy`. What cannot be deleted now is deleted by a later call.
+        The caller holds `busy`. False means that a later call has work left.
         """
         try:
-            with self.space.claimed():
-                if going := [*self._unwanted()]:
-                    releases.discard(self.bundle, going)
+            lessons, going = self.store.lessons(), dict(self._unwanted())
+            needed = filter(None, map(self.space.run_of, self.live.siblings()))
+            spare = {*self.space.runs.resolve().glob("*")} - {x.folder.resolve() for x in needed}
+            if going or spare:  # only then, since the claim turns a command away
+                with self.space.claimed():
+                    if going:
+                        releases.discard(self.bundle, going)
+            for lesson in lessons:
+                is_last = lesson is lessons[-1]
+                if going.get(lesson.version or 0):
+                    lesson = self.store.save(lesson, erased=True)
+                if lesson.outcome and not (is_last and self.version_of(lesson)):
+                    self.store.save(lesson, outcome={})
         except (BicrclError, OSError) as error:
             log.warning("unwanted versions are not deleted yet: %s", error)
+            return False
+        return True
 
-    def _unwanted(self) -> Iterator[int]:
+    def _unwanted(self) -> Iterator[tuple[int, bool]]:
+        """Each with whether it holds withdrawn images."""
         lessons, states = self.store.lessons(), releases.states(self.bundle)
+        superseded = {x.checksum for x in lessons if x.state == "stopped" or x is not lessons[-1]}
         forgotten = not self.withdrawn_in(self.held_by(self.live))
-        for lesson in lessons:
-            if (version := self.version_of(lesson)) and (run := self.held_by(version)):
-                withdrawn, staged = self.withdrawn_in(run), states[version.number] == "staged"
-                outdated = lesson.state == "stopped" or lesson is not lessons[-1]
-                if (withdrawn or outdated) if staged else (withdrawn and forgotten):
-                    yield version.number
+        for version in self.live.siblings():
+            made, run = version.sound_manifest, self.space.run_of(version)
+            if made and run and made.provenance and made.provenance.by_update:
+                withdrawn = bool(self.withdrawn_in(run.holdings))
+                staged = states[version.number] == "staged"
+                if (withdrawn or made.digest in superseded) if staged else withdrawn and forgotten:
+                    yield version.number, withdrawn
 
     def leftovers(self) -> list[str]:
         """What may still hold withdrawn images, once the live version does not."""
         if self.withdrawn_in(self.held_by(live := self.live)):
             return []
-        holding = [str(v) for v in live.siblings() if self.withdrawn_in(self.held_by(v))]
-        given = stored_run(self.space.given)
-        return holding + [str(self.space.given)] * bool(given and self.withdrawn_in(given.holdings))
+        runs = (run for run in self.space.runs_at_hand() if self.withdrawn_in(run.holdings))
+        versions = (v for v in live.siblings() if self.withdrawn_in(self.held_by(v)))
+        return [*map(str, versions), *(str(run.folder) for run in runs)]
 
     def history(self) -> list[dict[str, Any]]:
         """Each version that the bundle has or the page made, the newest first."""
         rows = {row["version"]: row for row in releases.list_versions(self.bundle)}
         for number, row in rows.items():
-            if manifest := self.live.sibling(number).sound_manifest:
-                counts = image_counts(manifest.tasks)
-                row["new_classes"] = [x for x, n in row["learnt"].items() if n == counts.get(x)]
+            if manifest := (version := self.live.sibling(number)).sound_manifest:
+                row["holds"] = image_counts(manifest.tasks)
+                row["has_run"] = self.space.run_of(version) is not None
         for lesson in self.store.lessons():
             if lesson.version and (lesson.version not in rows or self.version_of(lesson)):
                 row = rows.setdefault(lesson.version, {"version": lesson.version, "state": "gone"})
-                row |= {"lesson": lesson, "learnt": lesson.learnt, "time": lesson.started}
-                row |= {"new_classes": lesson.new_classes}
+                row |= {"lesson": lesson, "time": lesson.started}
         return [rows[n] | {"switches": self.store.switches(n)} for n in sorted(rows, reverse=True)]

@@ -1,27 +1,28 @@
 """Review, teach and correct in a real Chromium, against a real bundle."""
 
+import contextlib
+import io
 import shutil
-import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 import bicrcl
-import bicrcl_export
-from bicrcl_export import exporting
 from bicrcl_export.service.review.server import serving
 from dicoms import PATIENT, dicom
-from reviewing import KNOWN, NEW, all_read, arrive, copy_clinic, learnt, teach, until, waiting
+from reviewing import KNOWN, NEW, all_read, arrive, copy_clinic, learnt, plan, until, waiting
 from serving import needs_triton, serve
 from support import picture
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 FLAGS = "gpu quic background-networking component-update sync"
+LIMIT = 60_000  # ms. It only ends a hang
 OLD = dict.fromkeys(KNOWN, 12)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
-expect.set_options(timeout=120_000)
+expect.set_options(timeout=LIMIT)
 
 # What breaks WCAG AA or the layout: faint text, a control with no name, or a page that is too wide.
 AUDIT = """() => {
@@ -42,7 +43,7 @@ AUDIT = """() => {
     const named = node.ariaLabel || node.labels?.length || node.textContent.trim();
     if (node.matches("a, button, input, select") && !named) faults.push(node);
     if (node.matches("img:not([alt])")) faults.push(node);
-    if (node.matches("a, button, select, summary, input:not(#grid input)")) {
+    if (node.matches("a, button, select, summary, input:not(#grid input)") && !node.disabled) {
       const before = document.activeElement;
       node.blur(), node.focus({ focusVisible: true, preventScroll: true });
       const { outlineStyle, outlineColor } = getComputedStyle(node);
@@ -75,13 +76,28 @@ class Tab:
     def file(self):
         return self.page.locator("h1").inner_text()
 
+    def ready(self):
+        """Every picture has been on screen for a moment."""
+        self.page.wait_for_load_state()
+        waits = self.page.locator(".choices button:disabled, #grid input:disabled")
+        expect(waits).to_have_count(0)
+
+    def go(self, path):
+        """The page gives an address that is not its own the tab's number."""
+        own = self.page.evaluate("sessionStorage.tab")
+        self.page.goto(self.link + path, wait_until="commit")
+        self.page.wait_for_url(f"**/*tab={own}*")
+
     def press(self, key):
+        self.ready()
         with self.page.expect_navigation():
             self.page.keyboard.press(key)
 
     def type_label(self, label):
-        self.page.keyboard.press("n")
-        self.page.keyboard.insert_text(label)
+        self.ready()
+        # However busy the machine is, the letters follow each other at once.
+        self.page.evaluate("() => { setTimeout = () => 0 }")
+        self.page.keyboard.type(label)
         self.press("Enter")
 
     def click(self, text):
@@ -91,143 +107,318 @@ class Tab:
     def sees(self, text):
         expect(self.page.locator("main")).to_contain_text(text)
 
+    def tiles(self, selector=""):
+        self.ready()
+        found = self.page.locator(f"#grid input{selector}")
+        return found.evaluate_all("boxes => boxes.map((box) => box.ariaLabel)")
+
+    def tick(self, names):
+        for name in names:
+            self.page.get_by_role("checkbox", name=name, exact=True).check()
+
     def audit(self):
+        self.ready()
         for size in ({"width": 768, "height": 1024}, {"width": 1366, "height": 720}):
             self.page.set_viewport_size(size)
             assert self.page.evaluate(AUDIT) == []
 
 
-@pytest.fixture
-def opened(browser, clinic):
-    """The desk, and a tab on its page. No script may fail, and no request may go elsewhere."""
-    with serving(clinic, 0) as (link, desk), browser.new_context() as context:
+@contextlib.contextmanager
+def tab_on(browser, link):
+    """No script may fail, and no request may go elsewhere."""
+    with browser.new_context() as context:
         faults = []
-        context.set_default_timeout(120_000)
+        context.set_default_timeout(LIMIT)
         context.on("weberror", lambda error: faults.append(error.error))
         context.on("console", lambda said: "Security Policy" in said.text and faults.append(said))
         context.on("request", lambda sent: sent.url.startswith(link) or faults.append(sent.url))
-        yield all_read(desk), Tab(context, link)
+        yield Tab(context, link)
         assert faults == []
+
+
+@pytest.fixture(scope="module")
+def server(shared, train, tmp_path_factory):
+    clinic = copy_clinic(shared, train, tmp_path_factory.mktemp("review") / "clinic")
+    with serving(clinic, 0) as (link, desk):
+        yield link, all_read(desk)
+
+
+@pytest.fixture
+def opened(browser, server):
+    """A tab on the server that all tests share which teach nothing. It has no decisions."""
+    link, desk = server
+    with desk.store._writing():
+        for table in ("cases", "replaced", "classes", "withdrawn_patients"):
+            desk.store._db.execute(f"DELETE FROM {table}")
+        desk.store.cases, desk.inbox._given = {}, {}
+    (desk.settings.work / "forgotten.txt").unlink(missing_ok=True)
+    with tab_on(browser, link) as tab:
+        yield desk, tab
+
+
+@pytest.fixture
+def teachable(browser, clinic):
+    with serving(clinic, 0) as (link, desk), tab_on(browser, link) as tab:
+        yield all_read(desk), tab
 
 
 def labels(desk):
     return {Path(c.path).name: c.label for c in desk.store.cases.values() if c.label}
 
 
-def test_a_clinician_reviews_by_keyboard_and_one_example_finds_the_rest(opened, clinic):
+def open_case(desk, tab, name):
+    tab.go(f"cases/{waiting(desk, name)[0].id}")
+
+
+def test_typing_a_name_saves_no_other_and_a_new_class_is_confirmed_once(opened):
     desk, tab = opened
-    page, first = tab.page, tab.file
-    assert NEW in first  # what the model knows least comes first
+    open_case(desk, tab, "P1_ant")
+    tab.sees("Confirm")  # so a stray Enter would save the model's answer
+    for typed in ("MEL", "scc", "Bees", "3+4x", "s"):
+        tab.type_label(typed)
+        tab.sees(f"There is no class “{typed}”")
+        assert tab.page.locator(".choices .class").all_inner_texts() == KNOWN
+        tab.ready()
+        tab.page.keyboard.press("Enter")  # nothing is the default
+        tab.press("Escape")
+    assert not desk.store.cases
+    tab.type_label("BEE")
+    assert labels(desk) == {"P1_ant_1.png": "bee"}
+
+    first = tab.file
+    tab.type_label("aa")
     tab.audit()
-    for key, caption in (("h", "Red to yellow"), ("m", "32 × 32 pixels")):
+    tab.page.get_by_label("Its full name").fill("Grey heron")
+    tab.click("a new class")
+    second = tab.file
+    tab.type_label("grey heron")
+    third = tab.file
+    assert tab.page.locator(".choices kbd:first-child").all_inner_texts() == [*"1234"]
+    tab.press("3")  # the new class sorts first, but takes no other's key
+    assert labels(desk) == {"P1_ant_1.png": "bee", first: "aa", second: "aa", third: "cat"}
+
+    tab.click("Classes")
+    tab.audit()
+    tab.page.get_by_label("Name of aa", exact=True).fill(NEW)
+    tab.click("Save aa")
+    assert labels(desk)[first] == NEW and desk.classes()[NEW] == ("Grey heron", "4")
+    tab.page.get_by_label(f"Name of {NEW}", exact=True).fill("Cat")
+    tab.click(f"Save {NEW}")
+    assert labels(desk)[first] == NEW
+    tab.click("Join the two classes")
+    assert labels(desk)[first] == "cat" and [*desk.classes()] == KNOWN
+
+
+def test_a_decision_waits_for_its_picture_and_doubt_leaves_no_default(opened):
+    desk, tab = opened
+    page, held = tab.page, []
+    assert NEW in tab.file  # what the model knows least comes first
+    tab.audit()
+    page.keyboard.press("Enter")
+    assert not page.locator(".choices .first").count()
+
+    page.route("**/whole.png*", lambda route: held.append(route))
+    place = f"cases/{waiting(desk, 'P1_ant')[0].id}?{page.url.partition('?')[2]}"
+    page.goto(tab.link + place, wait_until="domcontentloaded")
+    tab.sees("Loading the picture")
+    for key in ("Enter", "Enter", "2"):
         page.keyboard.press(key)
-        tab.sees(caption)
-    assert page.evaluate("picture.naturalWidth") == 32
-    width = page.locator("#picture").bounding_box()["width"]
-    page.keyboard.press("+")
-    assert page.locator("#picture").bounding_box()["width"] == pytest.approx(1.5 * width, 0.01)
-
-    likeliest, second_best = page.locator(".choices .class").all_inner_texts()[:2]
-    assert likeliest == bicrcl.load(clinic.bundle).predict(clinic.sources[0] / first)[0]["label"]
+    page.locator(".choices button").last.click(force=True)
+    until(lambda: page.wait_for_timeout(20) or held)[0].continue_()
+    page.unroute("**/whole.png*")
+    tab.ready()
+    assert not desk.store.cases
     tab.press("Enter")
-    assert labels(desk) == {first: likeliest}
-    tab.press("s")
-    tab.press("u")
-    tab.press("u")
-    assert (tab.file, labels(desk), len(waiting(desk))) == (first, {}, 48)
-    tab.press("2")
-    assert labels(desk) == {first: second_best}
-    tab.press("u")
-
-    tab.type_label("Bees")
-    tab.sees("Is “Bees” a new class?")
-    tab.audit()
-    assert labels(desk) == {}
-    tab.press("1")
-    assert labels(desk) == {first: "bee"}
-    tab.press("u")
-    tab.type_label(NEW)
-    tab.sees(f"Looking for more {NEW}")
-    assert NEW in tab.file
-
-    tab.press("f")
-    tab.audit()
-    for _ in range(11):
-        page.keyboard.press("Space")
-        page.keyboard.press("ArrowRight")
-    tab.sees("11 selected")
-    tab.press("Enter")
-    assert labels(desk) == {f"P{n}_{NEW}_{n}.png": NEW for n in range(12)}
-
-    desk.store.decide(waiting(desk), None)
-    tab.press("q")
-    tab.sees("Every image has been reviewed")
-    tab.audit()
-    scan = dicom(picture("ant", "x")[..., 0].astype(np.uint16) * 9)
-    (clinic.sources[0] / "late.dcm").write_bytes(scan)
-    tab.sees("late.dcm")
-    until(lambda: page.evaluate("picture.naturalWidth") == 48)
-    assert PATIENT not in page.content()
+    assert labels(desk) == {"P1_ant_1.png": "ant"}
 
 
-def test_two_tabs_do_not_overwrite_each_other_and_names_stay_text(opened):
+def test_back_and_reload_keep_the_image_and_undo_says_what_it_does(opened):
     desk, tab = opened
-    other, first, name = Tab(tab.page.context, tab.link), tab.file, "<img src=x onerror=a()>\"'"
-    tab.type_label(name)
-    other.press("Enter")
-    other.sees(f"was labelled as {name} in another tab")
-    assert labels(desk) == {first: name}
-    other.type_label("cat")  # now that it has seen that, it may change it
+    first = tab.file
+    tab.press("1")
+    second = tab.file
+    tab.page.reload()
+    assert tab.file == second
+    tab.press("2")
+    tab.page.go_back()
+    assert tab.file == second
+    tab.sees(f"Your last step: saved {second} as bee")
     tab.press("u")
-    tab.sees("cannot be undone")
-    tab.audit()
-    assert labels(desk) == {first: "cat"}
-    desk.store.decide(waiting(desk)[:1], name)
-    for section in ("", "teach", "labels"):
-        tab.page.goto(tab.link + section)
-        tab.sees(name)
+    tab.sees(f"Undone: {second} has no label now")
+    tab.sees(f"Your last step: saved {first} as ant")
+    assert labels(desk) == {first: "ant"}
+
+
+def test_two_tabs_get_different_cases_and_a_conflict_has_a_way_on(opened):
+    desk, tab = opened
+    other, first, name = Tab(tab.page.context, tab.link), tab.file, "x<img src=x onerror=a()>\"'"
+    assert other.file != first
+    other.go(tab.page.url.removeprefix(tab.link))
+    tab.type_label(name)
+    tab.click("a new class")
+    other.press("1")
+    other.sees(f"was labelled as {name} meanwhile")
+    assert labels(desk) == {first: name} and not other.page.get_by_text("Undo that").count()
+    other.audit()
+    other.press("q")
+    assert other.file not in (first, tab.file)
+    for section in ("teach", "labels", "classes"):
+        tab.go(section)
+        assert name in tab.page.locator("main").inner_text() or section == "classes"
         assert not tab.page.locator("img[src=x]").count()
 
 
-def test_a_failed_version_cannot_go_live_and_one_that_passes_can(opened, clinic, monkeypatch):
+def test_a_selection_stays_with_its_images_and_the_grid_has_a_next_page(opened):
     desk, tab = opened
-    wrong = desk.store.decide(waiting(desk, "_ant_") + waiting(desk, "_bee_"), "wasp")
-    for number in range(20, 44):
+    page = tab.page
+    tab.press("g")
+    shown = tab.tiles()
+    assert all(NEW in name for name in shown[:12])
+    tab.tick(chosen := shown[2:6])
+    tab.audit()
+    tab.click(shown[1])
+    tab.press("1")
+    page.go_back()
+    page.go_back()
+    assert tab.tiles(":checked") == chosen
+    desk.decide(waiting(desk, chosen.pop()), "cat")  # somebody else
+    page.reload()
+    assert tab.tiles(":checked") == chosen
+    tab.sees("3 selected")
+    tab.type_label(NEW)
+    tab.click("Go back")
+    assert tab.tiles(":checked") == chosen
+
+    page.keyboard.press("z")
+    expect(page.locator("#large-name")).to_contain_text(shown[0])
+    assert page.locator("#large img").bounding_box()["height"] > 500
+    for key in ("Space", "Escape"):
+        page.keyboard.press(key)
+    tab.type_label("bee")
+    others = {shown[1]: "ant", shown[5]: "cat"}
+    assert labels(desk) == dict.fromkeys([shown[0], *chosen], "bee") | others
+    assert tab.tiles(":checked") == []
+
+    tab.press(">")
+    assert len(rest := tab.tiles()) == 24 and not {*rest} & {*shown}
+    page.locator("[data-fills=cat]").click()
+    page.locator("#all").click()
+    tab.press("Enter")
+    assert len(labels(desk)) == 6 + 24 and {labels(desk)[name] for name in rest} == {"cat"}
+
+
+def test_the_heat_map_and_the_patients_images_are_a_key_away(opened):
+    desk, tab = opened
+    page, maps = tab.page, []
+    open_case(desk, tab, "P1_ant")
+    page.keyboard.press("h")
+    expect(page.locator("#scale")).to_be_visible()
+    for name in ("ant", "cat"):
+        page.locator("#explained").select_option(name)
+        expect(page.locator("#second")).to_be_visible()
+        content = page.request.get(page.evaluate("second.src")).body()
+        maps.append(np.asarray(Image.open(io.BytesIO(content))))
+    assert (maps[0] != maps[1]).any() and (maps[0][..., 0] <= maps[0][..., 1]).all()  # no red
+    left, right = (page.locator(name).bounding_box() for name in ("#picture", "#second"))
+    assert left["x"] + left["width"] <= right["x"] + 1
+    tab.audit()
+    page.locator("#stage").focus()
+    page.keyboard.press("+")
+    assert page.locator("#second").bounding_box()["width"] > 1.4 * right["width"]
+    tab.press("p")
+    assert tab.tiles() == [f"P1_{name}_1.png" for name in [*KNOWN, NEW]]
+    tab.press("q")
+    assert tab.file == "P1_ant_1.png"
+
+
+def test_labels_filters_by_state_keeps_its_place_and_questions_an_unknown_patient(opened):
+    desk, tab = opened
+    page = tab.page
+    desk.decide(waiting(desk, "P11_"), None)
+    desk.decide(waiting(desk), "ant")
+    tab.go("")
+    tab.sees("Only the images that were skipped are left")
+    tab.click("Labels")
+    page.get_by_label("State").select_option("to teach")
+    tab.click("Search")
+    tab.click("Next page")
+    order, place = page.locator("tr[id] td:nth-child(2)").all_inner_texts(), page.url
+    tab.click("Change")
+    tab.press("2")
+    assert page.url.partition("#")[0] == place and len(order) == 4
+    expect(page.locator("tr:target")).to_contain_text("bee")
+    expect(page.locator("tr[id]").first).to_contain_text(order[0].split()[0])
+    tab.audit()
+
+    page.get_by_label("To withdraw a patient").fill("p10")
+    tab.click("Continue")
+    tab.sees("No image of this patient is known")
+    page.request.post(f"{tab.link}withdraw", form={"patient": "p10"})
+    assert not desk.store.withdrawn_patients()
+    tab.click("P10")
+    tab.audit()
+    with page.expect_navigation():
+        page.get_by_role("button", name="Withdraw").click()
+    tab.sees("Withdrew 4 images")
+
+
+def test_a_dicom_file_joins_the_queue_and_shows_no_name(opened):
+    desk, tab = opened
+    desk.decide(waiting(desk), "ant")
+    tab.go("")
+    tab.sees("Done: every image has been reviewed")
+    tab.audit()
+    (late := desk.settings.sources[0] / "late.dcm").write_bytes(
+        dicom(picture("ant", "x")[..., 0].astype(np.uint16) * 9)
+    )
+    tab.sees("late.dcm")
+    until(lambda: tab.page.evaluate("picture.naturalWidth") == 48)
+    assert PATIENT not in tab.page.content()
+    late.unlink()
+    until(lambda: not desk.inbox.waiting())
+
+
+def test_a_refused_lesson_shows_its_pictures_and_the_rest_goes_live(teachable, clinic):
+    desk, tab = teachable
+    page = tab.page
+    for number in range(20, 40):
         arrive(clinic.work.parent, "ant", number)
-    desk.store.decide(until(lambda: len(found := waiting(desk, "_ant_")) == 24 and found), "wasp")
+    desk.decide(until(lambda: len(found := waiting(desk, "_ant_")) == 32 and found), "bee")
+    desk.decide(waiting(desk, NEW), NEW)
     tab.click("Teach")
     tab.audit()
     tab.click("Teach the model")
     tab.sees("Version 2 failed the check")
-    tab.sees("Images of ant are now taken for wasp")
+    tab.sees("32 images labelled bee for ant")
+    expect(page.locator("#doubted img")).to_have_count(32)
+    until(lambda: page.evaluate("wrong.querySelector('img').naturalWidth") == 48)
     tab.audit()
-    assert not tab.page.get_by_text("Go live with").count()
-    assert tab.page.request.post(f"{tab.link}lessons/1/promote", form={"accept": 1}).status == 409
-    assert learnt(clinic) == OLD
+    assert page.request.post(f"{tab.link}lessons/1/promote", form={"accept": 1}).status == 409
 
-    for action in (wrong + 1, wrong):
-        desk.undo(action)
-    desk.store.decide(waiting(desk, NEW), NEW)
-    tab.page.goto(tab.link + "teach")
-    with (gate := threading.Lock()):  # which holds the lesson before its export
-        export = exporting.export_model
-        monkeypatch.setattr(exporting, "export_model", lambda *a: gate.acquire() and export(*a))
-        tab.click("Teach the model")
-        tab.sees("Teaching a new version")
-        tab.click("go on reviewing")
-        tab.press("s")
-        tab.audit()
-    tab.click("A new version is ready")
-    tab.sees("10 of 10 are right, as before")
-    tab.sees(f"{NEW} could not be checked")
+    tab.click("Correct some")
+    tab.tick(tab.tiles()[:2])
+    tab.type_label("ant")
+    tab.click("Back to Teach")
+    tab.click("Set the other 30 aside, and teach the rest")
+    tab.sees("Version 3 passed the check")
+    tab.sees("30 labels will not be taught")
     tab.audit()
-    assert learnt(clinic) == OLD
-    assert tab.page.request.post(f"{tab.link}lessons/2/promote").status == 409
-    tab.page.get_by_label("I accept").check()
+    table, button = (
+        page.locator(x).bounding_box() for x in (".outcome table", ".outcome .primary")
+    )
+    assert table["y"] < button["y"] and learnt(clinic) == OLD
+    assert page.request.post(f"{tab.link}lessons/2/promote").status == 409
+    page.get_by_label("I accept").check()
     tab.click("Go live with version 3")
-    tab.sees("Version 3 is live")
-    assert learnt(clinic) == OLD | {NEW: 12}
-    assert [row["version"] for row in bicrcl_export.list_versions(clinic.bundle)] == [1, 3]
+    tab.sees("Done: version 3 is live")
+    assert page.request.post(f"{tab.link}lessons/2/promote", form={"accept": 1}).ok  # another tab
+    assert learnt(clinic) == OLD | {"ant": 14, NEW: 12}
+
+    tab.click("History")
+    page.get_by_text("Roll back to this version").click()
+    tab.sees(f"will lose 14 images: 2 of ant, 12 of {NEW}")
+    tab.audit()
+    assert page.request.post(f"{tab.link}rollback/3/1").status == 409
 
 
 def go_live(tab, version):
@@ -237,53 +428,34 @@ def go_live(tab, version):
     tab.click(f"Go live with version {version}")
 
 
-def test_a_clinician_rolls_back_corrects_a_label_and_withdraws_a_patient(opened, clinic):
-    desk, tab = opened
-    page = tab.page
-    desk.store.decide(waiting(desk, NEW) + waiting(desk, "P11_cat"), NEW)
-    desk.versions.promote(teach(desk))
-    desk.store.decide(waiting(desk, "P5_bee"), None)
-    tab.click("History")
-    tab.sees("It learnt 13 images")
-    page.get_by_text("Roll back to this version").click()
-    tab.audit()
-    assert page.request.post(f"{tab.link}rollback/2/1").status == 409
-    page.get_by_label(f"no longer know {NEW}").check()
-    tab.click("Make version 1 live")
-    assert learnt(clinic) == OLD
-    assert not bicrcl_export.list_versions(clinic.bundle)[0]["forced"]
-
-    go_live(tab, 3)
-    tab.click("History")
-    tab.click("See the images of version 3")
-    expect(page.locator("tbody tr")).to_have_count(13)
-    tab.click("Change P11_cat")
-    tab.type_label("cat")
-    tab.sees("Change not taught yet")
-    page.get_by_label("The patient's id").fill("P1")
-    tab.click("Continue")
-    tab.sees("4 images will leave the queue")
-    tab.audit()
-    with page.expect_navigation():
-        page.get_by_role("button", name="Withdraw").click()
-    tab.sees("Still in the live version")
-    tab.audit()
-    go_live(tab, 4)
-    assert learnt(clinic) == OLD | {"cat": 13, NEW: 11}
-    assert [row["version"] for row in bicrcl_export.list_versions(clinic.bundle)] == [1, 4]
-    assert [*(clinic.work / "runs").iterdir()] == [desk.versions.space.live_run().folder]
-    tab.click("History")
-    tab.sees("It forgot 1 withdrawn image")
-    expect(page.locator("#version-3")).to_contain_text("Deleted")
-
-
 @pytest.mark.slow
 @needs_triton
-def test_a_running_server_follows_the_page(opened, clinic):
-    desk, tab = opened
-    desk.store.decide(waiting(desk, NEW), NEW)
+def test_a_running_server_follows_go_live_a_withdrawal_and_a_rollback(teachable, clinic):
+    def serves(version):
+        assert f"Serving version {version}\n" in process.stdout
+        (answer,) = bicrcl.load(f"http://127.0.0.1:{ports['http']}").predict(picture(NEW, "new"))
+        assert answer["version"] == version
+        return answer["label"]
+
+    desk, tab = teachable
+    desk.decide(waiting(desk, NEW), NEW)
     with serve(clinic.bundle, "--decoders", 1) as (process, ports):
         go_live(tab, 2)
-        assert process.stdout and "Serving version 2\n" in process.stdout
-        served = bicrcl.load(f"http://127.0.0.1:{ports['http']}")
-        assert served.predict(picture(NEW, "unseen"))[0]["label"] == NEW
+        assert serves(2) == NEW
+        tab.go("withdraw?patient=P1")
+        tab.sees("The live version has learnt 1 of them")
+        with tab.page.expect_navigation():
+            tab.page.get_by_role("button", name="Withdraw").click()
+        tab.sees("Withdrawn, still in the live version")
+        go_live(tab, 3)
+        assert serves(3) == NEW and learnt(clinic) == OLD | {NEW: 11}
+        tab.click("History")
+        expect(tab.page.locator("#version-2")).to_contain_text(
+            "held images that have been withdrawn"
+        )
+        tab.page.get_by_text("Roll back to this version").click()
+        tab.sees("also undoes what version 2 taught")
+        tab.page.get_by_label(f"no longer know {NEW}").check()
+        tab.click("Make version 1 live")
+        assert serves(1) in KNOWN
+    assert plan(desk).counts == {NEW: 11}

@@ -6,17 +6,19 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import httpx
 import psutil
 import pytest
+from PIL import Image
 
 import bicrcl
 from bicrcl.data.datasets import read_dataset
 from bicrcl_export.service.review.desk import open_desk
 from bicrcl_export.service.review.server import serving
-from reviewing import KNOWN, NEW, all_read, copy_clinic, learnt, teach, until, waiting
-from support import command, executable
+from reviewing import KNOWN, NEW, all_read, copy_clinic, learnt, teach, text, until, waiting
+from support import command, executable, picture
 
 WORDS = ["bundle", "incoming", "--run", "run", "--reference", "reference", "--work", "work"]
 
@@ -59,18 +61,20 @@ def test_only_the_page_itself_with_its_token_gets_an_answer(served):
     assert client.post("decide", data=form).status_code == 303
     desk.withdraw(case, None)
     assert client.get(picture).status_code == 404
-    assert client.post("decide", data=form).status_code == 409
+    assert "has been withdrawn" in client.post("decide", data=form, follow_redirects=True).text
 
 
 def test_a_name_that_training_would_refuse_or_drop_is_never_saved(served):
     desk, client = served
     case = f"{waiting(desk)[0].id}:0"
-    for label in ("", " ", "ANT", "unsure", "?", "ant, bee", "a|b", "x" * 300, "a\u202eb", "a\0"):
-        response = client.post("decide", data={"case": case, "label": label, "new": "yes"})
-        assert response.status_code in (200, 400) and not desk.store.cases, label
-    for path in ("?after=99999999999999999999", "labels?page=x", "labels?page=99", "unreadable"):
-        assert client.get(path).status_code == 200
-    for path in ("decide", "undo", "withdraw", "lessons/7/promote", "rollback/1/1", "teach"):
+    for label in ("", " ", "unsure", "?", "ant, bee", "a|b", "x" * 300, "a\u202eb", "a\0", "2"):
+        form = {"case": case, "label": label, "new": "yes"}
+        client.post("decide", data=form, follow_redirects=True).raise_for_status()
+        assert not desk.store.cases, label
+    for path in ("?tab=99999999999999999999", "labels?page=x", "labels?page=99", "unreadable"):
+        assert client.get(path, follow_redirects=True).status_code == 200
+    assert client.get("leave?back=//clinic.invalid").next_request.url.path == client.base_url.path
+    for path in ("classes", "undo", "withdraw", "lessons/7/promote", "rollback/1/1", "teach"):
         assert 400 <= client.post(path).status_code < 500
 
 
@@ -95,14 +99,26 @@ def test_files_that_cannot_be_read_are_listed_and_join_once_they_can(served, cli
     (clinic.sources[0] / "line\nbreak.png").write_bytes(whole)
     (clinic.sources[0] / "notes.txt").write_text("no image")
     shutil.copy(waiting(desk)[0].path, clinic.sources[0] / "copy.png")
-    until(lambda: "2 files could not be read" in client.get("").text)
-    assert "late.png" in client.get("unreadable").text
+    until(lambda: "3 files could not be read" in text(desk, "/"))
+    assert all(name in text(desk, "/unreadable") for name in ("late.png", "notes.txt"))
     late.write_bytes(whole)
     (case,) = until(lambda: waiting(desk, "late"))
     assert len(waiting(desk)) == 49
     assert re.search(r"Already learnt as \W*bdi>ant", client.get(f"cases/{case.id}").text)
     clinic.sources[0].rename(clinic.work.parent / "unmounted")
-    until(lambda: "Some images may be missing" in client.get("").text)
+    until(lambda: "The incoming images cannot be reached" in text(desk, "/"))
+
+
+def test_each_frame_of_a_stack_is_a_case_with_frame_all(clinic):
+    first, *more = (Image.fromarray(picture(NEW, f"frame{n}")) for n in range(3))
+    first.save(clinic.sources[0] / "P1_stack.tif", save_all=True, append_images=more)
+    with open_desk(replace(clinic, reading={"frame": "all"})) as desk:
+        cases = sorted(waiting(all_read(desk), "stack"), key=lambda case: case.frame)
+        assert [case.frame for case in cases] == [0, 1, 2] and not desk.inbox.unreadable()
+        assert "P1_stack.tif, frame 2" in text(desk, f"/cases/{cases[2].id}")
+        desk.decide(cases[1:], NEW)
+        run = desk.versions.run_from(teach(desk)).holdings
+        assert [run.label(case.sample()) for case in cases] == [None, NEW, NEW]
 
 
 @contextlib.contextmanager
@@ -131,7 +147,8 @@ def test_a_kill_while_teaching_loses_no_label_and_leaves_a_whole_version(clinic,
         cases = waiting(all_read(desk), NEW)
     with started(folder := clinic.work.parent) as (process, client):
         until(lambda: 'data-waiting="48"' in client.get("status").text)
-        client.post("decide", data={"case": [f"{case.id}:0" for case in cases], "label": NEW})
+        form = {"case": [f"{case.id}:0" for case in cases], "label": NEW, "new": "yes"}
+        client.post("decide", data=form)
         assert client.post("teach").status_code == 303
         while not any(folder.glob(moment)):
             assert process.poll() is None and not any(folder.glob("bundle/versions/2/verdict*"))

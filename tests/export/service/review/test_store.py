@@ -1,6 +1,5 @@
 """The reviewer's decisions, and the names that they may type."""
 
-import contextlib
 import tempfile
 from pathlib import Path
 
@@ -13,7 +12,12 @@ from bicrcl_export.service.review.naming import close_to
 from bicrcl_export.service.review.store import Case, Conflict, Store
 
 CASES = [Case.of(Sample(f"{n}.png", key=bytes([n])), f"P{n % 2}") for n in range(4)]
+TAB = 7
 CLASSES = ["melanoma", "NV", "basal cell carcinoma", "neutrophil", "ig", "grade 1", "黑色素瘤"]
+
+
+def opened(file):
+    return Store(file, lambda keys, out: None)
 
 
 def state(store):
@@ -25,43 +29,47 @@ def state(store):
 )
 def test_undo_retraces_every_step_even_after_a_restart(steps):
     with tempfile.TemporaryDirectory() as folder:
-        store, states, last = Store(file := Path(folder) / "db"), [], None
+        store, states = opened(file := Path(folder) / "db"), []
         for rows, label in steps[:6]:
-            before = state(store)
-            with contextlib.suppress(Conflict):  # a skip of a labelled image
-                shown = [store.cases.get(CASES[row].id, CASES[row]) for row in rows]
-                last = store.decide(shown, label, last)
-                states.append(before)
+            states.append(state(store))
+            store.decide([store.cases.get(CASES[row].id, CASES[row]) for row in rows], label, TAB)
         cases = store.cases
         store.close()
-        store = Store(file)
+        store = opened(file)
         assert store.cases == cases
         for before in reversed(states):
-            store.undo(action := store.action(last))
-            assert state(store) == before and store.action(last) is None
-            last = action.previous
+            assert store.last_action(TAB + 1) is None
+            store.undo(store.last_action(TAB))
+            assert state(store) == before
+        assert store.last_action(TAB) is None
         store.close()
 
 
 def test_a_decision_on_many_images_is_saved_whole_or_not_at_all(tmp_path):
-    store = Store(tmp_path / "db")
+    store = opened(tmp_path / "db")
     store.decide(CASES[3:], "a")
     with pytest.raises(Conflict, match=r"3\.png was labelled as a"):
         store.decide(CASES, "b")
-    assert state(store) == state(Store(tmp_path / "db")) == {CASES[3].id: ("a", False)}
+    assert state(store) == state(opened(tmp_path / "db")) == {CASES[3].id: ("a", False)}
     store.decide(CASES, "a")  # two tabs that agree lose nothing
 
 
 def test_a_withdrawal_erases_the_diagnosis_from_the_file(tmp_path):
-    store = Store(file := tmp_path / "db")
-    store.decide(CASES[:1], "first-diagnosis")
-    action = store.decide([store.cases[CASES[0].id]], "second-diagnosis")
-    store.note_taught("task", store.cases.values())
+    store, case = opened(file := tmp_path / "db"), CASES[0]._replace(path="old-diagnosis/0.png")
+    store.decide([case], "first-diagnosis", TAB)
+    store.decide([store.cases[case.id]], "second-diagnosis", TAB)
     assert b"-diagnosis" in file.read_bytes() and file.stat().st_mode & 0o077 == 0
-    store.withdraw(CASES[:1], "P0")
-    assert b"-diagnosis" not in file.read_bytes() and store.action(action) is None
-    store.keep_out(CASES)
-    assert [*store.cases] == [CASES[0].id, CASES[2].id]
+    store.withdraw([case], "P0")
+    assert b"-diagnosis" not in file.read_bytes() and store.last_action(TAB) is None
+
+
+def test_a_class_keeps_its_key_and_a_number_is_its_own(tmp_path):
+    def keys(names):
+        return {name: each.digit for name, each in opened(tmp_path / "db").classes(names).items()}
+
+    assert keys(["m", "1", "z"]) == {"1": "1", "m": "2", "z": "3"}
+    assert keys(["a", "z", "m", "1"]) == {"1": "1", "m": "2", "z": "3", "a": "4"}
+    assert keys(["z", "a"]) == {"z": "3", "a": "4"}
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,33 @@
 const one = (selector) => document.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const PAUSE = 400; // ms: between the letters of a name, and from a picture's arrival to a decision
+const load = (key, otherwise) => JSON.parse(sessionStorage.getItem(key)) ?? otherwise;
 let onArrow = null;
 let leaving = false;
+
+// An address that was copied from another tab must not share that tab's Undo.
+function ownTab() {
+  const address = new URL(location), given = document.body.dataset.tab;
+  const copied = address.searchParams.has("tab") && !performance.getEntriesByType("navigation")[0].redirectCount;
+  sessionStorage.tab ??= copied ? Math.ceil(Math.random() * 2 ** 48) : given;
+  if (sessionStorage.tab === given) return true;
+  address.searchParams.set("tab", sessionStorage.tab);
+  location.replace(address);
+}
+
+// It resolves once the picture has been on screen for a moment, and never if it cannot be shown.
+function seen(picture) {
+  return new Promise((resolve) => {
+    const shown = () => requestAnimationFrame(() => setTimeout(resolve, PAUSE));
+    if (picture.complete && picture.naturalWidth) shown();
+    else picture.addEventListener("load", shown, { once: true });
+  });
+}
+
+function allowDecisions(allowed = true) {
+  for (const button of all("[data-waits]")) button.disabled = !allowed;
+}
 
 // While the next page is on its way, a second key or a reload must not take its place.
 function leave() {
@@ -16,7 +41,7 @@ document.addEventListener("submit", (event) => {
   if (event.target.method === "post") leaving ? event.preventDefault() : leave();
 });
 window.addEventListener("beforeunload", leave);
-window.addEventListener("pageshow", () => (leaving = false));
+window.addEventListener("pageshow", (event) => event.persisted && location.reload());
 
 function keys() {
   const enabled = one("#shortcuts");
@@ -25,41 +50,64 @@ function keys() {
   one("[data-opens]").onclick = () => one("#keys").showModal();
   for (const hint of all("button kbd, a kbd, label kbd")) hint.ariaHidden = "true";
 
+  one("[data-goes-back]")?.addEventListener("click", () => history.back());
+
+  // A letter or digit acts only if no other follows it at once. Otherwise it begins a name.
+  const typed = one("#typed");
+  let pending = null;
+  function settle(act) {
+    const { control, timer, wasReady } = pending;
+    clearTimeout(timer);
+    control.classList.remove("pressed");
+    pending = null;
+    if (act && wasReady) control.click();
+  }
+
   document.addEventListener("keydown", (event) => {
     const { key, target } = event;
-    if (event.ctrlKey || event.metaKey || event.altKey || one("#keys").open) return;
+    if (event.ctrlKey || event.metaKey || event.altKey || one("dialog[open]")) return;
     if (event.repeat && key === "Enter") return event.preventDefault();
     if (target.matches("input:not([type=checkbox]), select")) {
-      if (key === "Escape") (one("#grid input") ?? one("#main")).focus();
+      if (key === "Escape") (one("#grid input:enabled") ?? one("#main")).focus();
       return;
+    }
+    const spells = /^[\p{L}\p{N}]$/u.test(key);
+    if (pending && !event.repeat && key !== "Shift") {
+      const first = pending.key, isName = (key.length === 1 && key !== " ") || (key === "Enter" && !/\d/.test(first));
+      settle(!isName);
+      if (isName) return (typed.value = first), typed.focus();
+      if (key === "Enter") return event.preventDefault();
     }
     if (key in ARROWS && onArrow?.(...ARROWS[key], target)) return event.preventDefault();
     if (!enabled.checked || event.repeat) return;
     if (key === "Enter" && target.matches("a, button, summary")) return;
-    const control = all("[data-key]").find((c) => c.dataset.key.split(" ").includes(key.toLowerCase()));
+    const control = key !== " " && all("[data-key]").find((c) => c.dataset.key.split(" ").includes(key.toLowerCase()));
+    if (typed && spells && (!control || (event.shiftKey && !/\d/.test(key)))) return (typed.value = ""), typed.focus();
     if (!control) return;
     event.preventDefault();
-    if (control.matches("input")) control.focus(), control.select();
-    else control.click();
+    if (!typed || !spells) return control.click();
+    control.classList.add("pressed");
+    pending = { key, control, wasReady: !control.disabled, timer: setTimeout(() => settle(true), PAUSE) };
   });
+  document.addEventListener("pointerdown", () => pending && settle(false));
 }
 
 function viewer(stage) {
-  const picture = one("#picture"), caption = one("#caption"), whole = picture.src;
-  const pointers = new Map();
+  const picture = one("#picture"), second = one("#second"), caption = one("#caption");
+  const both = stage.parentElement, pointers = new Map();
   let scale = 1, x = 0, y = 0;
 
   function place() {
     const within = (value, side) => Math.max(-side * (scale - 1) / 2, Math.min(side * (scale - 1) / 2, value));
     [x, y] = [within(x, stage.clientWidth), within(y, stage.clientHeight)];
-    picture.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
-    stage.classList.toggle("zoomed", scale > 1);
+    picture.style.transform = second.style.transform = `translate(${x}px, ${y}px) scale(${scale})`;
+    both.classList.toggle("zoomed", scale > 1);
     one("#zoom").textContent = scale > 1 ? `${scale.toFixed(1)}×` : "Fit";
   }
 
   // The point under the pointer stays where it is.
   function zoom(factor, at) {
-    const box = stage.getBoundingClientRect();
+    const box = (at?.target.closest(".stage") ?? stage).getBoundingClientRect();
     const [dx, dy] = at ? [at.clientX - box.x - box.width / 2, at.clientY - box.y - box.height / 2] : [0, 0];
     const ratio = Math.max(1, Math.min(32, scale * factor)) / scale;
     [scale, x, y] = [scale * ratio, dx + (x - dx) * ratio, dy + (y - dy) * ratio];
@@ -67,17 +115,17 @@ function viewer(stage) {
   }
 
   for (const button of all("[data-zoom]")) button.onclick = () => zoom(Number(button.dataset.zoom));
-  stage.addEventListener("wheel", (event) => {
+  both.addEventListener("wheel", (event) => {
     event.preventDefault();
     zoom(Math.exp(-event.deltaY / 400), event);
   });
-  stage.ondblclick = (event) => zoom(scale > 1 ? 0 : 3, event);
-  stage.onpointerdown = (event) => {
-    stage.setPointerCapture(event.pointerId);
+  both.ondblclick = (event) => zoom(scale > 1 ? 0 : 3, event);
+  both.onpointerdown = (event) => {
+    event.target.setPointerCapture(event.pointerId);
     pointers.set(event.pointerId, event);
   };
-  stage.onpointerup = stage.onpointercancel = (event) => pointers.delete(event.pointerId);
-  stage.onpointermove = (event) => {
+  both.onpointerup = both.onpointercancel = (event) => pointers.delete(event.pointerId);
+  both.onpointermove = (event) => {
     const last = pointers.get(event.pointerId);
     if (!last) return;
     const other = [...pointers.values()].find((pointer) => pointer !== last);
@@ -93,37 +141,102 @@ function viewer(stage) {
     return scale > 1;
   };
 
-  for (const button of all("[data-shows]")) {
-    button.onclick = () => {
-      const on = button.ariaPressed === "false";
-      for (const other of all("[data-shows]")) other.ariaPressed = String(on && other === button);
-      caption.textContent = on ? "Working…" : "";
-      picture.onload = () => {
-        caption.textContent = on ? button.dataset.caption : "";
-        picture.classList.toggle("pixels", on && button.dataset.key === "m");
-      };
-      picture.src = on ? button.dataset.shows : whole;
-    };
+  function showBeside(button) {
+    const kind = button?.dataset.kind;
+    for (const other of all("[data-shows]")) other.ariaPressed = String(other === button);
+    for (const legend of all("[data-legend]")) legend.hidden = legend.dataset.legend !== kind;
+    one("#beside").hidden = !button;
+    place();
+    if (!button) return;
+    second.className = `${kind} working`; // the last map must not pass for this one
+    second.onload = () => (second.className = kind);
+    second.src = `${button.dataset.shows}&class=${encodeURIComponent(one("#explained").value)}`;
   }
+  for (const button of all("[data-shows]")) button.onclick = () => showBeside(button.ariaPressed === "false" ? button : null);
+  one("#explained").onchange = () => showBeside(one("[data-kind=heat]"));
+  one("#explained").onclick = (event) => event.target.matches("option") && stage.focus();
+
+  if (!picture.complete) caption.textContent = "Loading the picture…";
+  picture.onload = () => (caption.textContent = "");
   picture.onerror = () => (caption.textContent = "The picture cannot be shown. Its file may have been removed.");
   if (picture.complete && !picture.naturalWidth) picture.onerror();
+  seen(picture).then(allowDecisions);
 }
 
+// The selection is kept by each image's id and revision, so no tick can pass to another image.
 function grid(list) {
-  const boxes = all("#grid input");
-  const count = () => (one("#selected").textContent = `${boxes.filter((box) => box.checked).length} selected`);
+  const boxes = all("#grid input"), typed = one("#typed"), address = new URL(location);
+  address.searchParams.delete("tab");
+  address.searchParams.sort();
+  const key = `ticks ${address}`, ticks = new Set(load(key, []));
+  function count() {
+    for (const box of boxes) if (!box.disabled) ticks[box.checked ? "add" : "delete"](box.value);
+    const selected = boxes.filter((box) => box.checked).length;
+    sessionStorage.setItem(key, JSON.stringify([...ticks]));
+    one("#selected").textContent = `${selected} selected`;
+    allowDecisions(selected > 0);
+  }
+  for (const box of boxes) {
+    box.checked = false;
+    seen(box.nextElementSibling).then(() => {
+      [box.disabled, box.checked] = [false, ticks.has(box.value)];
+      if (box === boxes[0] && document.activeElement === document.body) box.focus({ preventScroll: true });
+      count();
+    });
+  }
   list.onchange = count;
+  // After a click on one of these, Enter must save, and not press the button again.
+  const toGrid = () => !list.contains(document.activeElement) && one("#grid input:enabled")?.focus({ preventScroll: true });
   one("#all").onclick = () => {
-    const select = boxes.some((box) => !box.checked);
-    for (const box of boxes) box.checked = select;
-    count();
+    const open = boxes.filter((box) => !box.disabled && !("done" in box.dataset));
+    const select = open.some((box) => !box.checked);
+    for (const box of boxes) box.checked = select && open.includes(box);
+    count(), toGrid();
   };
+  for (const button of all("[data-fills]")) button.onclick = () => ((typed.value = button.dataset.fills), toGrid());
+  one("#next")?.addEventListener("click", (event) => {
+    if (boxes.some((box) => box.checked) && !confirm("The selected images have not been saved. Go on all the same?")) event.preventDefault();
+  });
+  one("#enlarge").onclick = () => (document.activeElement.closest("#grid li") ?? list).querySelector("[data-enlarges]")?.click();
   onArrow = (dx, dy, target) => {
     const columns = getComputedStyle(list).gridTemplateColumns.split(" ").length;
     (boxes.includes(target) ? boxes[boxes.indexOf(target) + dx + dy * columns] : boxes[0])?.focus();
     return true;
   };
   count();
+}
+
+function lightbox(dialog) {
+  const tiles = all("[data-enlarges]").map((button) => button.closest("li")), tick = dialog.querySelector("input");
+  let at = 0;
+  const box = () => tiles[at].querySelector("input");
+  function show(index) {
+    if (!tiles[index]) return;
+    at = index;
+    const picture = Object.assign(new Image(), { alt: "", src: tiles[at].querySelector("img").dataset.whole });
+    dialog.querySelector("img").replaceWith(picture); // the last picture must not linger under this one's tick
+    one("#large-name").textContent = tiles[at].querySelector(".caption").textContent;
+    [tick.parentElement.hidden, tick.checked] = [!box(), box()?.checked];
+    if (!dialog.open) dialog.showModal(), dialog.focus();
+  }
+  function toggle() {
+    box()?.click();
+    tick.checked = box()?.checked;
+  }
+  tiles.forEach((tile, index) => (tile.querySelector("[data-enlarges]").onclick = () => show(index)));
+  for (const button of all("[data-step]:is(button)")) {
+    button.onclick = () => (Number(button.dataset.step) ? show(at + Number(button.dataset.step)) : dialog.close());
+  }
+  tick.onchange = toggle;
+  dialog.onclose = () => box()?.focus();
+  dialog.onkeydown = (event) => {
+    event.stopPropagation();
+    if (event.key in ARROWS) show(at + ARROWS[event.key][0] + ARROWS[event.key][1]);
+    else if (event.key === " " && event.target !== tick) toggle();
+    else if (event.key.toLowerCase() === "z") dialog.close();
+    else return;
+    event.preventDefault();
+  };
 }
 
 async function watch() {
@@ -149,7 +262,11 @@ async function watch() {
   }
 }
 
-keys();
-if (one("#stage")) viewer(one("#stage"));
-if (one("#grid")) grid(one("#grid"));
-watch();
+if (ownTab()) {
+  keys();
+  if (one("#stage")) viewer(one("#stage"));
+  else if (one("#grid")) grid(one("#grid"));
+  else Promise.all(all(".strip img").map(seen)).then(allowDecisions);
+  if (one("#large")) lightbox(one("#large"));
+  watch();
+}
