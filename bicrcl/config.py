@@ -29,7 +29,7 @@ DepthWord = Literal["all", "two-thirds", "half", "two-fifths", "third"]
 SizeWord = Literal["auto", "smaller"]
 Symmetry = Literal["auto", "all", "flips", "mirror", "none"]
 DEPTH_SHARES = {"all": 1, "two-thirds": 2 / 3, "half": 1 / 2, "two-fifths": 2 / 5, "third": 1 / 3}
-LARGEST_SIZES = {"auto": 224, "smaller": 192}  # px. A backbone keeps its own size if that is less
+LARGEST_SIZES = {"auto": 224, "smaller": 176}  # px. A backbone keeps its own size if that is less
 READS = ("read_class_token", "read_mean_token", "read_centre_token")
 
 
@@ -45,7 +45,7 @@ class Config:
         "google/vit-base-patch16-224"
     )
     depth: Annotated[Count | DepthWord, option("Keep the backbone's first N blocks.", "N")] = "all"
-    image_size: Annotated[Side | Literal["auto"], option("Side of the input.", "PX")] = "auto"
+    image_size: Annotated[Side | SizeWord, option("Side of the input.", "PX")] = "auto"
     resize: Literal["pillow", "simd", "auto"] = "pillow"
     reduce_large: bool = False
     window: tuple[Centre, Positive] | Literal["auto", "own"] = "auto"
@@ -56,6 +56,7 @@ class Config:
     read_centre_token: tuple[Whole, ...] = ()
     mlp_share: tuple[Share, ...] = ()
     sharp_centre: tuple[Share, ...] = ()
+    colour_detail: Share = 1.0
 
     adapter_width: Annotated[int, Field(ge=1, le=4096)] = 64
     adapted_blocks: Count | Literal["all"] = "all"
@@ -77,6 +78,7 @@ class Config:
     balance_classes: bool | Literal["means"] = False
     symmetry: Symmetry = "none"
     small_class: Whole = 128
+    changed_views: Annotated[int, Field(ge=0, le=16)] = 0
     folds: Literal["rank", "hash"] = "hash"
     radical_statistics: Literal["own", "shared", "transferred"] = "own"
     compact_sums: bool = False
@@ -102,7 +104,7 @@ class Config:
 FIXED = ["preset", "depth", "image_size", "resize", *READS, "mlp_share", "sharp_centre"]
 FIXED += ["adapter_width", "adapted_blocks", "standardise", "projection", "direct_features"]
 FIXED += ["balance_classes", "radical_statistics", "projection_weights", "compact_sums"]
-FIXED += ["reduce_large", "measuring_luts"]
+FIXED += ["colour_detail", "reduce_large", "measuring_luts"]
 FIXED += ["tile_microns", "window"]  # but a run that has not stated one may do so later, once
 # The sums of a stored run may rest on these, and a study may try them.
 NOT_FOR_NEW_RUNS = {
@@ -114,12 +116,14 @@ OPEN_ENDED = ("depth", "image_size", "projection")
 DEFAULT = Config(
     preset="default",
     depth="half",
+    image_size="smaller",
     resize="auto",
     reduce_large=True,
     read_class_token=(0, 2),
     read_mean_token=(1, 3),
     read_centre_token=(1,),
     mlp_share=(0.5,),
+    colour_detail=0.2,
     adapted_blocks=1,
     first_epochs=3,
     later_epochs=3,
@@ -132,6 +136,7 @@ DEFAULT = Config(
     direct_features=True,
     balance_classes="means",
     symmetry="auto",
+    changed_views=2,
     radical_statistics="transferred",
     compact_sums=True,
 )

@@ -32,6 +32,7 @@ SETTINGS = {
     "tile_microns": "none",
 }
 FORMAT_5_SETTINGS = {"reduce_large": False, "window": "own", "measuring_luts": True}
+FORMAT_5_SETTINGS |= {"colour_detail": 1.0, "changed_views": 0}
 STUDY_SETTINGS = ("forward_transfer", "cross_loss")  # up to format 3; no stored tensor needs them
 # Of a version's manifest, by the format that added them.
 VERSION_FIELDS: dict[int, Json] = {
@@ -46,7 +47,10 @@ def upgraded_run(content: Json) -> Json:
     if content["format"] == FORMAT:
         return content
     tasks = _upgraded_tasks(content["tasks"])
-    content = content | {"config": FORMAT_5_SETTINGS | content.get("config", {})}
+    config = FORMAT_5_SETTINGS | content.get("config", {})
+    if config.get("preset") != "paper":  # its encoder is fixed, but its later tasks can have views
+        config["changed_views"] = 2
+    content = content | {"config": config}
     if content["format"] == 4:
         return content | {"tasks": tasks}
     for number, task in enumerate(tasks, 1):

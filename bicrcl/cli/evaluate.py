@@ -48,7 +48,8 @@ def main(
     """Score MODEL on DATA's test part, or on all of DATA if it has no parts."""
     asked.check(against is not None)  # before the models are loaded
     if suspects is not None:
-        if as_json or against is not None or {"report", "positive", "group_by"} & {*asked.given()}:
+        scoring = {"report", "positive", "group_by"} & {*asked.given()} or asked.robustness
+        if as_json or against is not None or scoring:
             raise BicrclError("--suspects scores nothing, so give it a call of its own")
         check_output_file(suspects, ".csv")
         _list_suspects(bicrcl.load(model, **loading.given()), data, asked.reading(), suspects)
@@ -104,9 +105,21 @@ def _describe(result: dict[str, Any]) -> str:
             )
     if "screening" in result:
         lines += ["", *_screening(result["screening"], unit)]
+    if "robustness" in result:
+        lines += ["", *_robustness(result["robustness"])]
     if "against" in result:
         lines += ["", *describe_comparison(result)]
     return "\n".join(lines)
+
+
+def _robustness(found: dict[str, Any]) -> list[str]:
+    keys = ("accuracy", "balanced_accuracy", "loss", "same_labels")
+    named = {"none": found["clean"], **found["changes"]}
+    rows = [[name, *(number(row.get(key)) for key in keys)] for name, row in named.items()]
+    return [
+        table([["change", "accuracy", "balanced accuracy", "loss", "same labels, %"], *rows]),
+        f"Mean loss over the changes: {number(found['mean_loss'])} points of balanced accuracy",
+    ]
 
 
 def _screening(found: dict[str, Any], unit: str) -> list[str]:

@@ -1,17 +1,19 @@
 """Views: named changes of an image's pixels, which can be stored and made again.
 
 A new kind of change needs only an entry in `KINDS`. Loading makes it, the ledger stores it, and
-learning adds its rows to the sums, unless they look less like their class.
+learning adds its rows to the sums, unless the task's own images show that they do harm.
 """
 
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from bicrcl.config import Config, Symmetry
+from bicrcl.data import changes
 
 
 class Change(NamedTuple):
@@ -25,14 +27,36 @@ View = tuple[Change, ...]  # made in this order. With no change, it is the image
 class Kind(NamedTuple):
     apply: Callable[..., np.ndarray]  # to uint8 [height, width, 3], with the change's parameters
     full_size: bool = False  # whether it acts on the file's own pixels, before they are resized
-    # If this is set, every image that is learnt gets one such view, with the parameters it draws.
-    draw: Callable[[np.random.Generator], Sequence[float]] | None = None
+    chance: float = 0  # that a changed view has it
+    draw: Callable[[Generator], Iterable[float]] = lambda _: ()  # its parameters there
 
 
+def _dyes(random: Generator) -> Iterable[float]:
+    return (np.diag(random.normal(1, 0.1, 3)) + random.normal(0, 0.04, (3, 3))).ravel()
+
+
+def _exposure(random: Generator) -> Iterable[float]:
+    gamma, brightness, *tint = random.normal(0, [0.2, 0.08, 0.035, 0.035, 0.035])
+    return np.exp([gamma, *np.add(brightness, tint)])
+
+
+def _compression(random: Generator) -> Iterable[float]:
+    """Half of them are on the file's own grid."""
+    return np.r_[random.integers(60, 95), random.integers(8, size=2) * random.integers(2)]
+
+
+# In the order in which a changed view makes them: the laboratory's, the scanner's, the archive's.
 KINDS = {
     "mirror": Kind(lambda pixels: np.flip(pixels, -2)),
     "upside_down": Kind(lambda pixels: np.flip(pixels, -3)),
     "transpose": Kind(lambda pixels: pixels.swapaxes(-3, -2)),
+    "stained": Kind(changes.stained, True, 0.5, _dyes),
+    "exposed": Kind(changes.exposed, True, 0.5, _exposure),
+    "shrunk": Kind(changes.shrunk, True, 0.4, lambda random: [random.uniform(0.4, 0.8)]),
+    "jpeg": Kind(changes.jpeg, True, 0.65, _compression),
+    # These are never learnt, so that they can show whether a model generalises.
+    "sharpened": Kind(changes.sharpened, True),
+    "jpeg_2000": Kind(changes.jpeg_2000, True),
 }
 MIRROR, UPSIDE_DOWN, TRANSPOSE = MOVES = tuple(map(Change, ("mirror", "upside_down", "transpose")))
 # The eight flips and turns, each as unlike those before it as can be.
@@ -49,6 +73,7 @@ FLIPS: list[View] = [
 ALLOWED = {"all": MOVES, "flips": (MIRROR, UPSIDE_DOWN), "mirror": (MIRROR,), "none": ()}
 # Cells and skin score under 0.25 for every move; chest X-rays over 0.35 for all but the mirror.
 ORIENTED = 0.3
+LARGE_CLASS = 512  # images
 
 
 def changed(pixels: np.ndarray, view: View, full_size: bool = False) -> np.ndarray:
@@ -73,22 +98,39 @@ def from_text(line: bytes) -> list[View]:
     return [tuple(Change(kind, tuple(rest)) for kind, rest in view) for view in json.loads(line)]
 
 
-def drawn_views(key: bytes) -> list[View]:
-    """They depend on the image's key alone, so not on which other images are learnt with it."""
-    views: list[View] = []
-    for name, kind in KINDS.items():
-        if kind.draw:
-            # The parameters are stored openly, and the hash keeps them from giving the key away.
-            seed = int.from_bytes(hashlib.sha256(f"bicrcl view {name}".encode() + key).digest())
-            views.append((Change(name, tuple(map(float, kind.draw(np.random.default_rng(seed))))),))
-    return views
+def is_changed(view: View) -> bool:
+    """Whether it is more than a flip or a turn."""
+    return not {*view} <= {*MOVES}
 
 
-def class_flips(images: int, thumbnails: Callable[[], np.ndarray], config: Config) -> list[View]:
-    """One, two, four or eight: the most that keep a class of so many images a small class."""
-    room = config.small_class // images
-    moves = allowed_moves(config.symmetry, thumbnails) if room > 1 else ()
-    return [view for view in FLIPS if {*view} <= {*moves}][: 2 ** max(room.bit_length() - 1, 0)]
+def class_views(
+    keys: Sequence[bytes], images: int, thumbnails: Callable[[], np.ndarray], config: Config
+) -> list[list[View]]:
+    """Of each of these images, whose class has so many in all. The first is the image as it is.
+
+    It has one, two, four or eight flips: the most that keep the class a small one. Its changed
+    views follow, of which a large class needs only half as many.
+    """
+    room, count = config.small_class // images, config.changed_views
+    count -= count // 2 * (images > LARGE_CLASS)
+    moves = allowed_moves(config.symmetry, thumbnails) if room > 1 or count else ()
+    flips = [view for view in FLIPS if {*view} <= {*moves}]
+    kept = flips[: 2 ** max(room.bit_length() - 1, 0)]
+    return [kept + [_changed_view(key, n, flips) for n in range(count)] for key in keys]
+
+
+def _changed_view(key: bytes, number: int, flips: list[View]) -> View:
+    """It depends on the image's key, and not on which other images are learnt with it."""
+    # The parameters are stored openly, and the hash keeps them from giving the key away.
+    seed = hashlib.sha256(f"bicrcl view {number}".encode() + key).digest()
+    random, view = np.random.default_rng(int.from_bytes(seed)), list[Change]()
+    while not view:
+        view = [
+            Change(name, tuple(round(float(value), 3) for value in kind.draw(random)))
+            for name, kind in KINDS.items()
+            if random.random() < kind.chance
+        ]
+    return (*view, *flips[random.integers(len(flips))])
 
 
 def allowed_moves(symmetry: Symmetry, thumbnails: Callable[[], np.ndarray]) -> Sequence[Change]:
@@ -104,8 +146,8 @@ def orientation(pixels: np.ndarray, move: Change) -> float:
 
     It is 0 for a class that has no right way up, and 1 if that cannot be told.
     """
-    changes = (pixels.astype(float) - changed(pixels, (move,))).reshape(len(pixels), -1)
-    energy = np.square(changes).sum()
+    gaps = (pixels.astype(float) - changed(pixels, (move,))).reshape(len(pixels), -1)
+    energy = np.square(gaps).sum()
     if len(pixels) < 2 or not energy:
         return 1
-    return float((np.square(changes.sum(0)).sum() / energy - 1) / (len(pixels) - 1))
+    return float((np.square(gaps.sum(0)).sum() / energy - 1) / (len(pixels) - 1))

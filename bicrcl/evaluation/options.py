@@ -25,6 +25,7 @@ class GateOptions(Options):
 class Request(ReadingOptions, ThresholdOptions, GateOptions):
     run: PathLike | None = option("A bundle's or server's run, to tell learnt images by.", "RUN")
     keep_learnt: Flag = option("Also score the images that MODEL has learnt.")
+    robustness: Flag = option("Also score the images as JPEG, at half size, in other colours, …")
     report: ReportOption = None
     thumbnails: Ordinal = option("Show the N worst mistakes in it: patient data.", "N", 0)
     batch_size: BatchSizeOption = None

@@ -13,6 +13,7 @@ from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, p
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.evaluation.comparison import Gate
 from bicrcl.evaluation.options import Request
+from bicrcl.evaluation.robustness import robustness
 from bicrcl.evaluation.scoring import Evaluation, Scorer, evaluate, run_over, under_current_names
 from bicrcl.evaluation.screening import assess_screening
 from bicrcl.history.holdings import StoredRun, are_learnt, without
@@ -55,6 +56,8 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
     result = scored.summary() | about
     if screening:
         result["screening"] = assess_screening(scored, screening, request.sensitivity)
+    if request.robustness:
+        result["robustness"] = _robustness(model, single, request.batch_size)
     if old is not None:
         gate = Gate(old, model, learnt=learnt or {}, **request.gate())
         result["against"] = gate.compare(
@@ -66,6 +69,22 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
         page = render_evaluation(model, old, dataset.path, result, single, request.thumbnails)
         write_output_file(Path(request.report), page)
     return result
+
+
+def _robustness(model: Scorer, clean: Evaluation, batch_size: int | None) -> dict[str, Any]:
+    known = np.isin(clean.cases.labels, model.classes)
+    images = clean.cases.take(np.flatnonzero(known))
+
+    def label(changed: ImageSet, name: str) -> np.ndarray:
+        if changed is images:
+            return clean.scores.decisions.label[known]
+        log.info("Scoring the images with %s", name)
+        batch = model.answer_all(changed.samples, batch_size)
+        for row, cause in batch.errors.items():
+            raise BicrclError(f"{changed.samples[row]}, with {name}: {cause}")
+        return batch.scores.decisions.label
+
+    return robustness(images, model.classes, label)
 
 
 def _unlearnt(

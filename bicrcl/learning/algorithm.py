@@ -16,8 +16,9 @@ from bicrcl.history.lineage import name_task
 from bicrcl.history.records import image_counts
 from bicrcl.learning.calibration import calibrate
 from bicrcl.learning.contradiction import find_contradictions
+from bicrcl.learning.harm import without_harmful_views
 from bicrcl.learning.int8_trial import measure_rounding
-from bicrcl.learning.leave_one_out import record_curves, unseen_images, without_harmful_views
+from bicrcl.learning.leave_one_out import record_curves, unseen_images
 from bicrcl.learning.ledger import Page
 from bicrcl.learning.pruning import prune_encoder
 from bicrcl.learning.ridge import CHUNK, fit_heads, lasting_learners, sums_from

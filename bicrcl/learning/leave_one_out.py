@@ -4,29 +4,21 @@ That finds wrong labels and harmful views, sets the threshold of `unfamiliar`, a
 class's learning curve: its recall on unseen images, by how many were learnt.
 """
 
-from collections import defaultdict
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from bicrcl.config import Config
-from bicrcl.data.imageset import ImageSet
 from bicrcl.data.targets import Targets
-from bicrcl.data.views import View
 from bicrcl.learning.calibration import HeldOut
 from bicrcl.learning.ridge import CHUNK, Fit
 from bicrcl.learning.rows import Entries, Rows, RowTable
 from bicrcl.learning.state import Task
 from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
-from bicrcl.utils.progress import log
 
 LEFT_OUT_ROWS = 1536  # of a task, for its threshold
 IMAGES = 512  # of a task, for its curves
 PARTS = (8, 4, 2)  # each in turn is learnt, and scored on the rest
 LEAST = 8  # images of a class, to have a curve
-# A view is harmful if it lowers its class's own logit by this much, and beyond chance.
-HARM, STANDARD_ERRORS = 0.05, 2.5
 
 
 def left_out_logits(
@@ -50,72 +42,6 @@ def left_out(influence: Tensor, fitted: Tensor, targets: Tensor, owners: Tensor)
         system.diagonal().add_(1)
         logits[rows] = targets[rows] - torch.linalg.solve(system, targets[rows] - fitted[rows])
     return logits
-
-
-def without_harmful_views(
-    table: RowTable,
-    images: ImageSet,
-    entries: Entries,
-    earlier: Callable[[], Statistics],
-    config: Config,
-) -> tuple[RowTable, Entries]:
-    """Views are judged if `symmetry` is "auto", by heads that go on from the `earlier` sums."""
-    rows, planned = table.rows, len(table.rounded) - len(images)
-    if planned and config.symmetry == "auto":
-        own = _own_logits(table, images, earlier(), config)
-        keep = harmless(own, rows.owners, rows.views, rows.classes).nonzero()[:, 0]
-        entries = entries._replace(views=[[] for _ in entries.views])
-        for row in keep.tolist():
-            entries.views[rows.owners[row]].append(rows.views[row])
-        table = table._replace(rows=Rows.of(entries), rounded=table.rounded[keep])
-    if views := len(table.rounded) - len(images):
-        log.info("Adding %d other views of the images", views)
-    if views < planned:
-        log.info("Leaving out %d views that look less like their class", planned - views)
-    return table, entries
-
-
-def _own_logits(table: RowTable, images: ImageSet, sums: Statistics, config: Config) -> Tensor:
-    """Of the images that have views, once `sums` have learnt a sample of the task as it is."""
-    owners = table.rows.owners
-    learnt = torch.from_numpy(images.ranks() < config.small_class // 2).nonzero()[:, 0]
-    sums.make_room(len(learnt))
-    for rows, hidden in map(table.take, learnt.split(CHUNK)):
-        sums.add(hidden[:, 0], rows.targets, torch.ones_like(rows.weights), rows.folds)
-    # Like the β that cross-validation will find, and with no need of a held-out image.
-    ridge = sums.typical_eigenvalue if config.ridge == "auto" else config.ridge
-    own = torch.zeros(len(owners), dtype=torch.float64)
-    for viewed in owners[len(images) :].unique().split(CHUNK // 4):
-        rows, hidden = table.take(some := torch.isin(owners, viewed).nonzero()[:, 0])
-        rows = rows._replace(weights=torch.isin(some, learnt).to(rows.weights))
-        logits = left_out_logits(sums, ridge, hidden[:, 0], rows, config)
-        own[some] = logits.gather(1, rows.classes[:, None])[:, 0].cpu()
-    return own
-
-
-def harmless(own_logits: Tensor, owners: Tensor, views: list[View], classes: Tensor) -> Tensor:
-    """Which rows to keep. Each has its class's logit from a head that saw no view of its image.
-
-    A view of an image should look as much like its class as the image does. Where the side of a
-    lesion is the label, the mirrored one does not. The images themselves are the first rows.
-    """
-    falls, keep = own_logits[owners] - own_logits, torch.ones_like(owners, dtype=torch.bool)
-    alike = defaultdict(list)  # views that differ only in their parameters are judged together
-    for row, view in enumerate(views):
-        if view:
-            alike[tuple(change.kind for change in view)].append(row)
-    for rows in map(torch.tensor, alike.values()):
-        # With few images a class, only all the classes together may show the harm.
-        harms_some = _is_harm(falls[rows])
-        for own in (rows[classes[rows] == index] for index in classes[rows].unique()):
-            if _is_harm(falls[own]) or (harms_some and falls[own].mean() > 0):
-                keep[own] = False
-    return keep
-
-
-def _is_harm(falls: Tensor) -> bool:
-    error = float(falls.std()) / len(falls) ** 0.5 if len(falls) > 1 else 0
-    return float(falls.mean()) > max(HARM, STANDARD_ERRORS * error)
 
 
 def unseen_images(table: RowTable, task: Task, fit: Fit, config: Config) -> HeldOut:

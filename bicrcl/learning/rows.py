@@ -20,12 +20,15 @@ from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import pixel_batches
 from bicrcl.data.sample import Sample
 from bicrcl.data.targets import Targets
-from bicrcl.data.views import FLIPS, View, class_flips, drawn_views
+from bicrcl.data.views import FLIPS, View, class_views, is_changed
 from bicrcl.images import Decoding
 from bicrcl.learning.statistics import FIT, HELD_OUT
 from bicrcl.nn.heads import AnalyticHeads
 
 ONE_IN = 5  # images of a class, of which one is held out
+# Of an image's weight, for its changed views together. Forgetting takes out what was added with
+# it, so it must never change.
+CHANGED_SHARE = 0.25
 THUMBNAIL, THUMBNAILS = 8, 32  # px, and how many of a class show whether it has a right way up
 
 
@@ -53,8 +56,9 @@ class Rows(NamedTuple):
         pairs = [(owner, view) for owner, views in enumerate(entries.views) for view in views]
         pairs.sort(key=lambda pair: places.get(pair[1], len(places)))
         owners, views = torch.tensor([owner for owner, _ in pairs]), [view for _, view in pairs]
-        targets, weights = entries.targets.take(owners.numpy()), entries.weights / owners.bincount()
-        return cls(owners, views, targets, weights[owners], entries.folds[owners])
+        weights = entries.weights[owners] * _shares(owners, views)
+        targets = entries.targets.take(owners.numpy())
+        return cls(owners, views, targets, weights, entries.folds[owners])
 
     @property
     def classes(self) -> Tensor:
@@ -75,6 +79,14 @@ class Rows(NamedTuple):
     def samples(self, images: ImageSet) -> list[Sample]:
         pairs = zip(self.owners.tolist(), self.views, strict=True)
         return [replace(images.samples[owner], view=view) for owner, view in pairs]
+
+
+def _shares(owners: Tensor, views: list[View]) -> Tensor:
+    """Each row's, of its image's weight."""
+    changed = torch.tensor([*map(is_changed, views)])
+    theirs = owners.bincount(changed.double())[owners]
+    others = (1 - CHANGED_SHARE * theirs.sign()) / (owners.bincount()[owners] - theirs)
+    return torch.where(changed, CHANGED_SHARE / theirs, others)
 
 
 def round_rows(standardised: Tensor) -> Tensor:
@@ -120,21 +132,21 @@ def plan_entries(images: ImageSet, counts: dict[str, int], config: Config) -> En
     """`counts` gives each class's images in this task and earlier ones."""
     weighted = config.balance_classes is True
     weights = [1 / counts[label] if weighted else 1.0 for label in images.labels]
-    flips = {
-        label: class_flips(counts[label], partial(_thumbnails, images, label), config)
-        for label in images.classes
-    }
+    views = {}
+    for label in images.classes:
+        own = images.of([label]).samples
+        keys = [sample.key or str(sample).encode() for sample in own]  # a study's may have none
+        views[label] = iter(class_views(keys, counts[label], partial(_thumbnails, own), config))
     return Entries(
         Targets.of(images.labels, [*counts]),
         torch.tensor(weights, dtype=torch.float64),
         torch.from_numpy(assign_folds(images, counts, config.folds == "hash")).byte(),
-        [flips[c] + drawn_views(key) for c, key in zip(images.labels, images.keys, strict=True)],
+        [next(views[label]) for label in images.labels],
     )
 
 
-def _thumbnails(images: ImageSet, label: str) -> np.ndarray:
-    some = images.of([label]).samples[:THUMBNAILS]
-    return next(pixel_batches([some], THUMBNAIL, Decoding(least_side=256)))
+def _thumbnails(samples: Sequence[Sample]) -> np.ndarray:
+    return next(pixel_batches([samples[:THUMBNAILS]], THUMBNAIL, Decoding(least_side=256)))
 
 
 def assign_folds(images: ImageSet, counts: dict[str, int], by_hash: bool) -> np.ndarray:

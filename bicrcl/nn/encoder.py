@@ -23,6 +23,7 @@ from bicrcl.nn.pooling import Rotary, TokenGrid, token_grids
 from bicrcl.nn.precision import HalfPrecision
 
 CLASS_TOKEN, MEAN_TOKEN, CENTRE_TOKEN = 0, 1, 2
+LUMA = (0.299, 0.587, 0.114)  # of red, green and blue, in the brightness that JPEG keeps whole
 Read = tuple[int, int]  # a block, and a kind of token
 
 
@@ -37,23 +38,38 @@ class Trunk(NamedTuple):
 class Patches(nn.Module):
     """uint8 [N, size, size, 3] → each patch's embedding."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, colour_detail: float = 1) -> None:
         super().__init__()
-        self.embed: Any = backbone.vit.patch_embed
+        self.embed: Any = copy.deepcopy(backbone.vit.patch_embed)
         self.mean = nn.Buffer(255 * torch.tensor(backbone.mean)[:, None, None])
         self.std = nn.Buffer(255 * torch.tensor(backbone.std)[:, None, None])
+        if colour_detail < 1:
+            weight = self.embed.proj.weight
+            weight.data = smoothing_chroma(weight.data / self.std, colour_detail) * self.std
 
     def forward(self, pixels: Tensor) -> Tensor:
         return self.embed((pixels.float().permute(0, 3, 1, 2) - self.mean) / self.std)
 
 
+def smoothing_chroma(filters: Tensor, share: float) -> Tensor:
+    """Filters [N, 3, side, side] that see only this share of a patch's frequencies of colour.
+
+    Codecs throw fine colour away, so a model must not learn from it. Brightness keeps its detail.
+    """
+    places = torch.arange(side := filters.shape[-1])
+    cosines = torch.cos(torch.pi * places[:, None] * (places + 0.5) / side)
+    low = nn.functional.normalize(cosines[: max(round(share * side), 1)])
+    luma = filters.sum(1, keepdim=True) * torch.tensor(LUMA)[:, None, None]
+    return luma + low.T @ low @ (filters - luma) @ low.T @ low
+
+
 class Stem(nn.Module):
     """uint8 [N, size, size, 3] → the tokens that enter the first block, [N, 1, tokens, width]."""
 
-    def __init__(self, backbone: Backbone) -> None:
+    def __init__(self, backbone: Backbone, colour_detail: float) -> None:
         super().__init__()
         vit: Any = backbone.vit
-        self.patches: Any = Patches(backbone)
+        self.patches: Any = Patches(backbone, colour_detail)
         self.prefix = nn.ParameterList(t for t in (vit.cls_token, vit.reg_token) if t is not None)
         self.positions, self.norm = vit.pos_embed, vit.norm_pre
         self.prefix_has_positions = not vit.no_embed_class
@@ -145,7 +161,7 @@ class Encoder(nn.Module):
         patches_read = any(kind for block, kind in self.reads if block == self.depth - 1)
         sharp = [per_block(config.sharp_centre, i) for i in range(self.depth - (not patches_read))]
         grids = token_grids(vit.patch_embed.grid_size[0], vit.num_prefix_tokens, sharp)
-        self.stem, self.norm = Stem(backbone), vit.norm
+        self.stem, self.norm = Stem(backbone, config.colour_detail), vit.norm
         self.blocks: Any = nn.ModuleList(Block(b, next(grids, None), None) for b in vit.blocks)
         for before, block in pairwise(cast(list[Any], self.blocks)):
             if isinstance(rotary := before.attn.q_norm, Rotary):

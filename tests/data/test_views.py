@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image, ImageFilter
 
 import bicrcl
@@ -17,11 +19,14 @@ from bicrcl.data.views import (
     Change,
     Kind,
     allowed_moves,
+    as_text,
     changed,
-    class_flips,
-    drawn_views,
+    class_views,
+    from_text,
+    is_changed,
     turned,
 )
+from bicrcl.evaluation.robustness import CHANGES
 from bicrcl.images import decode
 from bicrcl.learning.ledger import find, pages
 from bicrcl.nn.compute import Compute
@@ -51,8 +56,28 @@ def test_images_with_a_right_way_up_are_only_mirrored():
     ("images", "count"), [(1, 8), (16, 8), (17, 4), (64, 2), (65, 1), (999, 1)]
 )
 def test_a_smaller_class_gets_more_views(images, count):
-    assert len(class_flips(images, None, Config(symmetry="all"))) == count
-    assert class_flips(images, None, Config(symmetry="mirror")) == [(), (MIRROR,)][:count]
+    assert class_views([b""], images, None, Config(symmetry="all")) == [FLIPS[:count]]
+    assert class_views([b""], images, None, Config(symmetry="mirror")) == [[(), (MIRROR,)][:count]]
+
+
+@given(st.lists(st.binary(min_size=1), min_size=2, max_size=4, unique=True))
+def test_an_images_changed_views_are_its_own_and_can_be_stored(keys):
+    config = Config(symmetry="mirror", changed_views=2)
+    views = class_views(keys, 100, None, config)
+    assert views[1:] == class_views(keys[1:], 300, None, config) and views[0] != views[1]
+    assert [own[:2] for own in views] == class_views(keys, 600, None, config)
+    for own in views:
+        assert [*map(is_changed, own)] == [False, True, True] and from_text(as_text(own)) == own
+        kinds = {change.kind for view in own for change in view}
+        assert kinds <= {"mirror", "stained", "exposed", "shrunk", "jpeg"}
+
+
+@given(st.integers(1, 20), st.integers(1, 20), st.sampled_from([*CHANGES.values()]))
+def test_a_change_takes_a_picture_of_any_size_and_keeps_it_recognisable(height, width, change):
+    flat = np.full((height, width, 3), (180, 90, 140), np.uint8)
+    found = changed(flat, (change,), full_size=True)
+    assert found.dtype == np.uint8 and found.size and found.shape[2] == 3
+    assert np.abs(found - flat[0, 0].astype(int)).max() < (60 if change.kind == "jpeg_2000" else 25)
 
 
 def blur(pixels, radius):
@@ -62,7 +87,7 @@ def blur(pixels, radius):
 @pytest.fixture
 def blurring(monkeypatch):
     """All that it takes to add a kind of view."""
-    kind = Kind(blur, full_size=True, draw=lambda random: [random.uniform(0.5, 1.5)])
+    kind = Kind(blur, True, 1, lambda random: [random.uniform(0.5, 1.5)])
     monkeypatch.setitem(KINDS, "blur", kind)
 
 
@@ -77,6 +102,7 @@ def test_a_new_kind_is_learnt_stored_and_forgotten_exactly(
     blurring, train, files, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(Compute, "batch_size", 1)  # a feature's last digits depend on its batch
+    monkeypatch.setattr("bicrcl.learning.harm.harmful_changes", lambda *_: [])
     options = {"epochs": 0, "symmetry": "all", "projection": 3000}
     train(write_classes(tmp_path / "first", CLASSES[:2], 6), tmp_path / "base", **options)
     staying = write_classes(tmp_path / "staying", CLASSES[2:4], 12)
@@ -84,7 +110,7 @@ def test_a_new_kind_is_learnt_stored_and_forgotten_exactly(
     both = [(file, file.parent.name) for part in (going, staying) for file in part.rglob("*.png")]
     bicrcl.train(both, tmp_path / "run", from_run=tmp_path / "base")
     model, never = bicrcl.load(tmp_path / "run"), bicrcl.train(staying, from_run=tmp_path / "base")
-    assert sum(len(gram.rows) for gram in statistics(model)[0].gram) == 9 * (12 + 24 + 6)
+    assert sum(len(gram.rows) for gram in statistics(model)[0].gram) == 10 * (12 + 24 + 6)
 
     model.forget(going)
     found, expected = (probabilities(m.predict(files)) for m in (model, never))
@@ -95,19 +121,11 @@ def test_a_new_kind_is_learnt_stored_and_forgotten_exactly(
     page, radii = pages(model.state)[1], set()
     for (_, place), at in find(model.state, images)[0].items():
         (views,) = page.entries([place]).views
-        assert views == FLIPS + drawn_views(images.keys[at])
-        radii.add(views[-1][0].parameters)
-    assert len(radii) == 24
+        assert [views] == class_views([images.keys[at]], 12, None, model.config)
+        radii |= {change.parameters for change in views[-1] if change.kind == "blur"}
+    assert len(radii) > 20
 
     ours, base = (statistics(m)[0] for m in (model.forget(staying), bicrcl.load(tmp_path / "base")))
     for fold in range(2):
         left, before = (sums.gram[fold] @ torch.eye(sums.cross.shape[1]) for sums in (ours, base))
         torch.testing.assert_close(left, before, rtol=0, atol=1e-8 * before.max())
-
-
-def test_a_new_kind_that_hides_the_class_is_left_out(blurring, train, data, monkeypatch):
-    monkeypatch.setitem(KINDS, "black", Kind(np.zeros_like, draw=lambda _: []))
-    (page,) = pages(train(data, epochs=0, projection=1024).state).values()
-    stored = page.entries([*range(len(page.ids))]).views
-    kinds = {change.kind for views in stored for view in views for change in view}
-    assert "blur" in kinds and "black" not in kinds

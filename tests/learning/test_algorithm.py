@@ -53,7 +53,7 @@ def test_eq_2():
 def test_heads_learnt_task_by_task_equal_ridge_on_all_the_data(train, data, preset, monkeypatch):
     for module in ("algorithm", "ridge"):
         monkeypatch.setattr(f"bicrcl.learning.{module}.CHUNK", 8)
-    model = train(data, tasks=3, preset=preset, epochs=0, symmetry="none")
+    model = train(data, tasks=3, preset=preset, epochs=0, symmetry="none", changed_views=0)
     images = read_dataset(data).part("train")
     h = as_summed(model, features(model, images, CONSERVATIVE))
     y = torch.eye(6).double()[images.targets(model.classes)]
@@ -100,11 +100,9 @@ def test_a_constant_drift_of_the_radical_learner_is_undone(train, data):
 def test_a_task_moves_the_features_no_further_than_the_limit(train, tmp_path):
     first = write_classes(tmp_path / "1", CLASSES[:2], 6)
     images = read_dataset(write_classes(tmp_path / "2", CLASSES[2:4], 6)).part("train")
-    moved = {}
+    moved, encoder = {}, {"depth": 3, "adapted_blocks": 2, "colour_detail": 1, "changed_views": 0}
     for limit in ("none", 0.01):
-        model = train(
-            first, first_epochs=0, learning_rate=1.5, max_drift=limit, depth=3, adapted_blocks=2
-        )
+        model = train(first, first_epochs=0, learning_rate=1.5, max_drift=limit, **encoder)
         before = features(model, images, RADICAL)
         after = features(model.learn(tmp_path / "2"), images, RADICAL)
         moved[limit] = ((after - before) / model.network.heads.spread).square().mean().sqrt()
@@ -186,7 +184,9 @@ def test_training_lowers_the_loss(train, data):
     ],
 )
 def test_known_good_losses(train, data, preset, expected):
-    tasks = train(data, tasks=2, preset=preset, resize="pillow").tasks
+    tasks = train(
+        data, tasks=2, preset=preset, resize="pillow", colour_detail=1, changed_views=0
+    ).tasks
     assert [loss for task in tasks for loss in task.losses] == pytest.approx(expected, rel=1e-3)
 
 
@@ -241,7 +241,7 @@ def test_from_equals_the_same_tasks_in_one_run(train, data, tmp_path, preset):
     for files in (found, expected):  # all but the record of the call that made each
         manifest = json.loads(files[Path("run.json")])
         files[Path("run.json")] = manifest | dict.fromkeys(["job", "checksum", "sha256"])
-    del found[Path("increments.safetensors")]  # what only a merge needs
+    found = {k: v for k, v in found.items() if not k.match("increment*")}  # for a merge only
     assert found == expected
 
 

@@ -7,6 +7,7 @@ import torch
 
 import bicrcl
 from bicrcl.config import Config
+from bicrcl.evaluation import robustness
 from bicrcl.learning.int8_trial import LEAST
 from bicrcl.learning.pruning import apply_cuts, prune
 from bicrcl.nn.backbone import load_backbone
@@ -106,6 +107,7 @@ def test_each_image_goes_through_the_trunk_once(train, deep, data, monkeypatch):
         return trunk(self, pixels)
 
     monkeypatch.setattr(Encoder, "trunk", counted)
-    train(data, backbone=deep, tasks=3, adapter_images=10)
-    trying_int8 = 3 * LEAST
-    assert Counter(passes.values()) == {1: len(CLASSES) * (12 + 4) - trying_int8, 2: trying_int8}
+    train(data, backbone=deep, tasks=3, adapter_images=10, changed_views=0)
+    twice = 3 * LEAST + robustness.LEAST  # to try int8, and to compare with their changed files
+    once = len(CLASSES) * (12 + 4) - twice + robustness.LEAST * len(robustness.CHANGES)
+    assert Counter(passes.values()) == {1: once, 2: twice}

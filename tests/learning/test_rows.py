@@ -7,7 +7,7 @@ from PIL import Image
 
 from bicrcl.config import Config
 from bicrcl.data.views import MIRROR, TRANSPOSE
-from bicrcl.learning.leave_one_out import harmless
+from bicrcl.learning.harm import harmless
 from bicrcl.learning.rows import folds_of_groups, hidden_of, round_rows
 from bicrcl.learning.statistics import FIT, HELD_OUT
 from bicrcl.nn.heads import AnalyticHeads
@@ -46,10 +46,11 @@ def test_near_copies_in_groups_do_not_make_new_images_unfamiliar(train, tmp_path
 
 
 def test_an_images_views_share_its_weight_and_its_fold(train, data):
-    plain, viewed = (train(data, epochs=0, symmetry=s, projection=3000) for s in ("none", "all"))
+    plain = train(data, epochs=0, symmetry="none", changed_views=0, projection=3000)
+    viewed = train(data, epochs=0, symmetry="all", projection=3000)
     (ours,), (theirs,) = statistics(plain), statistics(viewed)
-    assert ours.mass.tolist() == theirs.mass.tolist()
-    assert [8 * len(g.rows) for g in ours.gram] == [len(g.rows) for g in theirs.gram]
+    assert torch.allclose(ours.mass, theirs.mass, rtol=1e-12)
+    assert [10 * len(g.rows) for g in ours.gram] == [len(g.rows) for g in theirs.gram]
 
 
 def lesion(side, key):

@@ -12,10 +12,10 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from bicrcl.config import PRESETS
+from bicrcl.config import LARGEST_SIZES, PRESETS
 from bicrcl.images import Decoding
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
-from bicrcl.nn.backbone import PAPER_IMAGE_SIZE, load_backbone
+from bicrcl.nn.backbone import load_backbone
 from bicrcl.nn.encoder import CLASS_TOKEN
 from bicrcl.nn.network import Network, count_operations
 from bicrcl.run.model import Model
@@ -88,10 +88,12 @@ class Baseline:
         )
 
     def as_in_the_paper(self) -> "Baseline":
-        """The small backbone of `fast` is one of our savings, so it is timed against ViT-B."""
-        if self.backbone != PRESETS["fast"].backbone or self.run:
+        """The presets' smaller image and backbone are our savings, so it has the paper's own."""
+        smaller = (PRESETS["default"].backbone, LARGEST_SIZES["smaller"])
+        is_default = (self.backbone, self.image_size) == smaller
+        if self.run or not (is_default or self.backbone == PRESETS["fast"].backbone):
             return self
-        return replace(self, backbone=PRESETS["paper"].backbone, image_size=PAPER_IMAGE_SIZE)
+        return replace(self, backbone=PRESETS["paper"].backbone, image_size=LARGEST_SIZES["auto"])
 
     def model(self, mixed: bool = False) -> PaperModel:
         """Random weights take as long as trained ones."""

@@ -76,7 +76,7 @@ def ridge_on_timm(data: Path, options: dict[str, Any], config: Config, device: s
     @torch.inference_mode()
     def features(images: ImageSet) -> np.ndarray:
         batches, found = list(chunks(images.samples, batch_size)), [np.zeros((0, vit.embed_dim))]
-        for pixels in pixel_batches(batches, backbone.image_size, "pillow"):
+        for pixels in pixel_batches(batches, backbone.image_size):
             x = torch.tensor(pixels, device=device).permute(0, 3, 1, 2)
             found.append(vit.forward_features((x - colours.mean) / colours.std)[:, 0].cpu().numpy())
         return np.concatenate(found)

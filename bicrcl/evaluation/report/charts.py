@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -81,6 +82,16 @@ def learning(curves: Sequence[Sequence[Sequence[float]]]) -> Markup:
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_ylim(top=100)
     return _svg(axes, "learning curves")
+
+
+def robustness(found: dict[str, Any]) -> Markup:
+    """Each change's balanced accuracy, against a line for the images as they are."""
+    axes, changes = _axes("balanced accuracy, %", ""), found["changes"]
+    axes.set_position((0.36, 0.16, 0.61, 0.82))
+    axes.barh(list(changes), [row["balanced_accuracy"] for row in changes.values()], color=BLUE)
+    axes.axvline(found["clean"]["balanced_accuracy"], color=ORANGE, clip_on=False)
+    axes.set(xlim=(0, 100), ylim=(len(changes) - 0.4, -0.6))
+    return _svg(axes, "robustness")
 
 
 def _axes(x: str, y: str) -> Axes:

@@ -63,6 +63,8 @@ def test_the_small_backbone_is_timed_against_the_papers():
     assert small.as_in_the_paper() == replace(
         small, backbone=PRESETS["paper"].backbone, image_size=224
     )
+    default = replace(small, backbone=PRESETS["default"].backbone, image_size=176)
+    assert default.as_in_the_paper() == small.as_in_the_paper()
     assert (other := replace(small, backbone="owner/model")).as_in_the_paper() == other
 
 
