@@ -97,6 +97,7 @@ class Evaluation:
                 {
                     "group": group.name,
                     "images": len(labels),
+                    "left_out": group.left_out,
                     "label": group_label(labels, positive),
                     "mixed": len(set(labels)) > 1,
                     "predicted": self.classes[pooled.argmax()],

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet
-from bicrcl.decisions.groups import members
+from bicrcl.decisions.groups import groups_of, members
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError
 from bicrcl.evaluation.scoring import Evaluation, group_label
@@ -31,7 +31,10 @@ def screened(evaluation: Evaluation, screening: Screening, positive: list[str]) 
         return Screened(images, risks)
     groups = members(images.groups)
     labels = [group_label([images.labels[r] for r in rows], positive) for rows in groups.values()]
-    pooled = [screening.pooling(risks[rows]) for rows in groups.values()]
+    pooled = [
+        screening.pooling(np.append(risks[group.rows], [np.inf] * group.failed))
+        for group in groups_of(evaluation.batch, images.groups)
+    ]
     return Screened(ImageSet.of_files(groups, labels), np.array(pooled))
 
 
