@@ -267,24 +267,25 @@ def unskip() -> Page:
 
 @pages.route("/classes", methods=["GET", "POST"])
 def classes() -> Page:
-    """A form gives the class `name` a `title`, and perhaps a `new` name."""
+    """The form has each class's `name`, its `title`, and its `new` name."""
     desk, known, form = _desk(), _desk().classes(), request.form
     if request.method == "GET":
         counts = Counter(case.label for case in desk.store.cases.values())
         own = {x for x in known if counts[x] and desk.learnt_here(x) is not None}
         reference = desk.teacher.reference_classes
         return _fill("classes", counts=counts, own=own, reference=reference)
-    old, title = form["name"], naming.tidied(form.get("title", ""))
-    new = naming.meant(form.get("new", old), {x: "" for x in known if x != old})
-    if new not in known and (objection := naming.objection(new, [*known.keys() - {old}])):
-        return _back("here", "classes", ("bad", objection))
-    if new != old and new in known and "join" not in form:
-        return _go("classes", name=old, join=new)
-    if "title" in form:
-        desk.store.entitle(old, title)
-    if new != old:
+    for old, title in zip(form.getlist("name"), form.getlist("title"), strict=False):
+        desk.store.entitle(old, naming.tidied(title))
+    for old, typed in zip(form.getlist("name"), form.getlist("new"), strict=False):
+        others = desk.classes().keys() - {old}
+        if typed == old or (new := naming.meant(typed, dict.fromkeys(others, ""))) == old:
+            continue
+        if new in others and "join" not in form:
+            return _go("classes", name=old, join=new)
+        if new not in others and (objection := naming.objection(new, others)):
+            return _back("here", "classes", ("bad", f"{old} was not renamed. {objection}"))
         desk.rename(old, new)
-    return _back("here", "classes", ("good", f"Saved {new}{f': {title}' * bool(title)}."))
+    return _back("here", "classes", ("good", "The names are saved."))
 
 
 @pages.get("/teach")

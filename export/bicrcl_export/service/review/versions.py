@@ -16,6 +16,7 @@ from bicrcl_export.bundle.admission import refusals_of
 from bicrcl_export.service.review.store import Case, Conflict, Lesson, Store
 from bicrcl_export.service.updating.workspace import Workspace
 
+KEPT = 2  # of the page's versions that were once live. Each has a run, which may be large
 PATIENCE = 1  # seconds that a change waits for another, such as a tidying up
 
 
@@ -155,14 +156,18 @@ class Versions:
     def _unwanted(self) -> Iterator[tuple[int, bool]]:
         """Each with whether it holds withdrawn images."""
         lessons, states = self.store.lessons(), releases.states(self.bundle)
-        superseded = {x.checksum for x in lessons if x.state == "stopped" or x is not lessons[-1]}
+        earlier = [x for x in lessons if states.get(x.version or 0) == "old"][:-KEPT]
+        going = [x for x in lessons[:-1] if states.get(x.version or 0) == "staged"]
+        way_back = read_index(self.bundle).history[-1:]
+        superseded = {(x.version, x.checksum) for x in going + earlier if x.version not in way_back}
         forgotten = not self.withdrawn_in(self.held_by(self.live))
         for version in self.live.siblings():
             made, run = version.sound_manifest, self.space.run_of(version)
             if made and run and made.provenance and made.provenance.by_update:
                 withdrawn = bool(self.withdrawn_in(run.holdings))
                 staged = states[version.number] == "staged"
-                if (withdrawn or made.digest in superseded) if staged else withdrawn and forgotten:
+                is_spare = (version.number, made.digest) in superseded
+                if is_spare or (withdrawn and (staged or forgotten)):
                     yield version.number, withdrawn
 
     def leftovers(self) -> list[str]:

@@ -200,10 +200,10 @@ def test_typing_a_name_saves_no_other_and_a_new_class_is_confirmed_once(opened):
     tab.click("Classes")
     tab.audit()
     tab.page.get_by_label("Name of aa", exact=True).fill(NEW)
-    tab.click("Save aa")
+    tab.click("Save the names")
     assert labels(desk)[first] == NEW and desk.classes()[NEW] == ("Grey heron", "4")
     tab.page.get_by_label(f"Name of {NEW}", exact=True).fill("Cat")
-    tab.click(f"Save {NEW}")
+    tab.click("Save the names")
     assert labels(desk)[first] == NEW
     tab.click("Join the two classes")
     assert labels(desk)[first] == "cat" and [*desk.classes()] == KNOWN

@@ -202,6 +202,13 @@ def test_the_page_and_the_command_take_turns_on_one_work_folder(desk, clinic, tm
     assert learnt(clinic) == OLD | {"ant": 14, "bee": 15, NEW: 11}
 
 
+def test_only_the_last_few_of_the_pages_versions_are_kept(desk, clinic):
+    for case in waiting(desk, "_ant_")[:4]:
+        desk.decide([case], "ant")
+        desk.versions.promote(teach(desk))
+    assert numbers(clinic) == [1, 3, 4, 5] and len([*(clinic.work / "runs").iterdir()]) == 3
+
+
 def by_command(clinic, source, name, data=None, **options):
     """As the manual has it: train, and export with --update."""
     bicrcl.train(data, out := clinic.work.parent / name, from_run=source, device="cpu", **options)
