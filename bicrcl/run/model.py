@@ -25,6 +25,7 @@ from bicrcl.decisions.drift import Profile
 from bicrcl.decisions.scores import FIGURES, Scores
 from bicrcl.errors import Diverged
 from bicrcl.evaluation.figures import assess
+from bicrcl.evaluation.robustness import sampled_robustness
 from bicrcl.history.accuracy import score_earlier_tasks, score_last_task, summarise
 from bicrcl.history.holdings import Holdings, without
 from bicrcl.history.labels import Changes, plan_changes
@@ -203,6 +204,10 @@ class Model(LocalPredictor):
         if tested:
             score = partial(self._test, scenario, context, "testing")
             record.evaluation = score_last_task(self.tasks, tested, score)
+            if classes is scenario.tasks[-1]:
+                record.evaluation["robustness"] = sampled_robustness(
+                    self, tested, len(scenario.train)
+                )
             log.info("Accuracy %.2f on %d test images", record.accuracy, record.test_images)
 
     @checked
