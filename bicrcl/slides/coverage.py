@@ -17,10 +17,12 @@ EDGES = 2**14  # of an outline at a time
 def outlined_tiles(grid: Grid, outlines: list[Outline]) -> list[list[Place]]:
     """Each outline's tiles. Those of one class may cover a tile together; the largest part wins."""
     shares: dict[tuple[Place, str], dict[int, float]] = defaultdict(dict)
-    for index, (outline, area) in enumerate(zip(outlines, _apart(outlines), strict=True)):
-        if outline.label is not None and area:
+    for index, ((label, area), lost) in enumerate(zip(outlines, _lost(outlines), strict=True)):
+        if label is not None:
+            # Cutting many holes into a long outline takes far longer than measuring both.
+            taken = dict(_shares(grid, shapely.union_all(lost))) if lost else {}
             for place, share in _shares(grid, area):
-                shares[place, outline.label][index] = share
+                shares[place, label][index] = share - taken.get(place, 0)
     tiles: list[list[Place]] = [[] for _ in outlines]
     for (place, _), parts in shares.items():
         if sum(parts.values()) >= LEAST_COVER - 1e-9:
@@ -28,15 +30,15 @@ def outlined_tiles(grid: Grid, outlines: list[Outline]) -> list[list[Place]]:
     return tiles
 
 
-def _apart(outlines: list[Outline]) -> list[Any]:
-    """Each one's own area. One that lies mostly inside a larger one takes its place there.
+def _lost(outlines: list[Outline]) -> list[list[Any]]:
+    """The areas that each gives up. One that lies mostly inside a larger one takes its place.
 
     Where two classes overlap in any other way, the area goes to neither.
     """
     drawn = np.array([outline.area for outline in outlines], object)
     sizes, lengths = shapely.area(drawn), shapely.get_num_coordinates(drawn)
     tree, bounds = shapely.STRtree(drawn), shapely.bounds(drawn)
-    rivals: dict[int, list[Any]] = defaultdict(list)
+    lost: list[list[Any]] = [[] for _ in outlines]
 
     def prevails(one: int, other: int, shared: float) -> bool:
         if outlines[one].label == outlines[other].label:
@@ -46,13 +48,10 @@ def _apart(outlines: list[Outline]) -> list[Any]:
     for index, area in enumerate(drawn):
         shorter = [at for at in tree.query(area) if (lengths[at], at) < (lengths[index], index)]
         for at, piece in _near(area, shorter, bounds):
-            if shared := piece.intersection(drawn[at]).area:
-                rivals[index] += [] if prevails(index, at, shared) else [drawn[at]]
-                rivals[at] += [] if prevails(at, index, shared) else [piece]
-    return [
-        area.difference(shapely.union_all(rivals[index])) if rivals[index] else area
-        for index, area in enumerate(drawn)
-    ]
+            if (shared := piece.intersection(drawn[at])).area:
+                for one, other in ((index, at), (at, index)):
+                    lost[one] += [] if prevails(one, other, shared.area) else [shared]
+    return lost
 
 
 def _near(area: Any, others: list[int], bounds: np.ndarray) -> Iterator[tuple[int, Any]]:
