@@ -15,6 +15,7 @@ ONE_TOKEN = 20
 # The run measures learnt images. Unseen ones near a border move about this many times as far.
 NEAR_A_BORDER = 1.25
 ABOUT_AS_GOOD = 0.05  # of the work
+ROOM = 0.8  # of the labels that may change: what a choice that replaces another allows
 MOST_FLOAT = 0.75  # of the work. Beyond that, fp32 is about as fast, and exact
 
 
@@ -55,18 +56,20 @@ def plan_int8(
         share = sum(work[name] for name in floats) / sum(work.values())
         return Int8Plan(sorted(floats), share, left, expected_same_labels(state, left))
 
-    def enough(floats: set[str]) -> bool:
-        return expected_same_labels(state, plan(floats).variance) >= same_labels
+    def enough(floats: set[str], wanted: float) -> bool:
+        return expected_same_labels(state, plan(floats).variance) >= wanted
 
+    # A choice that is only just enough would fall short again at the next update.
+    wanted = 100 - ROOM * (100 - same_labels) if earlier else same_labels
     floats: set[str] = set()
     for name in sorted(variances, key=lambda name: -variances[name] / work[name]):
-        floats |= set() if enough(floats) else {name}
+        floats |= set() if enough(floats, wanted) else {name}
     # The last may have been so noisy that some before it can go back.
     for name in sorted(floats, key=lambda name: (-work[name], name)):
-        floats -= {name} if enough(floats - {name}) else set()
+        floats -= {name} if enough(floats - {name}, wanted) else set()
     fresh, kept = plan(floats), work.keys() & set(earlier)
-    stands = enough(kept) and plan(kept).float_share < fresh.float_share + ABOUT_AS_GOOD
-    return plan(kept) if stands else fresh
+    as_good = plan(kept).float_share < fresh.float_share + ABOUT_AS_GOOD
+    return plan(kept) if as_good and enough(kept, same_labels) else fresh
 
 
 def expected_same_labels(state: RunState, variance: float) -> float:

@@ -67,6 +67,9 @@ def test_a_plan_keeps_enough_labels_and_no_layer_stays_float_for_nothing(model, 
     plan = plan_int8(model.network.encoder, state, wanted)
     assert plan.same_labels >= wanted
     assert plan_int8(model.network.encoder, state, wanted - 1e-9, plan.float_layers) == plan
+    if len(plan.float_layers) > 1:
+        again = plan_int8(model.network.encoder, state, wanted, plan.float_layers[1:])
+        assert 100 - again.same_labels <= 0.8 * (100 - wanted) + 1e-4
     for name in plan.float_layers:
         assert expected_same_labels(state, plan.variance + variances[name]) < wanted
 
