@@ -46,6 +46,15 @@ def train(data: DataArgument, asked: options.TrainingOptions, as_json: JsonOptio
     text.show(measure_training(data, asked), text.training, as_json)
 
 
+@app.command(epilog="Example: bicrcl-bench update blood/ --updates 300")
+@reporting
+def update(data: DataArgument, asked: options.UpdatingOptions, as_json: JsonOption = False) -> None:
+    """The time, memory and disk of the 1st, 50th, 100th, 300th and last of many updates."""
+    from bicrcl_bench.speed.updating import measure_updates
+
+    text.show(measure_updates(data, asked), text.updates, as_json)
+
+
 @app.command(epilog="Example: bicrcl-bench gpu-check")
 @reporting
 def gpu_check(asked: options.GpuCheckOptions, as_json: JsonOption = False) -> None:

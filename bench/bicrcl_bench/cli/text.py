@@ -70,6 +70,14 @@ def training(report: Report) -> str:
     return f"{results}\n\nTimed from a new process, on {report['hardware']}"
 
 
+def updates(report: Report) -> str:
+    forms = {"update": "{update}", "images": "{images}", "seconds": "{seconds:.1f}"}
+    forms |= {"CPU s": "{cpu_seconds:.1f}", "peak MB": "{peak_memory_bytes:MB}"}
+    forms |= {"disk MB": "{disk_bytes:MB}", "live run and version MB": "{live_bytes:MB}"}
+    results = columns(report["results"], forms | {"list s": "{list_seconds:.1f}"})
+    return f"{results}\n\nThe disk holds --work and the bundle. Timed on {report['hardware']}"
+
+
 def load(report: Report) -> str:
     runs = report["results"]
     speed = {name: f"{{{name}}}" for name in ("concurrency", "requests", "errors")}

@@ -45,6 +45,15 @@ class TrainingOptions(ReadingOptions):
     backbone: str | None = option("In place of ViT-B/16.", "NAME_OR_FOLDER")
 
 
+class UpdatingOptions(Options):
+    updates: Count = option("How many to make.", "N", 3)
+    learnt: Count = option("Images in the first run.", "N", 500)
+    lesson: Count = option("Images in each update.", "N", 30)
+    reference: Count = option("Images for the gate.", "N", 150)
+    preset: str = option("Of the run.", default="fast")
+    backbone: str | None = option("In place of the preset's.", "NAME_OR_FOLDER")
+
+
 class GpuCheckOptions(Options):
     out: Path | None = option("For the report; else gpu-check-DATE-TIME.", "FOLDER")
     device: Literal["cuda", "cpu"] = option("cpu rehearses the check.", default="cuda")

@@ -1,0 +1,19 @@
+import pytest
+
+from bicrcl_bench.cli import text
+from support import CLASSES, command, json_lines, write_classes
+
+
+@pytest.mark.slow
+def test_the_first_and_the_last_update_are_measured(backbone, tmp_path):
+    data = write_classes(tmp_path / "data", CLASSES[:2], 40)
+    flags = ["--learnt", 30, "--lesson", 8, "--reference", 20, "--backbone", backbone, "--json"]
+    (report,) = json_lines(command("bicrcl-bench", "update", data, *flags))
+    rows = report["results"]
+    assert [(row["update"], row["images"]) for row in rows] == [(1, 38), (3, 54)]
+    assert rows[1]["live_bytes"] < rows[1]["disk_bytes"] < 2.1 * rows[1]["live_bytes"]
+    assert text.updates(report).startswith("update")
+
+
+def test_too_few_images_are_refused_before_anything_is_learnt(data):
+    assert "takes 740 training images" in command("bicrcl-bench", "update", data, status=2).stderr
