@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import tifffile
 from PIL import Image
 
 import bicrcl
@@ -117,3 +119,12 @@ def test_a_job_whose_parts_have_no_stamps_goes_on(model, files, tmp_path):
         pq.write_table(table.replace_schema_metadata({NOTES: json.dumps(notes)}), part)
     archive = bicrcl.label_archive(model, paths := [stack, none, files[0]], out=out, frame="all")
     assert_complete(model, paths, archive, frame="all")
+
+
+def test_a_slide_gets_one_row_which_names_the_command_for_slides(model, tmp_path):
+    for path in (slides := [tmp_path / "a.svs", tmp_path / "b.tif"]):
+        with tifffile.TiffWriter(path) as writer:
+            for side in (64, 32):
+                writer.write(np.zeros((side, side, 3), np.uint8), tile=(16, 16), metadata=None)
+    rows = rows_of(bicrcl.label_archive(model, slides, out=tmp_path / "out", frame="all").folder)
+    assert ["bicrcl-map" in row["error"] for row in rows.values()] == [True, True]
