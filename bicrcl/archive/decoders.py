@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from bicrcl.archive.sources import File
+from bicrcl.data.series import role_of
 from bicrcl.errors import BicrclError
 from bicrcl.images import (
     Decoding,
@@ -49,6 +50,7 @@ class Reading:
     keyword: str | None  # the one DICOM attribute to read
     base: str  # the folder that relative paths start from
     timeout: float  # seconds for one image
+    grouped: bool = False  # then each file's role in a series is read too
 
 
 class Decoded(NamedTuple):
@@ -57,6 +59,7 @@ class Decoded(NamedTuple):
     content: np.ndarray | ImageError | int | None
     tag: str | None = None
     doubts: Sequence[str] = ()
+    role: int = 0
 
 
 class Decoder:
@@ -161,12 +164,17 @@ def serve() -> None:
             for file in pickle.load(requests):
                 # If the job is killed while this hangs, no one else is left to end it.
                 signal.alarm(math.ceil(2 * reading.timeout))
-                found = _decode(file, reading)
+                found = *_decode(file, reading), _role(reading, file.path)
                 signal.alarm(0)
                 link.sendall(pickle.dumps(found, pickle.HIGHEST_PROTOCOL))
 
 
 _tag = lru_cache(1)(dicom_tag)  # the frames of a file come one after another
+
+
+@lru_cache(1)
+def _role(reading: Reading, path: str) -> int:
+    return role_of(os.path.join(reading.base, path)) if reading.grouped else 0  # noqa: PTH118
 
 
 def _decode(file: File, reading: Reading) -> tuple[Any, str | None, list[str]]:

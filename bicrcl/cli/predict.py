@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +16,7 @@ from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
 from bicrcl.decisions.options import GroupOptions
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.runtime.options import LoadOptions, PredictionOptions
-from bicrcl.utils.formatting import for_terminal, natural, number, table
+from bicrcl.utils.formatting import for_terminal, natural, number, table, tally
 from bicrcl.utils.progress import log
 
 Answer = Mapping[str, Any]
@@ -122,7 +123,7 @@ def main(
 
 def _print_all(answers: Iterable[Answer], show: Callable[[Answer], None]) -> tuple[int, int]:
     """Returns how many images were read, and how many were not."""
-    read = failed = 0
+    read, failed, left_out = 0, 0, Counter[str]()
     for answer in answers:
         if "path" in answer and "error" in answer:
             log.warning("%s: %s", for_terminal(_name(answer)), answer["error"])
@@ -131,6 +132,9 @@ def _print_all(answers: Iterable[Answer], show: Callable[[Answer], None]) -> tup
         _warn_of_drift(answer)
         read += answer.get("images", "error" not in answer)
         failed += answer.get("failed", "error" in answer)
+        left_out += Counter(answer.get("left_out", {}))
+    if left_out:
+        log.info("Images with no vote in their groups: %s", tally(left_out))
     return read, failed
 
 

@@ -49,6 +49,7 @@ class Batch:
     screening: Screening | None
     explanations: dict[int, str] = field(default_factory=dict)  # by row
     by_frame: bool = False  # every frame of a file has a row, so an answer says which it is
+    roles: Sequence[int] | None = None  # each row's in a series, if its file is not to be read
 
     @property
     def readable(self) -> np.ndarray:

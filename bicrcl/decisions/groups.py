@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from bicrcl.data.series import CAUSES, left_out, role_of
 from bicrcl.decisions import rules
 from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import Scores
@@ -18,9 +19,10 @@ NAMED = 3  # images, of those that make up a mean
 @dataclass(frozen=True)
 class Group:
     name: str
-    rows: np.ndarray  # in the batch, of its images that could be read
-    failed: int  # the others
+    rows: np.ndarray  # in the batch, of its images that vote
+    failed: int  # images that could not be read
     scores: Scores  # of those rows
+    left_out: dict[str, int]  # the others, by cause
 
     def pool(
         self, classes: list[str], positive: list[str], aggregate: Aggregate
@@ -42,9 +44,17 @@ def groups_of(batch: Batch, groups: Sequence[str]) -> Iterator[Group]:
     """`groups` has a name for each row."""
     readable = batch.readable
     places = readable.cumsum() - 1  # among the scores
+    roles = batch.roles or [*map(role_of, batch.images)]
     for name, rows in members(groups).items():
         read = np.array(rows)[readable[rows]]
-        yield Group(name, read, len(rows) - len(read), batch.scores.take(places[read]))
+        frames = [getattr(batch.images[row], "frame", None) for row in read]
+        scores = batch.scores.take(places[read])
+        causes = left_out([roles[row] for row in read], frames, scores.table())
+        votes, counts = (
+            np.array([not c for c in causes], bool),
+            {c: causes.count(c) for c in CAUSES},
+        )
+        yield Group(name, read[votes], len(rows) - len(read), scores.take(votes), counts)
 
 
 def pool(
@@ -71,6 +81,7 @@ def group_predictions(
     classes = batch.classes
     for group in groups_of(batch, groups):
         answer = {"group": group.name, "images": len(group.rows), "failed": group.failed}
+        answer["left_out"] = group.left_out
         reason = rules.UNREADABLE if group.failed else rules.CLEARED
         if batch.screening and not reason:
             reason = batch.screening.group_reason(classes, group.scores)

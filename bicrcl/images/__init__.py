@@ -4,6 +4,7 @@ Export copies this folder into the Triton repository, so it imports nothing else
 """
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from types import ModuleType
 
@@ -26,6 +27,7 @@ __all__ = [
     "decode",
     "decode_with_size",
     "dicom_tag",
+    "dicom_tags",
     "frame_count",
     "looks_like_an_image",
     "picture_of",
@@ -87,11 +89,16 @@ def dicom_tag(image: str | os.PathLike[str] | bytes, keyword: str) -> str | None
 
     None if it is blank or missing, or the file is damaged or is no DICOM file.
     """
+    return dicom_tags(image, [keyword]).get(keyword)
+
+
+def dicom_tags(image: str | os.PathLike[str] | bytes, keywords: Sequence[str]) -> dict[str, str]:
+    """Those of several that `dicom_tag` would find, from one reading."""
     # pydicom raises many types; the decoder will name the damage.
     with suppress(Exception), opened(image) as file:
         if is_dicom(head := file.read(HEAD)):
-            return _reader(head).read_tag(file, keyword)
-    return None
+            return _reader(head).read_tags(file, keywords)
+    return {}
 
 
 def _resized(

@@ -107,13 +107,13 @@ def count_frames(stream: BinaryIO) -> int:
         return layout.frames
 
 
-def read_tag(file: BinaryIO, keyword: str) -> str | None:
+def read_tags(file: BinaryIO, keywords: Sequence[str]) -> dict[str, str]:
     with quietly():
         found = pydicom.dcmread(
-            _checked(file), force=True, stop_before_pixels=True, specific_tags=[keyword]
+            _checked(file), force=True, stop_before_pixels=True, specific_tags=list(keywords)
         )
-        value = found.get(keyword)
-        return None if value is None else str(value).strip(" \0") or None
+        values = {name: value for name in keywords if (value := found.get(name)) is not None}
+        return {name: text for name, value in values.items() if (text := str(value).strip(" \0"))}
 
 
 @contextmanager
