@@ -83,6 +83,8 @@ def load(report: Report) -> str:
     speed = {name: f"{{{name}}}" for name in ("concurrency", "requests", "errors")}
     speed |= {"images/s": "{images_per_second:.2f}", **PERCENTILES}
     speed |= {f"{end} CPU ms": f"{{{end}_cpu_ms_per_image:.2f}}" for end in ("server", "client")}
+    speed |= {"× Python's ms": "{times_python_latency:.2f}"}
+    speed |= {"% of Python's rate": "{percent_of_python_rate:.0f}"}
     ends = {n: f"{{{n}}}" for n in ("concurrency", "answered", "refused", "closed", "unanswered")}
     ends |= {"longest wait s": "{longest_wait_seconds:.2f}"}
     spent = {"step": "{step}", "concurrency": "{concurrency}", "queue ms": "{queue_ms:.2f}"}
