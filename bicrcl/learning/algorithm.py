@@ -25,7 +25,7 @@ from bicrcl.learning.ridge import CHUNK, fit_heads, lasting_learners, sums_from
 from bicrcl.learning.rows import Rows, RowTable, plan_entries, round_rows
 from bicrcl.learning.sgd import SgdTrainer, drift_limit
 from bicrcl.learning.state import Context, RunState, Task, begin_task, within_budget
-from bicrcl.learning.statistics import packed
+from bicrcl.learning.statistics import Statistics, packed
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.nn.encoder import Trunk
 from bicrcl.nn.fusion import gate_threshold
@@ -70,8 +70,9 @@ def learn_task(
                 forward_transfer(conservative, radical)
             train_adapter(network, RADICAL, loss or radical_loss, subset, task, context)  # Eq. 3-5
             consolidate(conservative, radical, config.ema_decay)  # Eq. 2
-        update_analytic_heads(network, state, task, context)  # Eq. 6-8, and the gate's Eq. 10
+        sums = update_analytic_heads(network, state, task, context)  # Eq. 6-8, and Eq. 10
     context.extractor.forget()
+    state.statistics = packed(sums)  # last, since until then they share the stored sums' memory
 
 
 def alignment_loss(network: Network, context: Context, trunk: Trunk, targets: Tensor) -> Tensor:
@@ -160,8 +161,10 @@ def _imprinting(
         head.imprint(sums[len(head.weight) :])
 
 
-def update_analytic_heads(network: Network, state: RunState, task: Task, context: Context) -> None:
-    """From one pass over the task's images, and over other views of them."""
+def update_analytic_heads(
+    network: Network, state: RunState, task: Task, context: Context
+) -> dict[str, Statistics]:
+    """From one pass over the task's images, and over other views of them. Returns the sums."""
     config, classes = context.config, len(task.classes)
     entries = plan_entries(task.images, image_counts(state.tasks), config)
     table = rounded_features(network, task, Rows.of(entries), context)
@@ -181,7 +184,6 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
     unseen = unseen_images(table, task, fit, config)
     calibrate(network, state, fit.conservative, fit.trial, fit.held_out, unseen)
     record_curves(table, task, entries, fit.earlier if stored else None, fit, config)
-    state.statistics = packed(fit.kept)  # only now, since that drops their factorisation
     name_task(state.tasks, fit.conservative.cross.cpu().numpy().tobytes())
     if all(task.images.keys):  # a study's images may not have been scanned
         rounded = table.rounded[:, : lasting_learners(config)]
@@ -189,6 +191,7 @@ def update_analytic_heads(network: Network, state: RunState, task: Task, context
         state.ledger = {**state.ledger, task.record.id: page._asdict()}
     added = {f"{task.record.id}/{name}": packed for name, packed in fit.added.items()}
     state.increments = within_budget({**state.increments, **added}, config)
+    return fit.kept
 
 
 def rounded_features(network: Network, task: Task, rows: Rows, context: Context) -> RowTable:
