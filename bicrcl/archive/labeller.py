@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from bicrcl.archive.backlog import PATIENCE
 from bicrcl.archive.decoders import Decoded, Decoder, Reading
-from bicrcl.archive.rows import HIDDEN, Rows, Settings
+from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.sources import File, as_text
 from bicrcl.config import MAX_BATCH_SIZE
 from bicrcl.data.sample import Sample
@@ -44,8 +44,9 @@ class Labeller:
         self.count = min(max(cores(), 2), MOST_DECODERS)
         self.largest_chunk = max(128, 2 * self.batch_size)
         keyword = settings.grouping.keyword if settings.grouping else None
+        grouped = settings.group_by is not None
         self._reading = Reading(
-            model.image_size, model.decoding, settings.frame, keyword, base, timeout
+            model.image_size, model.decoding, settings.frame, keyword, base, timeout, grouped
         )
         self._decoders = [Decoder(self._reading) for _ in range(self.count)]
         self._idle, self._pool = list(self._decoders), ThreadPoolExecutor(self.count)
@@ -119,8 +120,8 @@ class Labeller:
         batch = replace(batch, screening=self.settings.screening)
         rows.sums += Sums.of(batch, self.profile)
         for found, answer in zip(decoded, batch.predictions(), strict=True):
-            more = {name: getattr(found.file, name) for name in ("frame", *HIDDEN)}
-            more["group"] = found.tag and as_text(found.tag)
+            more = {name: getattr(found.file, name) for name in ("frame", "frames", "stamp")}
+            more |= {"group": found.tag and as_text(found.tag), "role": found.role}
             if "error" in answer:
                 more["error"] = as_text(answer["error"])
             yield {**answer, **more, "model": self.settings.model}

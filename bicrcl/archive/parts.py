@@ -205,7 +205,7 @@ def _with_hidden(table: pa.Table, notes: dict[str, Any]) -> pa.Table:
         hidden = np.frombuffer(zlib.decompress(base64.b64decode(notes["hidden"])), "<i8")
     else:  # a part from before stamps has all the frames of its files
         counts = Counter(paths := table["path"].to_pylist())
-        hidden = np.array([[counts[path] for path in paths], [UNKNOWN] * len(paths)], np.int64)
+        hidden = np.array([[counts[path], UNKNOWN, 0] for path in paths], np.int64).T
     for name, column in zip(HIDDEN, hidden.reshape(len(HIDDEN), len(table)), strict=True):
         table = table.append_column(name, pa.array(column))
     return table

@@ -13,7 +13,8 @@ from bicrcl.data.grouping import Grouping
 from bicrcl.decisions.drift import Sums
 from bicrcl.decisions.screening import Screening
 
-HIDDEN = ["frames", "stamp"]  # of each row's `File`. A part keeps them out of its columns
+# Of each row's `File`, and its role in a series. A part keeps them out of its columns.
+HIDDEN = ["frames", "stamp", "role"]
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,8 @@ class Rows:
             confidence=sum(row["confidence"] for row in read),
             energy=self.sums.energy * share**2,
             total=self.sums.total * share,
+            elsewhere=round(self.sums.elsewhere * share),
+            unfamiliar_elsewhere=round(self.sums.unfamiliar_elsewhere * share),
         )
         passed_over = {path: s for path, s in self.passed_over.items() if path not in paths}
         return Rows(pa.Table.from_pylist(rows, self.table.schema), sums, passed_over)

@@ -21,23 +21,23 @@ def grouped_rows(parts: Parts, model: Batch) -> Iterator[tuple[str, Batch]]:
     `model` is a batch with no rows, which says what answered.
     """
     with scratch_database() as database:
-        database.execute("CREATE TABLE rows (name, path, frame, error, scores)")
+        database.execute("CREATE TABLE rows (name, path, frame, error, role, scores)")
         for path in parts.paths():
             rows = _flat(parts.read(path).table)
-            database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?)", rows)
+            database.executemany("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", rows)
         ordered = database.execute("SELECT * FROM rows WHERE name NOT NULL ORDER BY 1, 2, 3")
         for name, members in itertools.groupby(ordered, itemgetter(0)):
-            _, paths, frames, causes, scores = zip(*members, strict=True)
+            _, paths, frames, causes, roles, scores = zip(*members, strict=True)
             errors = {row: cause for row, cause in enumerate(causes) if cause is not None}
             table = np.frombuffer(b"".join(scores), np.float32).reshape(len(paths), -1)
             read = Scores.from_table(np.delete(table, list(errors), axis=0))
             images = [*map(Sample, paths, frames)]
-            yield name, replace(model, images=images, errors=errors, scores=read)
+            yield name, replace(model, images=images, errors=errors, scores=read, roles=roles)
 
 
 def _flat(table: Any) -> Iterator[tuple[Any, ...]]:
     columns = [*table["probabilities"].flatten(), *(table[name] for name in FIGURES)]
     scores = np.column_stack([column.cast("float32").fill_null(0) for column in columns])
     frames = table["frame"].to_pylist() if "frame" in table.column_names else [None] * len(table)
-    names, paths, errors = (table[name].to_pylist() for name in ("group", "path", "error"))
-    return zip(names, paths, frames, errors, map(np.ndarray.tobytes, scores), strict=True)
+    names, paths, *rest = (table[name].to_pylist() for name in ("group", "path", "error", "role"))
+    return zip(names, paths, frames, *rest, map(np.ndarray.tobytes, scores), strict=True)
