@@ -90,6 +90,10 @@ def _case(name: str) -> Case:
     return _desk().inbox.case(name) or abort(404)
 
 
+def _titles(but: str = "") -> dict[str, str]:
+    return {name: each.title for name, each in _desk().classes().items() if name != but}
+
+
 def _shown(field: str = "case") -> list[Case]:
     """The request names them as ID:REVISION, with the revision that was on screen."""
     pairs = (value.partition(":")[::2] for value in " ".join(request.values.getlist(field)).split())
@@ -221,7 +225,7 @@ def decide() -> Page:
     It was on the page at `here`, and leads to the one at `back`.
     """
     desk, form, shown, classes = _desk(), request.form, _shown(), _desk().classes()
-    label = naming.meant(form.get("label", ""), {x: each.title for x, each in classes.items()})
+    label = naming.meant(form.get("label", ""), _titles())
     chosen = None if "skip" in form else OWN if "confirm" in form else label
     if not shown or not (label or "skip" in form or "confirm" in form):
         return _back("here", "queue", ("bad", "Select an image and a class. Nothing was saved."))
@@ -275,10 +279,13 @@ def classes() -> Page:
         reference = desk.teacher.reference_classes
         return _fill("classes", counts=counts, own=own, reference=reference)
     for old, title in zip(form.getlist("name"), form.getlist("title"), strict=False):
+        if title and (other := naming.meant(title, _titles(but=old))) in known.keys() - {old}:
+            cause = f"“{title}” already stands for {other}. To join two classes, rename one."
+            return _back("here", "classes", ("bad", cause))
         desk.store.entitle(old, naming.tidied(title))
     for old, typed in zip(form.getlist("name"), form.getlist("new"), strict=False):
-        others = desk.classes().keys() - {old}
-        if typed == old or (new := naming.meant(typed, dict.fromkeys(others, ""))) == old:
+        others = _titles(but=old)
+        if typed == old or (new := naming.meant(typed, others)) == old:
             continue
         if new in others and "join" not in form:
             return _go("classes", name=old, join=new)

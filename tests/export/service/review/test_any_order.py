@@ -93,7 +93,7 @@ class Clinic:
     def train(self):
         if plan(self.desk)["to teach"] and not plan(self.desk)["to correct"]:
             (table := self.settings.work.parent / "labels.csv").write_text(self.desk.table()[0])
-            self._train(table)
+            self._train(table, holdout=0)
 
     def train_forgets(self):
         self._forget(lambda rows: self._train(None, forget=rows))
@@ -120,7 +120,7 @@ class Clinic:
     def _train(self, data, **options):
         def train():
             old, out = self.run.folder, self.settings.work.parent / f"run{self.random.random()}"
-            bicrcl.train(data, out, from_run=old, device="cpu", holdout=0, **options)
+            bicrcl.train(data, out, from_run=old, device="cpu", **options)
             bicrcl_export.export(out, self.settings.bundle, update=True)
             if data is None and old.name.startswith("run0") and self.random.random() < 0.5:
                 shutil.rmtree(old)  # as one should, once it holds a forgotten image

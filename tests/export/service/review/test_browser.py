@@ -182,7 +182,7 @@ def test_typing_a_name_saves_no_other_and_a_new_class_is_confirmed_once(opened):
         tab.page.keyboard.press("Enter")  # nothing is the default
         tab.press("Escape")
     assert not desk.store.cases
-    tab.type_label("BEE")
+    tab.type_label("nBEE")  # N is the key of the box
     assert labels(desk) == {"P1_ant_1.png": "bee"}
 
     first = tab.file
@@ -199,6 +199,9 @@ def test_typing_a_name_saves_no_other_and_a_new_class_is_confirmed_once(opened):
 
     tab.click("Classes")
     tab.audit()
+    tab.page.get_by_label("Full name of ant").fill("Bee")
+    tab.click("Save the names")
+    tab.sees("already stands for bee")
     tab.page.get_by_label("Name of aa", exact=True).fill(NEW)
     tab.click("Save the names")
     assert labels(desk)[first] == NEW and desk.classes()[NEW] == ("Grey heron", "4")
@@ -215,7 +218,7 @@ def test_a_decision_waits_for_its_picture_and_doubt_leaves_no_default(opened):
     assert NEW in tab.file  # what the model knows least comes first
     tab.audit()
     page.keyboard.press("Enter")
-    assert not page.locator(".choices .first").count()
+    expect(page.locator("#no-default")).to_be_visible()
 
     page.route("**/whole.png*", lambda route: held.append(route))
     place = f"cases/{waiting(desk, 'P1_ant')[0].id}?{page.url.partition('?')[2]}"

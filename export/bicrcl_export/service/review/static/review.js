@@ -4,7 +4,8 @@
 const one = (selector) => document.querySelector(selector);
 const all = (selector) => [...document.querySelectorAll(selector)];
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
-const PAUSE = 400; // ms: between the letters of a name, and from a picture's arrival to a decision
+const PAUSE = 400; // ms from a picture's arrival to a decision
+const WAITS = { digit: 400, letter: 650, initial: 1500 }; // ms that a key waits for a name to go on
 const load = (key, otherwise) => JSON.parse(sessionStorage.getItem(key)) ?? otherwise;
 let onArrow = null;
 let leaving = false;
@@ -53,14 +54,16 @@ function keys() {
   one("[data-goes-back]")?.addEventListener("click", () => history.back());
 
   // A letter or digit acts only if no other follows it at once. Otherwise it begins a name.
-  const typed = one("#typed");
+  const typed = one("#typed"), placeholder = typed?.placeholder;
+  const initials = all("#classes option").flatMap((o) => [o.value[0], o.text[0] ?? ""]).join("").toLowerCase();
   let pending = null;
   function settle(act) {
     const { control, timer, wasReady } = pending;
     clearTimeout(timer);
     control.classList.remove("pressed");
     pending = null;
-    if (act && wasReady) control.click();
+    typed.placeholder = placeholder;
+    if (act && wasReady) control === typed ? (typed.focus(), typed.select()) : control.click();
   }
 
   document.addEventListener("keydown", (event) => {
@@ -75,7 +78,7 @@ function keys() {
     if (pending && !event.repeat && key !== "Shift") {
       const first = pending.key, isName = (key.length === 1 && key !== " ") || (key === "Enter" && !/\d/.test(first));
       settle(!isName);
-      if (isName) return (typed.value = first), typed.focus();
+      if (isName) return (typed.value = first === "n" && key !== key.toLowerCase() ? "" : first), typed.focus();
       if (key === "Enter") return event.preventDefault();
     }
     if (key in ARROWS && onArrow?.(...ARROWS[key], target)) return event.preventDefault();
@@ -83,11 +86,14 @@ function keys() {
     if (key === "Enter" && target.matches("a, button, summary")) return;
     const control = key !== " " && all("[data-key]").find((c) => c.dataset.key.split(" ").includes(key.toLowerCase()));
     if (typed && spells && (!control || (event.shiftKey && !/\d/.test(key)))) return (typed.value = ""), typed.focus();
-    if (!control) return;
+    if (!control) return key === "Enter" && one("#no-default")?.removeAttribute("hidden");
     event.preventDefault();
     if (!typed || !spells) return control.click();
     control.classList.add("pressed");
-    pending = { key, control, wasReady: !control.disabled, timer: setTimeout(() => settle(true), PAUSE) };
+    typed.placeholder = `${key}…`;
+    const isDigit = /\d/.test(key), begins = initials.includes(key.toLowerCase());
+    const wait = isDigit ? WAITS.digit : begins ? WAITS.initial : WAITS.letter;
+    pending = { key, control, wasReady: !control.disabled, timer: setTimeout(() => settle(true), wait) };
   });
   document.addEventListener("pointerdown", () => pending && settle(false));
 }
