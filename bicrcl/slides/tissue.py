@@ -20,7 +20,7 @@ BLOCK = 320  # px of that search at a time
 FAT_CELL = 110  # µm: a gap up to this wide is part of the tissue around it
 LEAST_TISSUE = 0.25  # of a tile
 LEAST_STAIN = 0.03  # of a tile, as much as the walls of fat cells cover
-LEAST_CELLS, LEAST_SPOTS = 0.01, 0.1  # of a tile: what is plainly cells, or else any fine detail
+LEAST_CELLS, LEAST_SPOTS = 0.01, 0.06  # of a tile: what is plainly cells, or else any fine detail
 # These are levels of 255.
 SHADE, FAINT = 40, 8  # a pixel this much darker than glass is stained, or this much if it has
 TINT, WALL = 6, 8  # either so much of a hue, or lies so far below the pixels on both its sides
