@@ -40,7 +40,7 @@ ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray
 def decode(
     image: ImageLike,
     size: int,
-    decoding: Decoding | str = AS_STORED,
+    decoding: Decoding = AS_STORED,
     warn: Warn = None,
     frame: int | None = None,
 ) -> np.ndarray:
@@ -48,7 +48,6 @@ def decode(
 
     `warn` is told if the picture may not be the one that was meant.
     """
-    decoding = Decoding(decoding) if isinstance(decoding, str) else decoding
     return decode_with_size(image, size, decoding, warn, frame)[0]
 
 

@@ -39,8 +39,8 @@ class Bundle(LocalPredictor):
         check_device(device)
         self.version, self.manifest = version, (manifest := version.manifest)
         self.classes, self.tasks = list(manifest.classes), manifest.tasks
-        self.image_size, self.resize = manifest.image_size, settled_resize(manifest.resize)
-        self.decoding = manifest.decoding
+        settled_resize(manifest.resize)  # which names a package that is missing
+        self.image_size, self.decoding = manifest.image_size, manifest.decoding
         self.tile_microns = manifest.tile_microns
         backend = backend or backend_to_run(manifest.target, device)
         built = ENGINES if isinstance(backend, EngineBackend) else ()

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bicrcl.images import ImageError, decode, memory, simd
+from bicrcl.images import Decoding, ImageError, decode, memory, simd
 from dicoms import dicom
 from support import some_pixels
 from tiffs import tiff
@@ -43,8 +43,8 @@ def test_a_decode_waits_for_room(budget, monkeypatch, file, resize):
     settled, wait = threading.Event(), budget._changed.wait
     monkeypatch.setattr(budget._changed, "wait", lambda timeout: settled.set() or wait(timeout))
     with ThreadPoolExecutor() as pool, memory.reserving():
-        decode(file, 8, resize)
-        second = pool.submit(decode, file, 8, resize)
+        decode(file, 8, Decoding(resize))
+        second = pool.submit(decode, file, 8, Decoding(resize))
         second.add_done_callback(lambda _: settled.set())
         settled.wait()
         assert not second.done()
@@ -72,6 +72,6 @@ def test_working_in_strips_changes_no_pixel(monkeypatch, resize):
     alpha = np.dstack([PIXELS, PIXELS[::-1, :, 0]])
     alpha[:20, :, 3] = 255
     images = [*FILES, alpha, PIXELS[..., 0] * np.uint16(257)]
-    whole = [decode(image, 24, resize) for image in images]
+    whole = [decode(image, 24, Decoding(resize)) for image in images]
     monkeypatch.setattr(memory.strips, "__defaults__", (7 * 64,))
-    np.testing.assert_array_equal([decode(image, 24, resize) for image in images], whole)
+    np.testing.assert_array_equal([decode(image, 24, Decoding(resize)) for image in images], whole)

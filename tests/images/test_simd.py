@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import bicrcl
-from bicrcl.images import ImageError, decode, picture_of, simd
+from bicrcl.images import Decoding, ImageError, decode, picture_of, simd
 from support import picture
 
+SIMD = Decoding("simd")
 pytestmark = pytest.mark.skipif(not simd.available(), reason=f"needs {simd.PACKAGE}")
 
 
@@ -30,17 +31,17 @@ def test_it_is_within_rounding_of_pillow(height, width, colour, size):
     values = np.random.default_rng(height).integers(0, 256, shape, np.uint8)
     exact = np.asarray(Image.fromarray(values).convert("RGB").resize((size, size), Image.BICUBIC))
     np.testing.assert_array_equal(decode(values, size), exact)
-    assert np.abs(decode(values, size, "simd").astype(int) - exact).max() <= 2
+    assert np.abs(decode(values, size, SIMD).astype(int) - exact).max() <= 2
 
 
 def test_it_is_the_same_on_every_cpu(monkeypatch):
     import cykooz_resizer
 
     values = np.random.default_rng(0).integers(0, 256, (363, 360, 3), np.uint8)
-    fast, plain = decode(values, 224, "simd"), cykooz_resizer.Resizer()
+    fast, plain = decode(values, 224, SIMD), cykooz_resizer.Resizer()
     plain.cpu_extensions = cykooz_resizer.CpuExtensions.none
     monkeypatch.setattr(cykooz_resizer, "Resizer", lambda: plain)
-    np.testing.assert_array_equal(decode(values, 224, "simd"), fast)
+    np.testing.assert_array_equal(decode(values, 224, SIMD), fast)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_it_is_the_same_on_every_cpu(monkeypatch):
 )
 def test_a_jpeg_has_pillows_pixels_by_either_way(data, plain):
     assert (simd.read_plain_jpeg(data) is not None) == plain
-    np.testing.assert_array_equal(decode(data, 32, "simd"), decode(picture_of(data), 32, "simd"))
+    np.testing.assert_array_equal(decode(data, 32, SIMD), decode(picture_of(data), 32, SIMD))
 
 
 @given(st.integers(0, len(jpeg()) - 1), st.integers(0, 255), st.booleans())
@@ -68,7 +69,7 @@ def test_a_damaged_jpeg_fares_the_same_by_either_way(at, value, cut):
 
     def outcome(read):
         try:
-            return decode(read(data), 32, "simd").tolist()
+            return decode(read(data), 32, SIMD).tolist()
         except ImageError as error:
             return str(error)
 
@@ -78,7 +79,7 @@ def test_a_damaged_jpeg_fares_the_same_by_either_way(at, value, cut):
 def test_a_frame_is_still_picked(tmp_path):
     first, second = (Image.fromarray(picture(label, 0)) for label in ("ant", "bee"))
     first.save(path := tmp_path / "stack.tif", append_images=[second], save_all=True)
-    np.testing.assert_array_equal(decode(path, 32, "simd", frame=1), decode(second, 32, "simd"))
+    np.testing.assert_array_equal(decode(path, 32, SIMD, frame=1), decode(second, 32, SIMD))
 
 
 def test_a_run_stores_what_auto_came_to(train, data, tmp_path, monkeypatch):
