@@ -93,6 +93,15 @@ def serve_memory(bundle: Served, triton: TritonOption = None, as_json: JsonOptio
     text.show(found, text.memory, as_json)
 
 
+@app.command(epilog="Example: bicrcl-bench decode bundle")
+@reporting
+def decode(bundle: str, asked: options.DecodingOptions, as_json: JsonOption = False) -> None:
+    """Time file to label for each kind of file, beside whole decoding and pydicom or Pillow."""
+    from bicrcl_bench.speed.decoding import measure_decoding
+
+    text.show(measure_decoding(bundle, asked), text.decoding, as_json)
+
+
 @app.command(epilog="Example: bicrcl-bench slides bundle biopsy.svs")
 @reporting
 def slides(

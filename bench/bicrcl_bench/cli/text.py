@@ -40,6 +40,13 @@ def _skipped(report: Report) -> list[str]:
     return [f"Skipped {name}: {reason}" for name, reason in report["skipped"].items()]
 
 
+def decoding(report: Report) -> str:
+    ways = ("python", "whole", "peer", "command", "archive", "server")
+    forms = {"file": "{file}"} | {f"{way} ms": f"{{{way}_ms:.1f}}" for way in ways}
+    forms |= {"× whole": "{gain:.1f}", "same labels %": "{same_labels:.1f}"}
+    return f"{report['cpu']}\n{columns(report['files'], forms)}"
+
+
 def latency(report: Report) -> str:
     speed = {"engine": "{engine}", "batch": "{batch_size}", **PERCENTILES}
     speed |= {"images/s": "{images_per_second:.2f}", "× eager": "{speedup:.2f}"}

@@ -75,6 +75,14 @@ class LoadOptions(Options):
     pipeline_only: Flag = option("With a bundle: its encoder and heads do no work.")
 
 
+class DecodingOptions(Options):
+    images: Path | None = option("Enlarge these, and compare their labels too.", "FOLDER")
+    compared: Count = option("How many of them.", "N", 300)
+    url: str | None = option("Also time this server of the same bundle.", "URL")
+    rounds: Count = option("How often each is timed; the best counts.", "N", 5)
+    python_only: Flag = option("Leave out the command and the archive job.")
+
+
 class SlideOptions(Options):
     images: Path | None = option("The tiles to generate it from.", "FOLDER")
     side: SlideSide = option("Its side.", "PX", 12288)
