@@ -119,9 +119,8 @@ def choose_ridges(
         elif ridges and config.radical_statistics == "transferred":  # nearly the same sums
             ridge, trial = ridges[0], sums.trial_head(ridges[0])
         else:
-            ridge, trial = sums.cross_validate(
-                [*ridges, near if config.folds == "rank" else None][0]
-            )
+            start = [*ridges, near if config.folds == "rank" else None][0]
+            ridge, trial = sums.cross_validate(start, likely=start or near)
         ridges.append(ridge)
         trials.append(balanced(sums, trial, config, slice(FIT, FIT + 1)))
     return ridges, trials

@@ -152,20 +152,25 @@ class Statistics:
         total, largest = gram.trace, float(direction.T @ (gram @ direction))
         return max(total - largest, 1e-6 * total, 1e-6) / len(direction)
 
-    def cross_validate(self, near: float | None = None) -> tuple[float, Tensor]:
+    def cross_validate(
+        self, near: float | None = None, likely: float | None = None
+    ) -> tuple[float, Tensor]:
         """The β with the least squared error on the held-out fold, and `trial_head` at that β.
 
         The error has one valley in practice, so this walks to its floor from `near`, in steps
-        of four, rather than solve for every β.
+        of four, rather than solve for every β. A `likely` β only saves time: its step is solved in
+        full, which leaves the factorisation that the head needs.
         """
         scale = self.typical_eigenvalue
-        steps = range(-8, 9)
+        steps, gram = range(-8, 9), self.gram[FIT]
+        in_full = likely and round(math.log(likely / scale, 4))
 
         @cache
         def explained(step: int) -> float:
             """‖Y‖² - ‖Y - HW‖²."""
+            solve = gram.solve if step == in_full else gram.solve_roughly
             try:
-                w = self.gram[FIT].solve_roughly(self.cross[FIT], scale * 4.0**step)
+                w = solve(self.cross[FIT], scale * 4.0**step)
             except Unsolvable:  # β is lost in the rounding
                 return -math.inf
             return float((w * (2 * self.cross[HELD_OUT] - self.gram[HELD_OUT] @ w)).sum())

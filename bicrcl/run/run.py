@@ -9,13 +9,13 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, load_file, save_file
 from torch import Tensor
 
 from bicrcl.config import Config
@@ -171,13 +171,13 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
     )
     tasks = [*map(record_from_json, content["tasks"])]
 
-    def stored(name: str, read: Callable[[Tensors], Any]) -> Mapping[str, Any]:
+    def stored(name: str, read: Callable[[Tensors], Any] | None = None) -> Mapping[str, Any]:
         return StoredTensors(folder / name, sha256[name], read) if name in sha256 else {}
 
-    statistics = stored(STATISTICS, lambda flat: _nested(upgraded_statistics(content, flat)))
+    statistics = stored(STATISTICS, partial(_upgraded_statistics, content))
     ledger = stored(LEDGER, lambda flat: _nested(_upgraded_ledger(content, flat)))
     apart = filter(None, map(INCREMENT.fullmatch, sha256))
-    increments: Mapping[str, Packed] = {f"{m[1]}/{m[2]}": stored(m[0], dict) for m in apart}
+    increments: Mapping[str, Packed] = {f"{m[1]}/{m[2]}": stored(m[0]) for m in apart}
     increments = increments or stored(INCREMENTS, lambda flat: _nested(upgraded_sums(flat)))
     noise = {name: float(value) for name, value in _part(ROUNDING, weights).items()}
     rounding = RoundingNoise(noise, noise.pop("slope", 0))
@@ -195,6 +195,13 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
             raise TypeError(f"{name} has shape {list(shape)}, not {list(target.shape)}")
         target.copy_(weights[name])
     return state
+
+
+def _upgraded_statistics(content: dict[str, Any], tensors: Tensors) -> dict[str, Tensors]:
+    upgraded = upgraded_statistics(content, tensors)
+    if tensors.keys() - upgraded.keys():  # any one tensor of the old file keeps all of it in memory
+        upgraded |= {name: tensors[name].clone() for name in tensors.keys() & upgraded.keys()}
+    return _nested(upgraded)
 
 
 def _upgraded_ledger(content: dict[str, Any], tensors: Tensors) -> Tensors:
@@ -223,11 +230,14 @@ def _store(tensors: Mapping[str, Tensor], path: Path, mode: int, linking: Path |
 class StoredTensors(Mapping[str, Any]):
     """Mapped now, and verified and `read` on first use, since only learning needs them."""
 
-    def __init__(self, path: Path, sha256: str, read: Callable[[Tensors], Any]) -> None:
-        self.path, self.sha256, self._read, self._mapped = path, sha256, read, _map(path)
-        self.nbytes = sum(tensor.nbytes for tensor in self._mapped.values())
-        # Unlike NumPy's, this map holds no file open, and a run may have a thousand files.
-        self._content = torch.from_file(str(path), False, path.stat().st_size, dtype=torch.uint8)
+    def __init__(self, path: Path, sha256: str, read: Callable[[Tensors], Any] | None) -> None:
+        """With no `read`, not even its header is touched, which costs a megabyte of memory."""
+        self.path, self.sha256, self._read = path, sha256, read
+        self._mapped = _map(path) if read else {}
+        with blaming(f"{path}: missing or damaged", OSError, RuntimeError):
+            self.nbytes = path.stat().st_size
+            # Unlike NumPy's, this map holds no file open, and a run may have a thousand files.
+            self._content = torch.from_file(str(path), False, self.nbytes, dtype=torch.uint8)
 
     def lies_in(self, folder: Path) -> bool:
         return self.path.resolve().is_relative_to(folder.resolve())
@@ -236,6 +246,8 @@ class StoredTensors(Mapping[str, Any]):
     def _parts(self) -> dict[str, Any]:
         if hashlib.sha256(self._content.numpy().data).hexdigest() != self.sha256:
             raise BicrclError(f"{self.path}: {DAMAGED}")
+        if self._read is None:
+            return load(vars(self).pop("_content").numpy().tobytes())
         del self._content
         return self._read(vars(self).pop("_mapped"))
 

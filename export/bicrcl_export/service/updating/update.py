@@ -113,7 +113,6 @@ def _stage(
     )
 
     from bicrcl.run.model import Model  # a wrong call is refused before PyTorch is imported
-    from bicrcl_export.exporting import export_model
 
     model = Model.open(run.folder, asked.device, backbone=asked.backbone)
     lesson = DataOptions(**asked.given(LessonOptions) | reading, holdout=0)
@@ -133,6 +132,9 @@ def _stage(
     model.run.save(folder := space.new_run(), report=False, linking=space.runs)
     model.commit(model.run.stored_in(folder))
     progress(STEPS[2])
+
+    from bicrcl_export.exporting import export_model  # after learning's peak of memory
+
     cached = partial(CachingBundle, folder=space.answers)
     export = export.model_copy(update={"check": images})
     made = export_model(model, space.bundle, export, stored, by_update=True, scorer=cached)
