@@ -64,7 +64,7 @@ class Model(LocalPredictor):
 
     def __init__(self, run: Run, compute: Compute) -> None:
         self.compute, self.batch_size = compute, compute.batch_size
-        self.image_size, self.resize = run.network.encoder.image_size, run.config.resize
+        self.image_size = run.network.encoder.image_size
         self._training = Compute.choose(compute.device.type, run.config.precision, training=True)
         self.commit(run)
 
