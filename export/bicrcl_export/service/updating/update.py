@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from bicrcl.api import load
 from bicrcl.data.datasets import read_dataset
@@ -25,6 +25,7 @@ from bicrcl.history.holdings import Holdings, id_of
 from bicrcl.history.lineage import still_held
 from bicrcl.run.options import DataOptions
 from bicrcl.run.scenario import ScenarioBuilder
+from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.provenance import stored_run
 from bicrcl.utils.progress import log
@@ -141,7 +142,7 @@ def _stage(
     del model
     progress(STEPS[3])
     versions = live.sibling(made["version"]), live
-    new, old = (cached(load(str(version), device=asked.device)) for version in versions)
+    new, old = (cached(cast(Bundle, load(str(v), device=asked.device))) for v in versions)
     gate = new.evaluate(images, old, group_by=export.group_by, report=asked.report, **asked.gate())
     result |= {key: made[key] for key in ("version", "screening", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
