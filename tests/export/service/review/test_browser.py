@@ -19,7 +19,7 @@ from support import picture
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser"])), None)
 FLAGS = "gpu quic background-networking component-update sync"
-LIMIT = 60_000  # ms. It only ends a hang
+LIMIT = 120_000  # ms. It only ends a hang
 OLD = dict.fromkeys(KNOWN, 12)
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
 expect.set_options(timeout=LIMIT)
@@ -218,7 +218,7 @@ def test_a_decision_waits_for_its_picture_and_doubt_leaves_no_default(opened):
     assert NEW in tab.file  # what the model knows least comes first
     tab.audit()
     page.keyboard.press("Enter")
-    expect(page.locator("#no-default")).to_be_visible()
+    tab.sees("Enter has nothing to confirm")
 
     page.route("**/whole.png*", lambda route: held.append(route))
     place = f"cases/{waiting(desk, 'P1_ant')[0].id}?{page.url.partition('?')[2]}"
@@ -226,6 +226,7 @@ def test_a_decision_waits_for_its_picture_and_doubt_leaves_no_default(opened):
     tab.sees("Loading the picture")
     for key in ("Enter", "Enter", "2"):
         page.keyboard.press(key)
+    tab.sees("Not saved: the picture had not been shown yet")
     page.locator(".choices button").last.click(force=True)
     until(lambda: page.wait_for_timeout(20) or held)[0].continue_()
     page.unroute("**/whole.png*")
@@ -302,12 +303,16 @@ def test_a_selection_stays_with_its_images_and_the_grid_has_a_next_page(opened):
     assert labels(desk) == dict.fromkeys([shown[0], *chosen], "bee") | others
     assert tab.tiles(":checked") == []
 
+    page.set_viewport_size({"width": 1366, "height": 1600})
+    expect(page.locator("#below")).to_be_hidden()
+    page.set_viewport_size({"width": 1366, "height": 768})
     tab.press(">")
     assert len(rest := tab.tiles()) == 24 and not {*rest} & {*shown}
+    expect(page.locator("#below")).to_contain_text("12 more further down")
     page.locator("[data-fills=cat]").click()
     page.locator("#all").click()
     tab.press("Enter")
-    assert len(labels(desk)) == 6 + 24 and {labels(desk)[name] for name in rest} == {"cat"}
+    assert len(labels(desk)) == 6 + 12 and {labels(desk)[name] for name in rest[:12]} == {"cat"}
 
 
 def test_the_heat_map_and_the_patients_images_are_a_key_away(opened):

@@ -29,6 +29,10 @@ function seen(picture) {
   });
 }
 
+function hint(text) {
+  if (one("#hint")) Object.assign(one("#hint"), { textContent: text, hidden: !text });
+}
+
 function allowDecisions(allowed = true) {
   for (const button of all("[data-waits]")) button.disabled = !allowed;
 }
@@ -86,8 +90,9 @@ function keys() {
     if (key === "Enter" && target.matches("a, button, summary")) return;
     const control = key !== " " && all("[data-key]").find((c) => c.dataset.key.split(" ").includes(key.toLowerCase()));
     if (typed && spells && (!control || (event.shiftKey && !/\d/.test(key)))) return (typed.value = ""), typed.focus();
-    if (!control) return key === "Enter" && one("#no-default")?.removeAttribute("hidden");
+    if (!control) return key === "Enter" && hint("Enter has nothing to confirm here. Choose a class, or type one.");
     event.preventDefault();
+    hint(control.disabled ? "Not saved: the picture had not been shown yet. Press again." : "");
     if (!typed || !spells) return control.click();
     control.classList.add("pressed");
     typed.placeholder = `${key}…`;
@@ -191,17 +196,29 @@ function grid(list) {
     });
   }
   list.onchange = count;
+  // The bar may hide whole rows. "All" must not take a picture that was never in sight.
+  const unseen = new Set(boxes), below = one("#below");
+  const sight = new IntersectionObserver((entries) => {
+    for (const entry of entries) if (entry.intersectionRatio >= 0.7) unseen.delete(entry.target.previousElementSibling);
+    [below.textContent, below.hidden] = [`${unseen.size} more further down ↓`, !unseen.size];
+  }, { threshold: 0.7, rootMargin: `0px 0px -${one(".bar").offsetHeight}px 0px` });
+  for (const box of boxes) sight.observe(box.nextElementSibling);
+  below.onclick = () => {
+    const first = boxes.find((box) => unseen.has(box));
+    first.scrollIntoView(), first.focus({ preventScroll: true });
+  };
   // After a click on one of these, Enter must save, and not press the button again.
   const toGrid = () => !list.contains(document.activeElement) && one("#grid input:enabled")?.focus({ preventScroll: true });
   one("#all").onclick = () => {
-    const open = boxes.filter((box) => !box.disabled && !("done" in box.dataset));
+    const open = boxes.filter((box) => !box.disabled && !unseen.has(box) && !("done" in box.dataset));
     const select = open.some((box) => !box.checked);
     for (const box of boxes) box.checked = select && open.includes(box);
     count(), toGrid();
   };
   for (const button of all("[data-fills]")) button.onclick = () => ((typed.value = button.dataset.fills), toGrid());
   one("#next")?.addEventListener("click", (event) => {
-    if (boxes.some((box) => box.checked) && !confirm("The selected images have not been saved. Go on all the same?")) event.preventDefault();
+    if (unseen.size) event.preventDefault(), below.click();
+    else if (boxes.some((box) => box.checked) && !confirm("The selected images have not been saved. Go on all the same?")) event.preventDefault();
   });
   one("#enlarge").onclick = () => (document.activeElement.closest("#grid li") ?? list).querySelector("[data-enlarges]")?.click();
   onArrow = (dx, dy, target) => {
