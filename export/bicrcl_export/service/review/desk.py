@@ -77,6 +77,8 @@ class Desk:
             raise Conflict(f"The model learnt {old} elsewhere, so ask your engineer to rename it.")
         self.decide([case for case in learnt if case.label == old], new)
         self.store.rename(old, new)
+        if old in self.classes():  # until the model has been taught
+            self.store.entitle(old, f"The old name of {new}")
 
     def withdraw(self, case: Case | None, patient: str | None) -> None:
         if patient:

@@ -11,7 +11,11 @@ def outcome_of(result: dict[str, Any], ids: Mapping[str, str]) -> dict[str, Any]
     for name in gate["new_classes"]:
         figures = result["per_class"][name]
         found = round(figures["images"] * (figures["sensitivity"] or 0) / 100)
-        classes.append({"name": name, "change": "new", "images": figures["images"], "after": found})
+        answers = zip(
+            result["classes"], result["confusion"][result["classes"].index(name)], strict=True
+        )
+        row = {"name": name, "change": "new", "images": figures["images"], "after": found}
+        classes.append(row | {"taken_for": {x: n for x, n in answers if n and x != name}})
     classes += [_counts(name, row) for name, row in gate["per_class"].items()]
     return {
         "classes": classes,

@@ -311,7 +311,7 @@ def teach() -> Page:
         clashes=[x for x in classes if naming.is_respelt(x, classes) and x in plan.counts | known],
         lesson=lesson,
         run=run,
-        covered=run and all(run.holdings.label(case.sample()) == case.label for case in due),
+        lacking=run and sum(run.holdings.label(case.sample()) != case.label for case in due),
         gone=known.keys() - image_counts(run.tasks) if run else (),
         doubted=[(case, desk.teacher.state(case, ledger)) for case in desk.doubted()],
         likely=desk.likely,
@@ -371,6 +371,7 @@ def labels() -> Page:
         if asked.get("class", "") in ("", learnt if version else case.label or learnt)
         if query in f"{Path(case.path).name}\n{case.patient or ''}".casefold()
     ]
+    rows = [row for row in rows if (row[0].patient or "").casefold() == query != ""] or rows
     states = Counter(state for _, state, _ in rows)
     rows = [row for row in rows if asked.get("state", "") in ("", row[1])]
     last_page = max(-(-len(rows) // size), 1)
@@ -427,6 +428,7 @@ def withdraw() -> Page:
     cases = [case] if case else desk.inbox.of_patient(patient)
     if request.method == "POST" and (cases or "accept" in request.form):
         desk.withdraw(case, patient)
+        desk.store.end_undo(g.tab)  # or Undo would take back a label in its place
         return _back("back", "labels", ("good", f"Withdrew {_count_of(len(cases), 'image')}."))
     ledger, known = desk.teacher.ledger(), {c.patient for c in desk.inbox.cases() if c.patient}
     folded = {name.casefold(): name for name in known}

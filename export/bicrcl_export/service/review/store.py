@@ -184,6 +184,10 @@ class Store:
             ]
         return Action(head[0][0], head[0][1], before) if head else None
 
+    def end_undo(self, tab: int) -> None:
+        with self._writing():
+            self._db.execute("UPDATE actions SET tab = NULL WHERE tab = ?", (tab,))
+
     def latest(self) -> int:
         """The number of the last action."""
         return self._all("SELECT max(id) FROM actions")[0][0] or 0

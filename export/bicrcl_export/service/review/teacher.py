@@ -172,7 +172,7 @@ class Teacher:
             state="passed" if result["gate"]["against"]["passed"] else "failed",
             version=version.number,
             checksum=version.manifest.digest,
-            outcome=outcome_of(result["gate"], ids) | {"refer": refer},
+            outcome=outcome_of(result["gate"], ids) | {"refer": refer, "learnt": len(plan.learn)},
             notes=[OTHER_CAMERA] if plan.learn and is_unlike(size, earlier) else [],
         )
 

@@ -358,7 +358,8 @@ def test_labels_filters_by_state_keeps_its_place_and_questions_an_unknown_patien
     expect(page.locator("tr[id]").first).to_contain_text(order[0].split()[0])
     tab.audit()
 
-    page.get_by_label("To withdraw a patient").fill("p10")
+    page.get_by_text("Withdraw a patient").click()
+    page.get_by_label("The patient's id").fill("p10")
     tab.click("Continue")
     tab.sees("No image of this patient is known")
     page.request.post(f"{tab.link}withdraw", form={"patient": "p10"})
@@ -368,6 +369,7 @@ def test_labels_filters_by_state_keeps_its_place_and_questions_an_unknown_patien
     with page.expect_navigation():
         page.get_by_role("button", name="Withdraw").click()
     tab.sees("Withdrew 4 images")
+    assert not page.get_by_text("Undo that").count()  # it would take back an earlier label
 
 
 def test_a_dicom_file_joins_the_queue_and_shows_no_name(opened):

@@ -132,6 +132,7 @@ def test_reference_images_are_neither_shown_nor_learnt(clinic):
         write_classes(clinic.reference, [NEW], 4, "in")  # four of the incoming ones
         desk.decide(waiting(desk, NEW), NEW)
         lesson = teach(desk)
+        assert "It learnt 8 labels" in text(desk, "/teach")
         assert plan(desk).counts == {NEW: 8} and not lesson.outcome["unchecked"]
         assert "4 labels will not be taught.</strong> They are of reference" in text(desk, "/teach")
         assert len(desk.table()[0].splitlines()) == 1 + 8

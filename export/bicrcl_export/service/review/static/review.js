@@ -59,7 +59,8 @@ function keys() {
 
   // A letter or digit acts only if no other follows it at once. Otherwise it begins a name.
   const typed = one("#typed"), placeholder = typed?.placeholder;
-  const initials = all("#classes option").flatMap((o) => [o.value[0], o.text[0] ?? ""]).join("").toLowerCase();
+  const names = all("#classes option").flatMap((option) => [option.value, option.text]);
+  const begins = (start) => names.some((name) => name.toLowerCase().startsWith(start.toLowerCase()));
   let pending = null;
   function settle(act) {
     const { control, timer, wasReady } = pending;
@@ -81,8 +82,11 @@ function keys() {
     const spells = /^[\p{L}\p{N}]$/u.test(key);
     if (pending && !event.repeat && key !== "Shift") {
       const first = pending.key, isName = (key.length === 1 && key !== " ") || (key === "Enter" && !/\d/.test(first));
+      // N is also the box's own key. It was that, if a pause or a capital follows and no class begins so.
+      const apart = key !== key.toLowerCase() || event.timeStamp - pending.time > WAITS.letter;
+      const opensBox = first === "n" && apart && !begins(first + key);
       settle(!isName);
-      if (isName) return (typed.value = first === "n" && key !== key.toLowerCase() ? "" : first), typed.focus();
+      if (isName) return (typed.value = opensBox ? "" : first), typed.focus();
       if (key === "Enter") return event.preventDefault();
     }
     if (key in ARROWS && onArrow?.(...ARROWS[key], target)) return event.preventDefault();
@@ -96,9 +100,8 @@ function keys() {
     if (!typed || !spells) return control.click();
     control.classList.add("pressed");
     typed.placeholder = `${key}…`;
-    const isDigit = /\d/.test(key), begins = initials.includes(key.toLowerCase());
-    const wait = isDigit ? WAITS.digit : begins ? WAITS.initial : WAITS.letter;
-    pending = { key, control, wasReady: !control.disabled, timer: setTimeout(() => settle(true), wait) };
+    const wait = /\d/.test(key) ? WAITS.digit : begins(key) ? WAITS.initial : WAITS.letter;
+    pending = { key, control, time: event.timeStamp, wasReady: !control.disabled, timer: setTimeout(() => settle(true), wait) };
   });
   document.addEventListener("pointerdown", () => pending && settle(false));
 }
