@@ -73,7 +73,6 @@ FLIPS: list[View] = [
 ALLOWED = {"all": MOVES, "flips": (MIRROR, UPSIDE_DOWN), "mirror": (MIRROR,), "none": ()}
 # Cells and skin score under 0.25 for every move; chest X-rays over 0.35 for all but the mirror.
 ORIENTED = 0.3
-LARGE_CLASS = 512  # images
 
 
 def changed(pixels: np.ndarray, view: View, full_size: bool = False) -> np.ndarray:
@@ -109,10 +108,10 @@ def class_views(
     """Of each of these images, whose class has so many in all. The first is the image as it is.
 
     It has one, two, four or eight flips: the most that keep the class a small one. Its changed
-    views follow, of which a large class needs only half as many.
+    views follow, of which a class that is not small needs only half as many.
     """
     room, count = config.small_class // images, config.changed_views
-    count -= count // 2 * (images > LARGE_CLASS)
+    count -= count // 2 * (not room)
     moves = allowed_moves(config.symmetry, thumbnails) if room > 1 or count else ()
     flips = [view for view in FLIPS if {*view} <= {*moves}]
     kept = flips[: 2 ** max(room.bit_length() - 1, 0)]

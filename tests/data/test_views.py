@@ -64,8 +64,8 @@ def test_a_smaller_class_gets_more_views(images, count):
 def test_an_images_changed_views_are_its_own_and_can_be_stored(keys):
     config = Config(symmetry="mirror", changed_views=2)
     views = class_views(keys, 100, None, config)
-    assert views[1:] == class_views(keys[1:], 300, None, config) and views[0] != views[1]
-    assert [own[:2] for own in views] == class_views(keys, 600, None, config)
+    assert views[1:] == class_views(keys[1:], 128, None, config) and views[0] != views[1]
+    assert [own[:2] for own in views] == class_views(keys, 129, None, config)
     for own in views:
         assert [*map(is_changed, own)] == [False, True, True] and from_text(as_text(own)) == own
         kinds = {change.kind for view in own for change in view}
