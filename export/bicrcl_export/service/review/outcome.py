@@ -33,7 +33,7 @@ def blamed_labels(outcome: dict[str, Any]) -> set[str]:
     """Those that contradict the model, or else those that have taken other classes' images."""
     worse = {row["name"] for row in outcome["classes"] if row["change"] == "worse"}
     wrong = (row for row in outcome.get("wrong", ()) if row["label"] in worse or not worse)
-    contradicted = {row["label"] for row in outcome["contradicted"]}
+    contradicted = {row["label"] for row in outcome.get("contradicted", ())}
     return contradicted or {row["predicted"] for row in wrong}
 
 

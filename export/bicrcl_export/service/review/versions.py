@@ -160,10 +160,15 @@ class Versions:
         going = [x for x in lessons[:-1] if states.get(x.version or 0) == "staged"]
         way_back = read_index(self.bundle).history[-1:]
         superseded = {(x.version, x.checksum) for x in going + earlier if x.version not in way_back}
+        own = {lesson.checksum for lesson in lessons}
         forgotten = not self.withdrawn_in(self.held_by(self.live))
         for version in self.live.siblings():
             made, run = version.sound_manifest, self.space.run_of(version)
-            if made and run and made.provenance and made.provenance.by_update:
+            if (
+                made
+                and run
+                and (made.digest in own or getattr(made.provenance, "by_update", False))
+            ):
                 withdrawn = bool(self.withdrawn_in(run.holdings))
                 staged = states[version.number] == "staged"
                 is_spare = (version.number, made.digest) in superseded

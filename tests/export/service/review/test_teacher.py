@@ -336,9 +336,13 @@ def test_a_work_folder_of_the_first_layout_opens_with_every_label(clinic):
     with contextlib.closing(sqlite3.connect(clinic.work / "review.sqlite")) as db, db:
         db.executescript(LAYOUT_1)
         db.executemany("INSERT INTO taught VALUES (?, ?, ?)", [(task, c.id, NEW) for c in cases])
-        old = json.dumps({"learnt": {NEW: 12}, "new_classes": [NEW], "task": task})
+        lacking = dict.fromkeys(["wrong", "contradicted", "could_show", "learnt", "refer"])
+        old = json.dumps(
+            {"learnt": {NEW: 12}, "new_classes": [NEW], "task": task, "outcome": lacking}
+        )
         db.execute("UPDATE lessons SET content = json_patch(content, ?)", [old])
     arrive(clinic.work.parent, "dog", 2)
     with open_desk(replace(clinic, teaching=type(clinic.teaching)(device="cpu"))) as desk:
         assert states(all_read(desk), cases + more) == before
         assert not waiting(desk, "P2_") and "Taught here" in text(desk, "/history")
+        assert "version 2 is live" in text(desk, "/teach")
