@@ -48,7 +48,7 @@ def measure_decoding(bundle: str, asked: DecodingOptions) -> dict[str, Any]:
             rivals = ways | _peers(model, file, kind)
             clocks = {name: partial(timed, way, file) for name, way in rivals.items()}
             turns = take_turns(clocks, [()] * asked.rounds, {})
-            found = {name: min(seconds for seconds, _ in own) for name, own in turns.items()}
+            found: dict[str, Any] = {n: min(spent for spent, _ in own) for n, own in turns.items()}
             found["peer"] = min((found.pop(n) for n in [*found] if n not in ways), default=None)
             if not asked.python_only:
                 found |= _commands(bundle, file, int(2 / found["python"]) + 2)
@@ -65,7 +65,7 @@ def measure_decoding(bundle: str, asked: DecodingOptions) -> dict[str, Any]:
 def _enlarged(source: str | bytes, kind: str, size: tuple[int, int], noise: np.ndarray) -> bytes:
     picture, file = picture_of(source), io.BytesIO()
     picture = picture if size == PHOTOGRAPH else picture.convert("L")
-    values = np.atleast_3d(picture.resize(size, Image.Resampling.BICUBIC))
+    values = np.atleast_3d(np.asarray(picture.resize(size, Image.Resampling.BICUBIC)))
     values = (values + noise[: size[1], : size[0]]).squeeze().clip(0, 255)
     if not isinstance(kind, uid.UID):
         Image.fromarray(values.astype(np.uint8)).save(file, kind, quality=90)
@@ -92,7 +92,7 @@ def _peers(model: Any, file: Path, kind: str) -> dict[str, Callable[[Path], Any]
         small = picture.resize((model.image_size,) * 2, Image.Resampling.BICUBIC)
         return model.scores(np.asarray(small.convert("RGB"))[None])
 
-    able = {}
+    able: dict[str, Callable[[Path], Any]] = {}
     for plugin in pixels.get_decoder(kind).available_plugins if kind in CODECS else [""]:
         with suppress(RuntimeError):
             label(plugin, file)
