@@ -23,7 +23,7 @@ MAY_IMPORT = {
         "metrics": BASE,
         "decisions": f"{BASE} data metrics",
         "history": f"{BASE} data metrics",
-        "evaluation": f"{BASE} data decisions metrics history",
+        "evaluation": f"{BASE} images data decisions metrics history",
         "maps": f"{BASE} images slides data decisions",
         "runtime": f"{BASE} images slides data decisions metrics history evaluation maps",
         "archive": f"{BASE} images data decisions history runtime",

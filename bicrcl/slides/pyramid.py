@@ -9,6 +9,8 @@ Box = tuple[int, int, int, int]  # x, y, width and height
 Spacing = tuple[float, float]  # microns a pixel, across and down
 SEVERAL_SCANS = "it holds several scans; export each as a file of its own"
 ROUNDING = 0.02  # by this share a scale may be off, as files give few digits of it
+# A 100× objective gives 0.1 µm a pixel, and a 1.25× one 8. A printer's 72 dpi reads as 353.
+FINEST, COARSEST = 0.05, 8.5
 
 
 class Level(NamedTuple):
@@ -34,6 +36,10 @@ class Pyramid(Protocol):
 
     def read(self, level: int, box: Box) -> np.ndarray:
         """uint8 [height, width, 3], from any thread. `box` is in that level's own pixels."""
+
+
+def is_plausible(mpp: Spacing | None) -> bool:
+    return mpp is not None and all(FINEST <= step <= COARSEST for step in mpp)
 
 
 def downsample(base: Picture, other: Picture) -> float | None:

@@ -5,16 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bicrcl.images import ImageError
-from bicrcl.slides.pyramid import Spacing
+from bicrcl.slides.pyramid import Spacing, is_plausible
 from bicrcl.slides.slide import Slide
 from bicrcl.utils.progress import log
-
-# A 100× objective gives 0.1 µm a pixel, and a 1.25× one 8. A printer's 72 dpi reads as 353.
-FINEST, COARSEST = 0.05, 8.5
-
-
-def is_plausible(mpp: Spacing | None) -> bool:
-    return mpp is not None and all(FINEST <= step <= COARSEST for step in mpp)
 
 
 def spacing(slide: Slide, mpp: float | None) -> Spacing:

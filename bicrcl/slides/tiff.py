@@ -23,9 +23,9 @@ from bicrcl.slides.pyramid import (
     Picture,
     Spacing,
     downsample,
+    is_plausible,
     over_glass,
 )
-from bicrcl.slides.spacing import is_plausible
 
 CACHE_BYTES = 32 * 2**20  # of decoded segments, for all open slides together
 KEPT_SEGMENTS = 4  # however large they are: a file may be one strip for each colour

@@ -44,6 +44,7 @@ def test_eval_of_run_and_bundle_match_training(paper_run, paper_bundle, data):
     assert by_run["confusion"] == by_bundle["confusion"]
     assert by_run["ece"] == pytest.approx(by_bundle["ece"], abs=1e-4)
     stored = json.loads((paper_run / "metrics.json").read_text())["tasks"][-1]["evaluation"]
+    assert stored.pop("robustness")["images"] == 8
     assert stored == {key: by_run[key] for key in stored}
     assert by_run["accuracy"] == json.loads((paper_run / "metrics.json").read_text())["acc_last"]
     assert (by_run["images"], by_run["classes"]) == (24, CLASSES)

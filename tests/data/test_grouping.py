@@ -46,7 +46,7 @@ def cases(tmp_path):
 
 @contextlib.contextmanager
 def inbox_of(bundle, folder, rule, work):
-    with contextlib.closing(Store(work / DATABASE)) as store:
+    with contextlib.closing(Store(work / DATABASE, lambda keys, out: None)) as store:
         teaching = TeachingOptions(group_by=rule, device="cpu")
         settings = Settings(bundle, [folder], work, work, work, teaching)
         inbox = Inbox(settings, store)
@@ -189,7 +189,9 @@ def test_an_archive_goes_on_with_a_better_pattern_and_labels_nothing_twice(bundl
     with pytest.raises(BicrclError, match="'p3' or 'p1'"):
         bicrcl.label_archive(bundle, data, out=out, group_by=r"/(p\d)")
     assert len(rows_of(out)) == 2
-    (data / "p1" / "a.png").write_text("If it were read again, its row would fail.")
+    before = (file := data / "p1" / "a.png").stat()
+    file.write_bytes(bytes(before.st_size))  # if it were read again, its row would fail
+    os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     archive = bicrcl.label_archive(bundle, data, out=out, group_by=r"/p(\d)/")
     assert [(a["group"], a["images"]) for a in archive.groups()] == [("1", 1), ("2", 1), ("3", 1)]
     with pytest.raises(BicrclError, match="was begun with --group-by /p"):

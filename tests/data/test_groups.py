@@ -67,7 +67,7 @@ def scans(folder, ids):
         (file := folder / "ab"[patient % 2] / f"{patient}-{copy}.dcm").parent.mkdir(
             parents=True, exist_ok=True
         )
-        tags = {"PatientID": ids(patient), "StudyID": str(copy)}
+        tags = {"PatientID": ids(patient), "StudyID": str(copy), "SOPInstanceUID": f"1.{copy}"}
         file.write_bytes(dicom(pixels, **tags))
     return folder
 

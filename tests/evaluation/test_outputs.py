@@ -53,6 +53,8 @@ def test_a_run_has_its_report(run):
     assert re.findall("<h2>(.*)</h2>", html) == [
         "Confusion matrix",
         "Per class",
+        "Changed files",
+        "What each change costs",
         "ROC curves",
         "Precision and recall",
         "Calibration",
@@ -64,7 +66,7 @@ def test_a_run_has_its_report(run):
         "Loss curves",
         "Tasks",
     ]
-    assert Page(html).tags.count("svg") == 6
+    assert Page(html).tags.count("svg") == 7
     assert not re.search(r"https?:|<script|<img|<link|\.png", html)
 
 

@@ -82,6 +82,7 @@ class CachingExtractor(FeatureExtractor):
         encoder = self.encoder
         if len(encoder.pruning) not in self._keys:
             cuts = hashlib.sha256()
+            cuts.update(encoder.stem.patches.embed.proj.weight.detach().cpu().numpy().tobytes())
             for name in sorted(encoder.pruning):
                 cuts.update(encoder.pruning[name].numpy().data)
             self._keys[len(encoder.pruning)] = digest(

@@ -171,10 +171,11 @@ def test_the_cache_spares_the_pass_until_a_file_changes(learner, tmp_path, monke
     first = logits()
     assert torch.equal(logits(), first)
     assert not torch.equal(logits(learning_rate=0.5), first)
-    assert sum(counts) == 12
+    assert sum(counts) == 12 * 3  # each has two changed views
     write_classes(tmp_path / "d", ["ant"], 1)
     logits()
-    assert sum(counts) == 13
+    assert sum(counts) == 13 * 3
+    assert not torch.equal(logits(colour_detail=1), logits())
 
 
 def test_simplecil_is_the_nearest_class_mean_of_the_frozen_backbone(learner, data):

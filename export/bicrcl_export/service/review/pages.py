@@ -278,6 +278,8 @@ def classes() -> Page:
         own = {x for x in known if counts[x] and desk.learnt_here(x) is not None}
         reference = desk.teacher.reference_classes
         return _fill("classes", counts=counts, own=own, reference=reference)
+    if "name" not in form:
+        abort(400)
     for old, title in zip(form.getlist("name"), form.getlist("title"), strict=False):
         if title and (other := naming.meant(title, _titles(but=old))) in known.keys() - {old}:
             cause = f"“{title}” already stands for {other}. To join two classes, rename one."
