@@ -40,7 +40,7 @@ class Backlog:
         added = database.executemany("INSERT OR IGNORE INTO files (key) VALUES (?)", keys)
         self.done = self._length = self._taken = added.rowcount
         self._again: deque[Iterator[File]] = deque()
-        self._given = self._under_way = self._more = 0
+        self._given = self._more = 0
         self.complete = self._closed = False
         self._error: Exception | None = None
         self._changed = threading.Condition()
@@ -68,28 +68,35 @@ class Backlog:
                 self._again.append(map(file.at_frame, frames))
                 self._more += len(frames)
 
-    def returned(self, finished: int, rest: list[Frames]) -> None:
-        """A chunk is back. Each of its files is either finished, or has an entry in `rest`."""
+    def returned(self, rest: list[Frames]) -> None:
+        """A chunk is back, with the `rest` of the files that it did not finish."""
         with self._changed:
             self.add(rest)
             self._more -= len(rest)
-            self._under_way -= finished + len(rest)
 
-    def chunks(self, largest: int, workers: int) -> Iterator[list[File]]:
-        """Small at first, so that answers come soon. Empty while there is nothing to give yet."""
+    def _chunks(self, largest: int, workers: int) -> Iterator[list[File]]:
+        """Small at first, so that answers come soon. An empty one says that the list is slow.
+
+        They end while some are still under way, since only then does Ray redo those of a dead
+        node. What those hand back needs another round.
+        """
         while True:
             size = min(SMALLEST_CHUNK + self._given // (4 * workers), largest)
             with self._changed:
-                self._changed.wait_for(lambda: self.complete or not self._is_idle(), PATIENCE)
-                if self._closed or (self.complete and self._is_idle()):
+                self._changed.wait_for(lambda: self.complete or self._has_more(), PATIENCE)
+                if self._closed or (self.complete and not self._has_more()):
                     return
                 files = self._take(size)
                 self._given += len(files)
-                self._under_way += len(files)
             yield files
 
-    def _is_idle(self) -> bool:
-        return not (self._under_way or self._again or self._length > self._taken)
+    def rounds(self, largest: int, workers: int) -> Iterator[Iterator[list[File]]]:
+        """Each round's chunks must have `returned` before the next is asked for."""
+        while not self.complete or self._has_more():
+            yield self._chunks(largest, workers)
+
+    def _has_more(self) -> bool:
+        return bool(self._again) or self._length > self._taken
 
     def _take(self, size: int) -> list[File]:
         files: list[File] = []

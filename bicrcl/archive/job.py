@@ -86,8 +86,9 @@ class Archive:
             stack.enter_context(backlog.filling(files_in(chain(again, paths), self._unreadable)))
             with progress_bar("labelling", None, "image") as bar:
                 bar.smoothing = 0.05  # rows come in bursts
-                for rows in workers.stream(backlog.chunks(workers.largest_chunk, workers.count)):
-                    backlog.returned(rows.files, rows.rest)
+                rounds = backlog.rounds(workers.largest_chunk, workers.count)
+                for rows in chain.from_iterable(map(workers.stream, rounds)):
+                    backlog.returned(rows.rest)
                     parts.add(rows.grouped(pattern, parts.base))
                     self._report(rows)
                     bar.total = backlog.length if backlog.complete else None

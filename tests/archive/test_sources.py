@@ -113,9 +113,9 @@ def test_the_backlog_gives_each_new_file_once_in_order(named, done, largest):
         backlog = Backlog(database, "/base", [*map(str, done)] * 2)
         with backlog.filling(files):
             chunks = []
-            for chunk in backlog.chunks(largest, 1):
+            for chunk in (c for chunks in backlog.rounds(largest, 1) for c in chunks):
                 chunks.append(chunk[:3])
-                backlog.returned(len(chunk[:3]), [(file, [None]) for file in chunk[3:]])
+                backlog.returned([(file, [None]) for file in chunk[3:]])
     given = [int(file.path.rpartition("/")[2]) for chunk in chunks for file in chunk]
     assert given == [name for name in dict.fromkeys(named) if name not in done]
     assert backlog.length == len(given)
