@@ -53,9 +53,8 @@ class TritonPythonModel:
         if self.screening:
             outputs |= self._referrals(outputs, batch["cause"])
         finite = np.isfinite(batch["probabilities"]).all(1).tolist()
-        sites = [
-            site_of(r) for r, part in zip(requests, parts, strict=True) for _ in part["logits"]
-        ]
+        named = zip(map(site_of, requests), parts, strict=True)
+        sites = [site for site, part in named for _ in part["logits"]]
         seen = _seen(sites, batch, outputs)
         self.counters.note(outputs["probabilities"], outputs["unfamiliar"], outputs["refer"], seen)
         responses, end = [], 0

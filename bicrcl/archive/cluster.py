@@ -6,7 +6,6 @@ The caller still reads the list and writes the parts, so either way can resume t
 import os
 import pickle
 import threading
-import time
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from errno import EACCES, ENOENT
@@ -14,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bicrcl.archive.backlog import PATIENCE
 from bicrcl.archive.labeller import Labeller
 from bicrcl.archive.ray_runtime import connected
 from bicrcl.archive.rows import Rows, Settings
@@ -57,9 +55,8 @@ class Cluster:
 
         def feed() -> None:
             try:
+                # An empty chunk comes back as the caller's turn to write what it holds.
                 for number, files in enumerate(work):
-                    if not files:  # it comes back as the caller's turn to write what it holds
-                        time.sleep(PATIENCE)
                     room.acquire()
                     owed.add(number)
                     queue.put(pickle.dumps((number, files)))

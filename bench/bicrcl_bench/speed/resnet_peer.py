@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.loading import pixel_batches, settled_resize
+from bicrcl.data.loading import OVERSAMPLING, pixel_batches, settled_resize
 from bicrcl.data.sample import as_sample
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError
@@ -26,7 +26,7 @@ class ResNet(LocalPredictor):
 
     def __init__(self, graph: Path, classes: list[str], head: np.ndarray | None = None) -> None:
         self.classes, self.tasks, self.batch_size = classes, [], 8
-        self.image_size, self.decoding = SIZE, Decoding(settled_resize("auto"), 2 * SIZE)
+        self.image_size, self.decoding = SIZE, Decoding(settled_resize("auto"), OVERSAMPLING * SIZE)
         self.session = stock_session(graph, "cpu", cores())
         self.head = np.zeros((WIDTH + 1, len(classes)), "f") if head is None else head
 

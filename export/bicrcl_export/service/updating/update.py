@@ -125,7 +125,7 @@ def _stage(
     if builder:
         model.learn_from(builder, admit)
     if forgetting is not None:
-        space.note_forgotten(forgetting)
+        space.keep_out(forgetting.keys)
     result: Result = {"version": live.number, "live": True, "before": live.number, "gate": None}
     if model.run.folder:  # it is still the stored run
         return result | {"run": str(run.folder), "learnt": {}, "forgot": 0}

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import filelock
 
-from bicrcl.data.imageset import ImageSet
 from bicrcl.errors import BicrclError
 from bicrcl.history.holdings import StoredRun, id_of
 from bicrcl.runtime.provenance import run_of, stored_run
@@ -77,9 +76,6 @@ class Workspace:
         """The ids of the images that updates have forgotten, in hex. No run keeps those."""
         file = self.folder / FORGOTTEN
         return set(read_text(file).split()) if file.exists() else set()
-
-    def note_forgotten(self, images: ImageSet) -> None:
-        self.keep_out(images.keys)
 
     def keep_out(self, keys: Iterable[bytes], out: bool = True) -> None:
         """Add these images to the `forgotten` ones, or take them off that list."""
