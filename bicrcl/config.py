@@ -44,6 +44,7 @@ class Config:
     backbone: Annotated[str, option("A Hugging Face hub name or a folder.", "NAME_OR_FOLDER")] = (
         "google/vit-base-patch16-224"
     )
+    multi_label: bool = False
     depth: Annotated[Count | DepthWord, option("Keep the backbone's first N blocks.", "N")] = "all"
     image_size: Annotated[Side | SizeWord, option("Side of the input.", "PX")] = "auto"
     resize: Literal["pillow", "simd", "auto"] = "pillow"
@@ -104,7 +105,7 @@ class Config:
 FIXED = ["preset", "depth", "image_size", "resize", *READS, "mlp_share", "sharp_centre"]
 FIXED += ["adapter_width", "adapted_blocks", "standardise", "projection", "direct_features"]
 FIXED += ["balance_classes", "radical_statistics", "projection_weights", "compact_sums"]
-FIXED += ["colour_detail", "reduce_large", "measuring_luts"]
+FIXED += ["colour_detail", "reduce_large", "measuring_luts", "multi_label"]
 FIXED += ["tile_microns", "window"]  # but a run that has not stated one may do so later, once
 # The sums of a stored run may rest on these, and a study may try them.
 NOT_FOR_NEW_RUNS = {

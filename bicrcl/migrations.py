@@ -32,7 +32,7 @@ SETTINGS = {
     "tile_microns": "none",
 }
 FORMAT_5_SETTINGS = {"reduce_large": False, "window": "own", "measuring_luts": True}
-FORMAT_5_SETTINGS |= {"colour_detail": 1.0, "changed_views": 0}
+FORMAT_5_SETTINGS |= {"colour_detail": 1.0, "changed_views": 0, "multi_label": False}
 STUDY_SETTINGS = ("forward_transfer", "cross_loss")  # up to format 3; no stored tensor needs them
 # Of a version's manifest, by the format that added them.
 VERSION_FIELDS: dict[int, Json] = {

@@ -13,7 +13,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 import bicrcl
 import bicrcl_export
 from bicrcl_export.graphs import trace_cache
-from support import CLASSES, QUICK, write_classes, write_timm_backbone
+from support import CLASSES, FINDINGS, QUICK, findings_table, write_classes, write_timm_backbone
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -122,6 +122,31 @@ def bundle(run, shared):
 def screening_bundle(run, shared):
     options = {"precision": "int8", "device": "cpu", "positive": ["ant", "cat"], "threshold": 0.3}
     return shared("screening", partial(bicrcl_export.export, run, **options))
+
+
+@pytest.fixture(scope="session")
+def findings(shared):
+    """A folder of images with several findings each, and its train.csv and test.csv."""
+
+    def make(folder):
+        findings_table(folder, count=80)
+        findings_table(folder, count=40, key="test")
+
+    return shared("findings", make)
+
+
+@pytest.fixture(scope="session")
+def findings_run(train, findings, shared):
+    """Two tasks of two findings each, on the same images."""
+    options = {"preset": "fast", "depth": "all", "tasks": 2, "class_order": FINDINGS}
+    options |= {"multi_label": True, "test": findings / "test.csv"}
+    return shared("findings_run", lambda folder: train(findings / "train.csv", folder, **options))
+
+
+@pytest.fixture(scope="session")
+def findings_bundle(findings_run, shared):
+    export = partial(bicrcl_export.export, findings_run, precision="int8", device="cpu")
+    return shared("findings_bundle", export)
 
 
 @pytest.fixture(scope="session")

@@ -24,6 +24,7 @@ ROOT = Path(__file__).parents[1]
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 SIZE = 32
 CLASSES = ["ant", "bee", "cat", "dog", "eel", "fox"]
+FINDINGS = CLASSES[:4]
 TINY = {"img_size": SIZE, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
 QUICK = {"epochs": 2, "projection": 96, "adapter_width": 4, "batch_size": 12, "precision": "fp32"}
 
@@ -64,6 +65,27 @@ def write_classes(folder, classes, count, key="train"):
         for i in range(count):
             Image.fromarray(picture(label, f"{key}{i}")).save(folder / label / f"{key}{i:03}.png")
     return folder
+
+
+def findings_picture(present, key):
+    """Each finding is a pattern of its own in a strip of the image. uint8 [40, 48, 3]."""
+    image = picture("healthy", f"{sorted(present)}{key}")
+    for name in present:
+        strip = slice(at := 8 * CLASSES.index(name), at + 8)
+        image[:, strip] = picture(name, key)[:, strip] // 3
+    return image
+
+
+def findings_table(folder, names=FINDINGS, count=60, key="train"):
+    """Writes images and `key`.csv, with a list of findings and a patient for each. Returns that."""
+    folder.mkdir(parents=True, exist_ok=True)
+    random, lines = np.random.default_rng(zlib.crc32(key.encode())), ["image,findings,patient"]
+    for i in range(count):
+        present = [name for name in names if random.random() < 0.35]
+        Image.fromarray(findings_picture(present, f"{key}{i}")).save(folder / f"{key}{i:03}.png")
+        lines.append(f"{key}{i:03}.png,{'|'.join(present) or 'No Finding'},{key}-{i // 2}")
+    (table := folder / f"{key}.csv").write_text("\n".join(lines) + "\n")
+    return table
 
 
 def some_pixels(count, size=SIZE, seed=0):

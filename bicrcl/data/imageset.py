@@ -3,13 +3,13 @@
 import hashlib
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from bicrcl.data.sample import Sample, as_sample
-from bicrcl.data.targets import Targets
+from bicrcl.data.targets import Findings, Targets
 from bicrcl.errors import BicrclError
 from bicrcl.utils.names import check_names
 from bicrcl.utils.progress import log
@@ -18,7 +18,7 @@ from bicrcl.utils.progress import log
 @dataclass(frozen=True)
 class ImageSet:
     samples: Sequence[Sample]
-    labels: Sequence[str]
+    labels: Sequence[str]  # all plain names, or all `Findings`
     # The patient or lesion of each image, if that was asked for.
     groups: Sequence[str] | None = field(default=None, kw_only=True)
 
@@ -39,9 +39,35 @@ class ImageSet:
         return ImageSet(samples, labels, groups=groups)
 
     @property
+    def multi_label(self) -> bool:
+        return bool(len(self.labels)) and isinstance(self.labels[0], Findings)
+
+    @property
+    def findings(self) -> Sequence[Findings]:
+        """Its labels, if it is `multi_label`."""
+        return cast(Sequence[Findings], self.labels)
+
+    @property
+    def counts(self) -> Counter[str]:
+        """The images of each class, or those that have each finding."""
+        if self.multi_label:
+            return Counter(name for label in self.findings for name in sorted(label.present))
+        return Counter(self.labels)
+
+    @property
+    def strata(self) -> Sequence[str]:
+        """A name for each image, to sample evenly by: its class, or its rarest finding, or ""."""
+        if not self.multi_label:
+            return self.labels
+        counts = self.counts
+        return [min(sorted(x.present), key=counts.__getitem__, default="") for x in self.findings]
+
+    @property
     def classes(self) -> list[str]:
         """Sorted by name, or by value where the names are numbers."""
         names = sorted(set(self.labels))
+        if self.multi_label:
+            names = sorted({name for label in set(self.findings) for name in label.known})
         return sorted(names, key=int) if all(name.isdecimal() for name in names) else names
 
     @property
@@ -65,7 +91,12 @@ class ImageSet:
         return ImageSet(samples, labels, groups=groups)
 
     def of(self, classes: Collection[str]) -> "ImageSet":
+        """Those of these classes; or those labelled for these findings, and only for them."""
         wanted = set(classes)
+        if self.multi_label:
+            cut = {label: label.only(wanted) for label in set(self.findings)}
+            labels = [cut[label] for label in self.findings]
+            return replace(self, labels=labels).take(i for i, x in enumerate(labels) if x)
         return self.take(i for i, label in enumerate(self.labels) if label in wanted)
 
     def shuffled(self, random: np.random.RandomState) -> "ImageSet":
@@ -85,7 +116,7 @@ class ImageSet:
         """For each image, how many of its class come before it."""
         seen: Counter[str] = Counter()
         ranks = np.empty(len(self), np.int64)
-        for index, label in enumerate(self.labels):
+        for index, label in enumerate(self.strata):
             ranks[index] = seen[label]
             seen[label] += 1
         return ranks
@@ -97,12 +128,12 @@ class ImageSet:
     def evenly(self, count: int) -> "ImageSet":
         """`count` images, taken from the classes in turn, and at least one of each."""
         return self.take(
-            np.argsort(self.ranks(), kind="stable")[: max(count, len(set(self.labels)))]
+            np.argsort(self.ranks(), kind="stable")[: max(count, len(set(self.strata)))]
         )
 
     def targets(self, classes: Sequence[str]) -> np.ndarray:
-        """Each label's index in `classes`."""
-        return Targets.of(self.labels, classes).indices
+        """As `Targets.values`."""
+        return Targets.of(self.labels, classes).values
 
 
 class Entry(NamedTuple):
@@ -139,7 +170,9 @@ def known_images(images: ImageSet, classes: list[str], name: object) -> ImageSet
         raise BicrclError(
             f"{name}: none of its classes ({unknown}) is one of the model's ({', '.join(classes)})"
         )
-    if unknown:
+    if unknown and images.multi_label:
+        log.warning("%s: leaving out findings that were not learnt: %s", name, unknown)
+    elif unknown:
         left_out = len(images) - len(known)
         log.warning("%s: leaving out %d images of classes not learnt: %s", name, left_out, unknown)
     return known

@@ -47,6 +47,11 @@ def decide(probabilities: np.ndarray, unfamiliarity: np.ndarray) -> Decisions:
     return Decisions(probabilities.argmax(1), probabilities.max(1), is_unfamiliar(unfamiliarity))
 
 
+def found(probabilities: Array, thresholds: Array) -> Array:
+    """Which findings each image has. [N, findings] and [findings] → [N, findings]."""
+    return probabilities >= thresholds
+
+
 def is_unfamiliar(unfamiliarity: Array) -> Array:
     """The score has been divided by its threshold."""
     return unfamiliarity > 1

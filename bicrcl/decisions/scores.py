@@ -1,6 +1,6 @@
 """A model's scores for a batch of images: the one form in which they travel inside the package."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -22,6 +22,7 @@ class Scores:
     unfamiliarity: np.ndarray  # 0 from a model that has no threshold
     logits: np.ndarray = field(default_factory=lambda: np.zeros(0))  # [N, learners, classes]
     features: np.ndarray = field(default_factory=lambda: np.zeros(0))  # conservative φ [N, width]
+    thresholds: Sequence[float] | None = None  # of each finding; None for single labels
 
     @classmethod
     def of(
@@ -47,7 +48,9 @@ class Scores:
     @classmethod
     def join(cls, batches: Iterable["Scores"]) -> "Scores":
         parts = [vars(scores) for scores in batches]
-        return cls(**{name: np.concatenate([part[name] for part in parts]) for name in parts[0]})
+        names = parts[0].keys() - {"thresholds"}
+        columns = {name: np.concatenate([part[name] for part in parts]) for name in names}
+        return cls(**columns, thresholds=parts[-1]["thresholds"])
 
     @classmethod
     def from_table(cls, table: np.ndarray) -> "Scores":
@@ -76,4 +79,4 @@ class Scores:
     def take(self, rows: np.ndarray | slice = slice(None)) -> "Scores":
         """Without the logits and the features, which are large."""
         figures = {name: column[rows] for name, column in self.figures.items()}
-        return Scores(self.probabilities[rows], **figures)
+        return Scores(self.probabilities[rows], **figures, thresholds=self.thresholds)

@@ -58,6 +58,17 @@ class TaskRecord:
     forgotten_places: list[int] = field(default_factory=list)  # theirs, in the order of learning
     merged_runs: int = 0  # how many were joined after it
     amended: bool = False  # whether images were forgotten after it, and so after its scores
+    # With several findings, `images` counts each one's positives, and this the images that came.
+    added_images: int | None = None
+
+    @property
+    def size(self) -> int:
+        """The images that it added, and that the run still holds."""
+        return sum(self.images.values()) if self.added_images is None else self.added_images
+
+
+def total_images(tasks: Sequence[TaskRecord]) -> int:
+    return sum(task.size for task in tasks)
 
 
 def image_counts(tasks: Sequence[TaskRecord]) -> dict[str, int]:

@@ -85,6 +85,7 @@ class SettingOptions(ConfigFields):
     """Changes to the settings of the preset, of the file, or of the run that is built on."""
 
     epochs: SkipValidation[int | None] = option("For every task; 0 fits the heads only.", "N")
+    multi_label: Flag = option("An image may have several findings, or none.")
     tile_microns: SkipValidation[TileMicronsOption] = None
     window: Window | None = option("For all CT; else from its first images.", "CENTRE,WIDTH")
 

@@ -1,6 +1,7 @@
 """A bundle's runtime, on any of the backends. Nothing here imports PyTorch."""
 
 import io
+from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -41,7 +42,7 @@ class Bundle(LocalPredictor):
         self.classes, self.tasks = list(manifest.classes), manifest.tasks
         settled_resize(manifest.resize)  # which names a package that is missing
         self.image_size, self.decoding = manifest.image_size, manifest.decoding
-        self.tile_microns = manifest.tile_microns
+        self.tile_microns, self.thresholds = manifest.tile_microns, manifest.thresholds
         backend = backend or backend_to_run(manifest.target, device)
         built = ENGINES if isinstance(backend, EngineBackend) else ()
         paths = {step: version.graph(step) for step in GRAPHS if step not in built}
@@ -92,7 +93,8 @@ class Bundle(LocalPredictor):
                 logits, lambda rows: self.heads(pixels[rows], [1])[0], self.manifest.margin
             )
         probabilities, disagreement = self.run("fusion", logits=logits)
-        return Scores.of(logits, probabilities, disagreement, unfamiliarity, ran, features)
+        scores = Scores.of(logits, probabilities, disagreement, unfamiliarity, ran, features)
+        return replace(scores, thresholds=self.thresholds)
 
     def _note_comparison(self, old: Predictor, result: dict[str, Any]) -> None:
         record_verdict(self.version, self.manifest.digest, old, result)

@@ -130,6 +130,7 @@ class Manifest:
     calibrated: bool = False
     depth: int
     operations: list[int]  # for one image: with one learner, and with both
+    thresholds: list[float] | None = None  # of each finding; None for single labels
     screening: Screening | None = None
     threshold_basis: ThresholdBasis | None = None  # None if the threshold was given as a number
     provenance: Provenance | None = None

@@ -46,11 +46,16 @@ class Predictor(ABC):
     image_size: int
     decoding: Decoding
     tile_microns: float | None  # the side of its images, if its run states that
+    thresholds: list[float] | None = None  # of each finding; None for single labels
     screening: Screening | None = None
     backbone: str | None = None
     checksum: str | None = None  # of the manifest of its run or version
     number: int | None = None  # its version, in a bundle
     location: str | None = None  # the path or address that it was loaded from
+
+    @property
+    def multi_label(self) -> bool:
+        return self.thresholds is not None
 
     @property
     def profile(self) -> Profile | None:
