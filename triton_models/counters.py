@@ -45,8 +45,8 @@ class Counters:
         # bicrcl-serve keeps this file while it sends its probes, which would look like drift.
         root = os.environ.get("BICRCL_SERVE_ROOT")
         self._proving = Path(root, f"proving-{version}") if root else None
-        self._waiting: deque[tuple[np.ndarray, ...]] = deque()
-        self._sites, self._seen = Sites(labels, profile), deque[Seen]()
+        self._waiting: deque[tuple[Any, ...]] = deque()
+        self._sites = Sites(labels, profile)
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -56,8 +56,7 @@ class Counters:
     ) -> None:
         """An unreadable image has no probabilities, and counts only as a referral."""
         if not (self._proving and self._proving.exists()):
-            self._waiting.append((probabilities.argmax(1), probabilities.max(1), unfamiliar, refer))
-            self._seen.extend(seen)
+            self._waiting.append((seen, probabilities, unfamiliar, refer))
 
     def close(self) -> None:
         """Triton wants the metrics gone before their families."""
@@ -69,12 +68,14 @@ class Counters:
         self._families.clear()
 
     def _run(self) -> None:
+        """The histogram comes last, so an image that it counts is in every other metric too."""
         while not self._closed.wait(SECONDS):
-            self._sites.add([self._seen.popleft() for _ in range(len(self._seen))])
-            if batches := [self._waiting.popleft() for _ in range(len(self._waiting))]:
-                labels, confidence, unfamiliar, refer = map(
-                    np.concatenate, zip(*batches, strict=True)
-                )
+            batches = [self._waiting.popleft() for _ in range(len(self._waiting))]
+            self._sites.add([image for seen, *_ in batches for image in seen])
+            if batches:
+                _, *columns = zip(*batches, strict=True)
+                probabilities, unfamiliar, refer = map(np.concatenate, columns)
+                labels, confidence = probabilities.argmax(1), probabilities.max(1)
                 scored = confidence > 0  # which NaN is not
                 by_label = np.bincount(labels[scored], minlength=self._classes)
                 amounts = [*by_label, refer.sum(), unfamiliar.sum()]

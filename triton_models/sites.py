@@ -62,14 +62,16 @@ class Window:
             images = images[room:]
 
     def figures(self) -> dict[str, float]:
-        """Those of `GAUGES` that are known."""
+        """Those of `GAUGES` that are known. `images` is last, so that it never runs ahead."""
         sums = sum(self._blocks, Sums())
-        figures = {"images": sums.images, "unfamiliar_ratio": sums.unfamiliar / sums.images}
+        figures = {"unfamiliar_ratio": sums.unfamiliar / sums.images}
         alarms = sums.alarms(self._profile)
         figures |= {f"{kind}_alarm": kind in alarms for kind in ("shift", "unfamiliar")}
         if measured := sums.shift(self._profile):
             figures["shift"], figures["shift_limit"] = measured
-        return figures | ({"pixels": float(np.median(self._pixels))} if self._pixels else {})
+        if self._pixels:
+            figures["pixels"] = float(np.median(self._pixels))
+        return figures | {"images": sums.images}
 
 
 class Sites:

@@ -29,6 +29,12 @@ def counters(ports, version):
     }
 
 
+def counters_after(ports, version, images):
+    """Read anew, since even one reading takes the counters in turn. The histogram is set last."""
+    eventually(lambda: counters(ports, version)["bicrcl_confidence_count",] >= images)
+    return counters(ports, version)
+
+
 def assert_refers_what_it_cannot_judge(ports, local, files):
     noise = some_pixels(8, local.image_size)
     images = [*files, *noise, b"junk"]
@@ -58,25 +64,22 @@ def test_each_version_refers_and_counts_what_it_answered(run, data, files, tmp_p
         assert any("Serving version 2" in line for line in process.stdout)
         served, local = bicrcl.load(url), bicrcl.load(bundle)
         expected = local.predict(files)
-        before = counters(ports, 2)
+        before = counters_after(ports, 2, 1)  # the grey image with which `served` found the classes
         refer = infer(ports, "grpc", files).as_numpy("refer")
         assert refer.dtype == bool and refer.tolist() == [[r["refer"]] for r in expected]
-        count = ("bicrcl_confidence_count",)
-        eventually(lambda: counters(ports, 2)[count] >= before[count] + len(files))
-        added = {key: value - before.get(key, 0) for key, value in counters(ports, 2).items()}
+        after = counters_after(ports, 2, 1 + len(files))
+        added = {key: value - before.get(key, 0) for key, value in after.items()}
         assert_refers_what_it_cannot_judge(ports, local, files)
         assert_takes_standard_calls(ports, files, 2)
-        exposed = {name for name, *_ in counters(ports, 2)}
         remote = served.evaluate(data, positive="ant,cat")["screening"]
     assert remote["specificity"] == local.evaluate(data)["screening"]["specificity"]
-    assert before[count] < 12  # the proof's images are not counted
-    probes = added[count] - len(files)  # grey images, with which a client finds the classes
+    assert before["bicrcl_confidence_count",] == 1  # the proof's images are not counted
     for label, images in Counter(result["label"] for result in expected).items():
-        assert 0 <= added["bicrcl_labels_total", label] - images <= probes
-    assert 0 < refer.sum() <= added["bicrcl_referrals_total",] <= refer.sum() + probes
+        assert added["bicrcl_labels_total", label] == images
+    assert 0 < refer.sum() == added["bicrcl_referrals_total",]
     total = sum(result["confidence"] for result in expected)
-    assert added["bicrcl_confidence_sum",] == pytest.approx(total, abs=probes + 0.01)
-    assert added["bicrcl_confidence_bucket", "+Inf"] == added[count]
+    assert added["bicrcl_confidence_sum",] == pytest.approx(total, abs=0.01)
+    assert added["bicrcl_confidence_bucket", "+Inf"] == len(files)
     groups = yaml.safe_load((ROOT / "triton_models" / "alerts.yaml").read_text())["groups"]
     used = re.findall(r"bicrcl_\w+", " ".join(r["expr"] for g in groups for r in g["rules"]))
-    assert used and set(used) <= exposed
+    assert used and set(used) <= {name for name, *_ in after}

@@ -307,7 +307,8 @@ def site_gauges(ports):
 
 
 def gauges_after(ports, site, **expected):
-    eventually(lambda: expected.items() <= site_gauges(ports)[site].items(), 30)
+    """Read anew, since even one reading takes the gauges in turn. `images` is set last."""
+    eventually(lambda: expected.items() <= site_gauges(ports)[site].items())
     return site_gauges(ports)[site]
 
 
@@ -342,7 +343,14 @@ def test_a_site_s_name_stays_text_and_there_are_only_so_many(ports, files):
     Client(url(ports)).call("models/bicrcl/infer", body.replace(b"??", b"\xff\xfe", 1), length)
     for number in range(40):
         infer(ports, "http", some_pixels(1), parameters={"site": f"site {number}"})
-    eventually(lambda: site_gauges(ports)["(others)"].get("images", 0) > 40 - 32, 30)
+
+    def counted():
+        found = site_gauges(ports)
+        sites = ["(others)", *(site for site in found if site.startswith("site "))]
+        return sum(found[site].get("images", 0) for site in sites)
+
+    eventually(lambda: counted() == 1 + 40)  # the gauges are set site by site
+    assert site_gauges(ports)["(others)"]["images"] > 40 - 32
     assert len(site_gauges(ports).keys() - {"", "(others)"}) == 32
     with pytest.raises(bicrcl.BicrclError, match="only site=NAME"):
         bicrcl.load(f"{url(ports)}?sight=lab")
