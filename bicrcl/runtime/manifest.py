@@ -92,14 +92,16 @@ class Provenance:
 
 @dataclass(frozen=True)
 class ThresholdBasis:
-    """What a threshold was set for, and on. The last two are what it reached there."""
+    """What a threshold was set for, and on. The shares are what it reached there."""
 
     wanted: float  # the sensitivity
     group_by: str | None
     positives: int
     negatives: int
-    sensitivity: float
-    specificity: float
+    sensitivity: float | None
+    specificity: float | None
+    # With several findings, the last four are those of referring on any. These are each one's.
+    findings: dict[str, dict[str, float]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,7 +166,7 @@ class Manifest:
     def export_digest(self) -> str:
         """Of the run and the options that shape its answers, whatever the version's number."""
         options = self.precision, self.learners, self.target, self.screening
-        return tag_of(run_digest(self.tasks), options)
+        return tag_of(run_digest(self.tasks), (*options, *(self.thresholds or ())))
 
     @property
     def always_run(self) -> list[int]:
