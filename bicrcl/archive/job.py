@@ -20,7 +20,6 @@ from bicrcl.decisions.answers import with_frame
 from bicrcl.decisions.drift import Sums, summary
 from bicrcl.decisions.groups import group_predictions
 from bicrcl.errors import BicrclError
-from bicrcl.history.records import image_counts
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.pictures import report_passed_over
 from bicrcl.runtime.predictor import LocalPredictor
@@ -112,8 +111,7 @@ class Archive:
         for path in self._parts.paths():
             rows = self._parts.read(path, [])
             sums, passed_over = sums + rows.sums, passed_over + len(rows.passed_over)
-        learnt = image_counts(self.model.tasks)
-        return summary(sums, self._rule.blank, learnt, self.model.profile, passed_over)
+        return summary(sums, self._rule.blank, self.model.tasks, self.model.profile, passed_over)
 
     def groups(self) -> Iterator[dict[str, Any]]:
         """One answer for each group in the folder, by name, as `--group-by` prints."""

@@ -39,7 +39,7 @@ class Labeller:
         batch_size: int | None,
     ) -> None:
         self.model, self.settings, self.profile = model, settings, model.profile
-        self.schema = settings.schema(model.classes, model.number is not None)
+        self.schema = settings.schema(model.classes, model.multi_label, model.number is not None)
         self.batch_size = batch_size or min(model.batch_size, MAX_BATCH_SIZE)
         self.count = min(max(cores(), 2), MOST_DECODERS)
         self.largest_chunk = max(128, 2 * self.batch_size)

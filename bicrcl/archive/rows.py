@@ -41,19 +41,20 @@ class Settings:
 
     @property
     def screening(self) -> Screening | None:
-        return None if self.threshold is None else Screening(self.positive or [], self.threshold)
+        return Screening(self.positive, self.threshold) if self.positive else None
 
-    def schema(self, classes: list[str], numbered: bool) -> pa.Schema:
+    def schema(self, classes: list[str], multi_label: bool, numbered: bool) -> pa.Schema:
         """The keys of `bicrcl-predict --json`. `numbered` is for a bundle, which has versions."""
         text, number, flag, whole = pa.string(), pa.float32(), pa.bool_(), pa.int32()
         columns = [("path", text)]
         columns += [("frame", whole)] * (self.frame == "all")
         columns += [("group", text)] * (self.group_by is not None)
-        columns += [("label", text), ("confidence", number)]
+        label = [("label", text), ("confidence", number)]
+        columns += [("findings", pa.list_(text))] if multi_label else label
         columns += [("probabilities", pa.struct([(name, number) for name in classes]))]
         columns += [("disagreement", number), ("radical_ran", flag), ("learners_differ", flag)]
         columns += [("unfamiliar", flag), ("unfamiliarity", number), ("error", text)]
-        columns += [("refer", flag), ("refer_reason", text)] * (self.threshold is not None)
+        columns += [("refer", flag), ("refer_reason", text)] * (self.screening is not None)
         columns += [("version", whole)] * numbered
         return pa.schema([*columns, ("model", text), *((name, pa.int64()) for name in HIDDEN)])
 
@@ -112,8 +113,10 @@ class Rows:
             failed=len(rows) - len(read),
             unfamiliar=sum(bool(row["unfamiliar"]) for row in read),
             referred=sum(row.get("refer", False) for row in rows),
-            labels=Counter(row["label"] for row in read),
-            confidence=sum(row["confidence"] for row in read),
+            labels=Counter(
+                x for r in read for x in (r["findings"] if "findings" in r else [r["label"]])
+            ),
+            confidence=sum(row.get("confidence", 0) for row in read),
             energy=self.sums.energy * share**2,
             total=self.sums.total * share,
             elsewhere=round(self.sums.elsewhere * share),

@@ -30,7 +30,9 @@ def grouped_rows(parts: Parts, model: Batch) -> Iterator[tuple[str, Batch]]:
             _, paths, frames, causes, roles, scores = zip(*members, strict=True)
             errors = {row: cause for row, cause in enumerate(causes) if cause is not None}
             table = np.frombuffer(b"".join(scores), np.float32).reshape(len(paths), -1)
-            read = Scores.from_table(np.delete(table, list(errors), axis=0))
+            read = Scores.from_table(
+                np.delete(table, list(errors), axis=0), model.scores.thresholds
+            )
             images = [*map(Sample, paths, frames)]
             yield name, replace(model, images=images, errors=errors, scores=read, roles=roles)
 

@@ -62,7 +62,7 @@ def main(
     groups.check_groups()
     if out is None and job.given():
         raise BicrclError(f"--{next(iter(job.given()))} needs --out FOLDER")
-    if out is not None and options.keys() & {"gather", "explain"}:
+    if out is not None and options.keys() & {"gather", "explain", "target"}:
         raise BicrclError(
             "--gather and --explain do not go with --out; pick the images from its rows, and give "
             "those with --list"
@@ -104,8 +104,11 @@ def main(
     show: Callable[[Answer], None]
     show = _print_json if as_json else _print_summary if summary else _print_plain
     if as_csv:
+        columns: tuple[str, ...]
         columns = GROUP_COLUMNS if group_by else FRAME_COLUMNS if asked.frame == "all" else COLUMNS
-        refers = asked.threshold is not None or predictor.screening is not None
+        if predictor.multi_label:
+            columns = tuple("findings" if x == "label" else x for x in columns if x != "confidence")
+        refers = asked.sets_screening(predictor.multi_label) or predictor.screening is not None
         numbered = predictor.number is not None
         show = csv_writer(sys.stdout, columns, predictor.classes, refers, numbered)
     read, failed = _print_all(answers, show)
@@ -154,8 +157,10 @@ def _print_plain(answer: Answer) -> None:
     """An unreadable image has a line only if it is referred."""
     if "error" in answer and not answer.get("refer"):
         return
-    cells = [_name(answer), answer.get("label", "-")]
-    cells.append(number(answer.get("confidence"), 3))
+    cells = [_name(answer), answer.get("label", "-"), number(answer.get("confidence"), 3)]
+    if (findings := answer.get("findings")) is not None:
+        figures = (number(answer["probabilities"][name], 3) for name in findings)
+        cells[1:] = "|".join(findings) or "no finding", "|".join(figures) or "-"
     mostly_unfamiliar = 2 * answer.get("unfamiliar_images", 0) > answer.get("images", 0)
     if answer.get("refer_reason") in ("unfamiliar", "unreadable"):
         cells.append(answer["refer_reason"])
@@ -180,7 +185,9 @@ def _summary_text(summary: Answer) -> str:
         [name, number(summary["labels"][name], 1), number(summary["training_labels"].get(name), 1)]
         for name in sorted(summary["labels"], key=natural)
     ]
-    figures = f"{summary['images']} images: mean confidence {number(summary['confidence'], 3)}"
+    figures = f"{summary['images']} images"
+    if summary["confidence"] is not None:
+        figures += f": mean confidence {summary['confidence']:.3f}"
     for key in ("unfamiliar", "referred"):
         figures += "" if summary[key] is None else f", {summary[key]:.1f}% {key}"
     shift = "The features were not compared: that needs ten images, and a model with a profile"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -20,6 +21,7 @@ class Prediction(TypedDict, total=False):
     frame: int | None  # only with `frame="all"`; None for a file of one picture
     label: str
     confidence: float
+    findings: list[str]  # in place of those two, where an image may have several
     probabilities: dict[str, float]
     disagreement: float | None
     radical_ran: bool
@@ -31,10 +33,21 @@ class Prediction(TypedDict, total=False):
     refer_reason: str | None
     version: int  # only from a bundle or a server
     explanation: str  # the heat map's file, if one was asked for
+    explanations: dict[str, str]  # in its place, those of the findings
 
 
 def with_frame(path: str | None, frame: int | None) -> str | None:
     return path if frame is None else f"{path}[{frame}]"
+
+
+def verdicts(classes: list[str], scores: Scores) -> Iterator[dict[str, Any]]:
+    """What the answer for each image or group says of its classes."""
+    for row, mask in zip(scores.probabilities.tolist(), scores.answered.tolist(), strict=True):
+        names, probabilities = [*compress(classes, mask)], dict(zip(classes, row, strict=True))
+        if scores.multi_label:
+            yield {"findings": names, "probabilities": probabilities}
+        else:
+            yield {"label": names[0], "confidence": max(row), "probabilities": probabilities}
 
 
 @dataclass(frozen=True)
@@ -47,9 +60,13 @@ class Batch:
     classes: list[str]
     version: int | None
     screening: Screening | None
-    explanations: dict[int, str] = field(default_factory=dict)  # by row
+    explanations: dict[int, dict[str, Any]] = field(default_factory=dict)  # keys for each row
     by_frame: bool = False  # every frame of a file has a row, so an answer says which it is
     roles: Sequence[int] | None = None  # each row's in a series, if its file is not to be read
+
+    def __post_init__(self) -> None:
+        if self.screening:
+            object.__setattr__(self, "scores", self.screening.applied(self.classes, self.scores))
 
     @property
     def readable(self) -> np.ndarray:
@@ -94,9 +111,7 @@ class Batch:
             if self.by_frame:
                 answer["frame"] = self.frame(row)
             answer |= {"error": self.errors[row]} if row in self.errors else next(scored)
-            answer |= self.closing_keys(reason)
-            if row in self.explanations:
-                answer["explanation"] = self.explanations[row]
+            answer |= self.closing_keys(reason) | self.explanations.get(row, {})
             yield answer
 
     def name(self, row: int) -> str | None:
@@ -110,16 +125,13 @@ class Batch:
         )
 
     def _scored(self) -> Iterator[dict[str, Any]]:
-        scores, decisions = self.scores, self.scores.decisions
-        for row, probabilities in enumerate(scores.probabilities.tolist()):
+        scores, flags = self.scores, self.scores.unfamiliar
+        for row, verdict in enumerate(verdicts(self.classes, scores)):
             unfamiliarity, both_ran = float(scores.unfamiliarity[row]), scores.radical_ran[row]
-            yield {
-                "label": self.classes[decisions.label[row]],
-                "confidence": float(decisions.confidence[row]),
-                "probabilities": dict(zip(self.classes, probabilities, strict=True)),
+            yield verdict | {
                 "disagreement": float(scores.disagreement[row]) if both_ran else None,
                 "radical_ran": bool(both_ran),
                 "learners_differ": bool(scores.learners_differ[row]),
-                "unfamiliar": bool(decisions.unfamiliar[row]) if unfamiliarity else None,
+                "unfamiliar": bool(flags[row]) if unfamiliarity else None,
                 "unfamiliarity": unfamiliarity or None,
             }

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
 
+from bicrcl.data.targets import SEPARATOR
 from bicrcl.utils.formatting import for_csv
 
 COLUMNS = ("path", "label", "confidence", "unfamiliar", "unfamiliarity", "disagreement", "error")
@@ -19,6 +20,7 @@ def csv_writer(
     writer.writerow([*columns, *(for_csv(f"p({name})") for name in classes), *last])
 
     def write(answer: Mapping[str, Any]) -> None:
+        answer = {**answer, "findings": SEPARATOR.join(answer.get("findings", []))}  # as in DATA
         probabilities = map(answer.get("probabilities", {}).get, classes)
         values = [*map(answer.get, columns), *probabilities, *map(answer.get, last)]
         writer.writerow(map(_cell, values))

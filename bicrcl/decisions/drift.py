@@ -14,6 +14,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from bicrcl.decisions.answers import Batch
+    from bicrcl.history.records import TaskRecord
 
 LEAST_IMAGES = 10
 LEAST_HIDDEN = 10  # images of a class or a task, so that no mean in a profile is one patient's
@@ -45,16 +46,26 @@ class Profile(NamedTuple):
 
     @classmethod
     def of(
-        cls, classes: list[Cloud], tasks: list[Cloud], centre: np.ndarray, spread: np.ndarray
+        cls,
+        classes: list[Cloud],
+        tasks: list[Cloud],
+        centre: np.ndarray,
+        spread: np.ndarray,
+        images: int | None = None,
     ) -> "Profile | None":
-        """`centre` and `spread` standardised the clouds."""
+        """`centre` and `spread` standardised the clouds.
+
+        A finding has two, of the images with and without it. Those overlap, so `images` says how
+        many there are in all.
+        """
         if not (large := [cloud for cloud in classes if cloud.images >= LEAST_HIDDEN]):
             return None
         counts, means = (np.array([cloud[part] for cloud in large]) for part in (0, 1))
         mean = counts / counts.sum() @ means
         mixes = _directions(means - mean, len(means) - 1)
         # Not every image is in a task that kept its sums. The classes' mean stands for the others.
-        others = sum(cloud.images for cloud in classes) - sum(task.images for task in tasks)
+        images = images or sum(cloud.images for cloud in classes)
+        others = images - sum(task.images for task in tasks)
         if abs(others) >= LEAST_HIDDEN or not tasks:
             tasks = [*tasks, Cloud(others, mean)]
         main = max(tasks, key=lambda task: task.images)
@@ -113,13 +124,15 @@ class Sums:
 
     @classmethod
     def of(cls, batch: "Batch", profile: Profile | None) -> "Sums":
-        scores, decisions = batch.scores, batch.scores.decisions
+        scores = batch.scores
         return replace(
-            cls.for_alarms(scores.features, decisions.unfamiliar, profile),
+            cls.for_alarms(scores.features, scores.unfamiliar, profile),
             failed=len(batch.errors),
             referred=int(np.count_nonzero(batch.reasons())),
-            labels=Counter(batch.classes[index] for index in decisions.label),
-            confidence=float(decisions.confidence.sum(dtype=float)),
+            labels=Counter(batch.classes[index] for index in scores.answered.nonzero()[1]),
+            confidence=0
+            if scores.multi_label
+            else float(scores.decisions.confidence.sum(dtype=float)),
         )
 
     @classmethod
@@ -174,21 +187,26 @@ def many_are_flagged(flagged: int, images: int) -> bool:
 
 
 def summary(
-    sums: Sums, model: "Batch", learnt: dict[str, int], profile: Profile | None, passed_over: int
+    sums: Sums,
+    model: "Batch",
+    tasks: "list[TaskRecord]",
+    profile: Profile | None,
+    passed_over: int,
 ) -> dict[str, Any]:
-    """What `--summary` prints. `model` is any of the batches; `learnt` has each class's images."""
+    """What `--summary` prints. `model` is any of the batches, and has learnt `tasks`."""
+    from bicrcl.history.records import image_counts, total_images
     from bicrcl.metrics.classification import share
 
     count, warnings = sums.images, [*sums.alarms(profile).values()]
     shift, limit = sums.shift(profile) or (None, None)
-    total, labels = sum(learnt.values()), Counter(sums.labels)
+    learnt, total, labels = image_counts(tasks), total_images(tasks), Counter(sums.labels)
     return {
         "images": count,
         "failed": sums.failed,
         "passed_over": passed_over,
         "labels": {name: share(labels[name], count) for name in learnt | labels},
         "training_labels": {name: share(n, total) for name, n in learnt.items()},
-        "confidence": sums.confidence / count if count else None,
+        "confidence": sums.confidence / count if count and not model.scores.multi_label else None,
         "unfamiliar": share(sums.unfamiliar, count),
         "referred": share(sums.referred, count + sums.failed) if model.screening else None,
         "shift": shift,

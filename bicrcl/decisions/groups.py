@@ -2,18 +2,18 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from bicrcl.data.series import CAUSES, left_out, role_of
 from bicrcl.decisions import rules
-from bicrcl.decisions.answers import Batch
+from bicrcl.decisions.answers import Batch, verdicts
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Aggregate, risk
 
-NAMED = 3  # images, of those that make up a mean
+NAMED = 3  # images, of those that make up a mean or show a finding
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,17 @@ class Group:
         self, classes: list[str], positive: list[str], aggregate: Aggregate
     ) -> tuple[np.ndarray, list[int]]:
         """Its probabilities, and the batch's rows that drove them."""
+        if self.scores.multi_label:
+            strongest = (rows[0] for rows in self.found_in(classes).values())
+            return self.scores.probabilities.max(0), [*dict.fromkeys(strongest)]
         pooled, drivers = pool(classes, positive, aggregate, self.scores.probabilities)
         return pooled, self.rows[drivers].tolist()
+
+    def found_in(self, classes: list[str]) -> dict[str, list[int]]:
+        """For each finding that any of its images has, the batch's rows that show it best."""
+        order = np.argsort(-self.scores.probabilities, 0, kind="stable")[:NAMED]
+        columns = zip(classes, order.T, self.scores.answered.T, strict=True)
+        return {name: self.rows[top[has[top]]].tolist() for name, top, has in columns if has.any()}
 
 
 def members(groups: Sequence[str]) -> dict[str, list[int]]:
@@ -90,11 +99,12 @@ def group_predictions(
             continue
         pooled, drivers = group.pool(classes, positive, aggregate)
         if reason == rules.UNFAMILIAR:
-            drivers = group.rows[group.scores.unfamiliar][: len(drivers)].tolist()
+            drivers = group.rows[group.scores.unfamiliar][: len(drivers) or NAMED].tolist()
+        answer |= next(verdicts(classes, replace(group.scores, probabilities=pooled[None])))
+        if group.scores.multi_label:
+            shown = group.found_in(classes).items()
+            answer["found_in"] = {name: [*map(batch.name, rows)] for name, rows in shown}
         yield answer | {
-            "label": classes[pooled.argmax()],
-            "confidence": float(pooled.max()),
-            "probabilities": dict(zip(classes, pooled.tolist(), strict=True)),
             "unfamiliar_images": int(group.scores.unfamiliar.sum()),
             "drivers": [*map(batch.name, drivers)],
             **batch.closing_keys(reason),

@@ -14,6 +14,7 @@ from bicrcl.utils.iterators import chunks
 from bicrcl.utils.storage import numbered_paths, write_output_file
 
 CELLS = 8  # to a side. A window hides two by two of them, so a map takes 50 passes
+WINDOWS = list(itertools.product(range(CELLS - 1), repeat=2))  # their first rows and columns
 LARGEST_SIDE, LEAST_SIDE = 1024, 224  # of the picture that is written
 
 
@@ -23,19 +24,29 @@ def heat_map(
     batch_size: int,
     label: int | None = None,
 ) -> np.ndarray:
-    """uint8 [size, size, 3] → [size, size]: above 0 where it speaks for `label`, or its own."""
+    """uint8 [size, size, 3] → [size, size]: above 0 where it speaks for `label`, or its own.
+
+    Findings have no one label, so without one there is a map for each: [findings, size, size].
+    """
     size, fill = len(pixels), np.median(pixels.reshape(-1, 3), 0)
-    edges, corners = np.linspace(0, size, CELLS + 1).round().astype(int), range(CELLS - 1)
-    windows = list(itertools.product(corners, corners))
-    images = np.repeat(pixels[None], 1 + len(windows), 0)
-    for image, (row, column) in zip(images[1:], windows, strict=True):
+    edges = np.linspace(0, size, CELLS + 1).round().astype(int)
+    images = np.repeat(pixels[None], 1 + len(WINDOWS), 0)
+    for image, (row, column) in zip(images[1:], WINDOWS, strict=True):
         image[edges[row] : edges[row + 2], edges[column] : edges[column + 2]] = fill
     scores = [score(np.stack(some)) for some in chunks(images, batch_size)]
     logits = np.concatenate([part.logits[:, 0] for part in scores])
+    if scores[0].multi_label:  # a finding has no rivals, so its logit is its lead
+        maps = np.array([_spread(lead, size) for lead in logits.T])
+        return maps if label is None else maps[label]
     label = scores[0].decisions.label[0] if label is None else label
-    lead = logits[:, label] - np.delete(logits, label, 1).mean(1) if logits.shape[1] > 1 else logits
+    rivals = np.delete(logits, label, 1).mean(1) if logits.shape[1] > 1 else 0
+    return _spread(logits[:, label] - rivals, size)
+
+
+def _spread(lead: np.ndarray, size: int) -> np.ndarray:
+    """The lead with nothing hidden, and then with each window hidden → its fall at each pixel."""
     falls, covers = np.zeros((2, CELLS, CELLS), np.float32)
-    for fall, (row, column) in zip((lead[0] - lead[1:]).ravel(), windows, strict=True):
+    for fall, (row, column) in zip(lead[0] - lead[1:], WINDOWS, strict=True):
         falls[row : row + 2, column : column + 2] += fall
         covers[row : row + 2, column : column + 2] += 1
     return np.asarray(

@@ -13,14 +13,16 @@ SensitivityOption = Annotated[
     Sensitivity | None, option("Set the threshold to refer this % of positives.", "95")
 ]
 PositiveOption = Annotated[
-    Names | None, option("The classes for which a patient is referred.", "A,B")
+    Names | None, option("The classes or findings for which a patient is referred.", "A,B")
 ]
 BatchSizeOption = Annotated[BatchSize | None, option("Images per pass.", "N")]
 
 
 class ReferralOptions(Options):
     positive: PositiveOption = None
-    threshold: Number | None = option("Refer where their probabilities sum to this.", "P")
+    threshold: Number | None = option(
+        "Refer where their probabilities sum to this, or where one finding's reaches it.", "P"
+    )
 
 
 class GroupOptions(Options):

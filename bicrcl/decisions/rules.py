@@ -1,7 +1,9 @@
-"""The rules that decide which learners see an image, and its label, flag and referral.
+"""The rules that decide which learners see an image, and its label or findings, flag and referral.
 
 Triton runs a copy of this file, so it imports only NumPy. The single ONNX file is traced from
-`risk` and `referral`, so those use only operators that tensors have too.
+`found`, `risk` and `referral`, so those use only operators that tensors have too.
+
+`thresholds` are those of a model's findings, or None for a model of single labels.
 """
 
 from collections.abc import Callable
@@ -25,7 +27,10 @@ class Decisions(NamedTuple):
 
 
 def cascade(
-    conservative: np.ndarray, radical: Callable[[np.ndarray], np.ndarray], margin: float
+    conservative: np.ndarray,
+    radical: Callable[[np.ndarray], np.ndarray],
+    margin: float,
+    multi_label: bool = False,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Run the radical learner only where the conservative one is unsure.
 
@@ -34,8 +39,11 @@ def cascade(
     `radical` gives that learner's logits for the rows in a mask. In the other rows the
     conservative learner stands for both, and fusing it with itself changes nothing.
     """
-    top = np.sort(conservative[:, 0], -1)[:, -2:]
-    unsure = top[:, -1] - top[:, 0] < margin
+    if multi_label:  # a finding has no rival but its own absence, and they are level at 0
+        unsure = abs(conservative[:, 0]).min(1) < margin
+    else:
+        top = np.sort(conservative[:, 0], -1)[:, -2:]
+        unsure = top[:, -1] - top[:, 0] < margin
     logits = conservative.repeat(2, axis=1)
     if unsure.any():
         logits[unsure, 1:] = radical(unsure)
@@ -52,13 +60,22 @@ def found(probabilities: Array, thresholds: Array) -> Array:
     return probabilities >= thresholds
 
 
+def answered(probabilities: np.ndarray, thresholds: Array | None) -> np.ndarray:
+    """A mask [N, classes] of each image's findings, or of its one label."""
+    if thresholds is None:
+        return probabilities.argmax(1)[:, None] == np.arange(probabilities.shape[1])
+    return found(probabilities, thresholds)
+
+
 def is_unfamiliar(unfamiliarity: Array) -> Array:
     """The score has been divided by its threshold."""
     return unfamiliarity > 1
 
 
-def learners_differ(logits: np.ndarray) -> np.ndarray:
+def learners_differ(logits: np.ndarray, multi_label: bool = False) -> np.ndarray:
     """[N, 1 or 2 learners, classes] → [N]."""
+    if multi_label:  # on whether some finding is likelier than usual
+        return ((logits[:, 0] > 0) != (logits[:, -1] > 0)).any(1)
     return logits[:, 0].argmax(1) != logits[:, -1].argmax(1)
 
 
@@ -67,14 +84,23 @@ def positive_mask(classes: list[str], positive: list[str]) -> np.ndarray:
     return np.array([name in positive for name in classes], np.float64)
 
 
-def risk(probabilities: Array, positive: Array) -> Array:
-    """The probability of the positive classes together. [N, classes] and their mask → [N]."""
-    return (probabilities * positive).sum(-1)
+def risk(probabilities: Array, positive: Array, thresholds: Array | None = None) -> Array:
+    """The probability of the positive classes together, or the number of positive findings.
+
+    [N, classes] and their mask → [N].
+    """
+    evidence = probabilities if thresholds is None else found(probabilities, thresholds)
+    return (evidence * positive).sum(-1)
 
 
-def referral(risks: Array, unfamiliar: Array, threshold: Array) -> Array:
+def reaches(risks: Array, threshold: Array | None) -> Array:
+    """Findings have met their own thresholds, so they need none here: one of them is enough."""
+    return ~(risks < (1 if threshold is None else threshold))
+
+
+def referral(risks: Array, unfamiliar: Array, threshold: Array | None) -> Array:
     """Each image's reason. Only one that is familiar, and under the threshold, is cleared.
 
     The probabilities of an unfamiliar image say nothing about it, so that reason comes first.
     """
-    return UNFAMILIAR * unfamiliar + THRESHOLD * (~unfamiliar & ~(risks < threshold))
+    return UNFAMILIAR * unfamiliar + THRESHOLD * (~unfamiliar & reaches(risks, threshold))

@@ -33,17 +33,20 @@ class Scores:
         unfamiliarity: np.ndarray,
         radical_ran: np.ndarray | None = None,
         features: np.ndarray | None = None,
+        *,
+        thresholds: Sequence[float] | None = None,
     ) -> "Scores":
         """From the outputs of the heads and the fusion. Only a cascade need give `radical_ran`."""
         ran = np.full(len(logits), logits.shape[1] > 1) if radical_ran is None else radical_ran
-        differ = rules.learners_differ(logits)
+        differ = rules.learners_differ(logits, thresholds is not None)
         scores = cls(probabilities, disagreement[:, 0], ran, differ, unfamiliarity[:, 0], logits)
-        return scores if features is None else replace(scores, features=features[:, 0])
+        first = scores.features if features is None else features[:, 0]
+        return replace(scores, features=first, thresholds=thresholds)
 
     @classmethod
-    def empty(cls, classes: int) -> "Scores":
+    def empty(cls, classes: int, thresholds: Sequence[float] | None = None) -> "Scores":
         figures = dict.fromkeys(FIGURES, np.zeros(0, np.float32))
-        return cls(np.zeros((0, classes), np.float32), **figures)
+        return cls(np.zeros((0, classes), np.float32), **figures, thresholds=thresholds)
 
     @classmethod
     def join(cls, batches: Iterable["Scores"]) -> "Scores":
@@ -53,9 +56,9 @@ class Scores:
         return cls(**columns, thresholds=parts[-1]["thresholds"])
 
     @classmethod
-    def from_table(cls, table: np.ndarray) -> "Scores":
+    def from_table(cls, table: np.ndarray, thresholds: Sequence[float] | None = None) -> "Scores":
         figures = dict(zip(FIGURES, table[:, -len(FIGURES) :].T, strict=True))
-        return cls(table[:, : -len(FIGURES)], **figures)
+        return cls(table[:, : -len(FIGURES)], **figures, thresholds=thresholds)
 
     def table(self) -> np.ndarray:
         """The probabilities and the figures side by side, for where only one array can go."""
@@ -69,7 +72,17 @@ class Scores:
         return {name: getattr(self, name) for name in FIGURES}
 
     @property
+    def multi_label(self) -> bool:
+        return self.thresholds is not None
+
+    @property
+    def answered(self) -> np.ndarray:
+        """A mask [N, classes] of each image's findings, or of its one label."""
+        return rules.answered(self.probabilities, self.thresholds)
+
+    @property
     def decisions(self) -> rules.Decisions:
+        assert not self.multi_label, "the likeliest finding is no label"
         return rules.decide(self.probabilities, self.unfamiliarity)
 
     @property

@@ -1,8 +1,8 @@
-"""Who is referred: a threshold on the positive classes, for single images or for groups."""
+"""Who is referred: a threshold on the positive classes, or any positive finding."""
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,13 @@ class Aggregate:
     top: int | None
 
     @classmethod
-    def parse(cls, text: str | None) -> "Aggregate":
+    def parse(cls, text: str | None, multi_label: bool = False) -> "Aggregate":
+        if multi_label:
+            if cls.parse(text or "max").top == 1:
+                return cls(1)
+            raise BicrclError(
+                f"a group has every finding of its images, so leave out --aggregate {text}"
+            )
         if text in (None, "mean", "max"):
             return cls(1 if text == "max" else None)
         if found := re.fullmatch(r"top[-_ ]?([1-9][0-9]{0,8})", str(text)):
@@ -36,12 +42,14 @@ class Aggregate:
 
 @dataclass(frozen=True)
 class Screening:
+    """Findings are referred at their own thresholds. A `threshold` replaces the positive ones'."""
+
     positive: list[str]
-    threshold: float
+    threshold: float | None = None
     aggregate: str | None = None  # of the groups that it was set on; None for single images
 
     def __post_init__(self) -> None:
-        if not 0 <= self.threshold <= 1:
+        if self.threshold is not None and not 0 <= self.threshold <= 1:
             raise BicrclError(f"--threshold is a probability from 0 to 1, not {self.threshold}")
         if self.aggregate is not None:
             object.__setattr__(self, "aggregate", str(Aggregate.parse(self.aggregate)))
@@ -51,27 +59,42 @@ class Screening:
         """A threshold for single images refers a group if it refers any of its images."""
         return Aggregate.parse(self.aggregate or "max")
 
+    def thresholds(self, classes: list[str], own: Sequence[float]) -> list[float]:
+        """Each finding's, given the model's `own`."""
+        given = {} if self.threshold is None else dict.fromkeys(self.positive, self.threshold)
+        return [*map(given.get, classes, own)]
+
+    def applied(self, classes: list[str], scores: Scores) -> Scores:
+        """With those thresholds, so that an answer's findings agree with its referral."""
+        own = scores.thresholds
+        return scores if own is None else replace(scores, thresholds=self.thresholds(classes, own))
+
     def risks(self, classes: list[str], scores: Scores) -> np.ndarray:
         """An unfamiliar image cannot be judged, so it counts as certainly positive."""
-        return np.where(scores.unfamiliar, 1, risk(classes, self.positive, scores.probabilities))
+        mask, own = rules.positive_mask(classes, self.positive), self.applied(classes, scores)
+        return np.where(scores.unfamiliar, 1, rules.risk(own.probabilities, mask, own.thresholds))
+
+    def refers(self, risks: np.ndarray) -> np.ndarray:
+        return rules.reaches(risks, self.threshold)
 
     def reasons(self, classes: list[str], scores: Scores) -> np.ndarray:
-        risks = risk(classes, self.positive, scores.probabilities)
-        return rules.referral(risks, scores.unfamiliar, self.threshold)
+        return rules.referral(self.risks(classes, scores), scores.unfamiliar, self.threshold)
 
     def group_reason(self, classes: list[str], scores: Scores) -> int:
         """For one group, whose images could all be read."""
         risks = self.risks(classes, scores)
-        if self.pooling(risks * ~scores.unfamiliar) >= self.threshold:
+        if self.refers(self.pooling(risks * ~scores.unfamiliar)):
             return rules.THRESHOLD
-        return rules.UNFAMILIAR if self.pooling(risks) >= self.threshold else rules.CLEARED
+        return rules.UNFAMILIAR if self.refers(self.pooling(risks)) else rules.CLEARED
 
 
 def risk(classes: list[str], positive: list[str], probabilities: np.ndarray) -> np.ndarray:
     return rules.risk(probabilities, rules.positive_mask(classes, positive))
 
 
-def positive_classes(names: str | Iterable[object], classes: Sequence[str]) -> list[str]:
+def positive_classes(
+    names: str | Iterable[object], classes: Sequence[str], multi_label: bool = False
+) -> list[str]:
     """In the model's order. In a string, commas part the names, unless they are within one."""
     if isinstance(names, str):
         parts, names = composed(names).split(","), []
@@ -80,21 +103,30 @@ def positive_classes(names: str | Iterable[object], classes: Sequence[str]) -> l
             end = next(ends, 1)
             names, parts = [*names, ",".join(parts[:end]).strip()], parts[end:]
     wanted = [composed(str(name)) for name in names]
+    if multi_label and wanted == ["all"] and "all" not in classes:
+        return list(classes)
     for name in wanted:
         if name not in classes:
             raise BicrclError(f"--positive: no class {name!r}; {suggestion(name, classes)}")
-    if not 0 < len(set(wanted)) < len(classes):
+    if not wanted or (len(set(wanted)) == len(classes) and not multi_label):
         raise BicrclError("--positive must name some of the classes, and leave some out")
     return [name for name in classes if name in wanted]
 
 
 def chosen_screening(
-    own: Screening | None, positive: list[str], threshold: float | None, aggregate: str | None
+    own: Screening | None,
+    positive: list[str],
+    threshold: float | None,
+    aggregate: str | None,
+    findings: Sequence[str] = (),
 ) -> Screening | None:
     """The one that a call asks for, or else the model's `own` if that has these `positive` classes.
 
     A `threshold` that comes with an `aggregate` was set on such groups, and one without on images.
+    `findings` are the classes of a model that has several an image. By default all are positive.
     """
+    if findings and (positive or threshold is not None):
+        return Screening(positive or list(findings), threshold)
     if threshold is not None:
         if not positive:
             raise BicrclError("--threshold needs --positive A,B: the classes to refer")

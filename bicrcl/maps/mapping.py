@@ -45,6 +45,9 @@ class TileModel(Protocol):
     @property
     def tile_microns(self) -> float | None: ...
 
+    @property
+    def multi_label(self) -> bool: ...
+
     def stream(self, images: Any, **options: Any) -> Iterator[Any]: ...
 
     def predict_proba(self, images: Any) -> np.ndarray: ...
@@ -54,6 +57,11 @@ class Mapper:
     """One model with one call's options. A wrong call is refused when it is made."""
 
     def __init__(self, model: TileModel, options: MapOptions) -> None:
+        if model.multi_label:
+            raise BicrclError(
+                "a map gives each tile one class, but this model answers several findings an "
+                "image; train one without --multi-label, or give it tiles with bicrcl-predict"
+            )
         check_extra()
         self.model, self.options = model, options
         self.microns = needed_side(tile_side(model.tile_microns, options.tile_microns))

@@ -7,7 +7,7 @@ from bicrcl.data.options import FrameOption
 from bicrcl.decisions.options import BatchSizeOption, ReferralOptions
 from bicrcl.errors import BicrclError
 from bicrcl.utils.hardware import Device, Precision
-from bicrcl.utils.validation import Flag, Options, PathLike, option
+from bicrcl.utils.validation import Flag, Options, PathLike, Text, option
 
 if TYPE_CHECKING:
     from bicrcl.decisions.answers import Batch
@@ -46,19 +46,25 @@ class AnswerOptions(ReferralOptions):
         # It imports NumPy, which --help does without.
         from bicrcl.decisions.screening import Aggregate, chosen_screening, positive_classes
 
-        own = model.screening
+        own, several = model.screening, model.scores.multi_label
         positive = own.positive if own else []
         if self.positive is not None:
-            positive = positive_classes(self.positive, model.classes)
-        screening = chosen_screening(own, positive, self.threshold, aggregate)
+            positive = positive_classes(self.positive, model.classes, several)
+        findings = model.classes if several else []
+        screening = chosen_screening(own, positive, self.threshold, aggregate, findings)
         if positive and screening is None and (own or not grouped):
             raise BicrclError("--positive needs --threshold P; bicrcl-eval --sensitivity finds one")
-        pooling = Aggregate.parse(aggregate or (screening and screening.aggregate) or None)
+        pooling = Aggregate.parse(aggregate or (screening and screening.aggregate) or None, several)
         blank = replace(model, screening=screening, by_frame=self.frame == "all")
         return Rule(positive, pooling, blank)
+
+    def sets_screening(self, multi_label: bool) -> bool:
+        """Findings have thresholds already, so naming some is enough."""
+        return self.threshold is not None or (multi_label and self.positive is not None)
 
 
 class PredictionOptions(AnswerOptions):
     gather: PathLike | None = option("Copy the unfamiliar images here, to label.", "FOLDER")
     explain: PathLike | None = option("Write a heat map over each image here.", "FOLDER")
+    target: Text | None = option("The finding or class to explain; else those answered.", "NAME")
     pass_over: Flag = False  # objects with no picture get no answer even if they are named

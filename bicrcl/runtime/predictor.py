@@ -22,14 +22,15 @@ from bicrcl.decisions.groups import group_predictions, members
 from bicrcl.decisions.heat_maps import heat_map
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Screening
-from bicrcl.errors import BicrclError
-from bicrcl.history.records import TaskRecord, image_counts
+from bicrcl.errors import BicrclError, suggestion
+from bicrcl.history.records import TaskRecord
 from bicrcl.images import Decoding, ImageError
 from bicrcl.runtime.options import PredictionOptions, Rule
 from bicrcl.runtime.pictures import Groups, Pictures
 from bicrcl.runtime.side_files import explaining, gathering
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import chunks
+from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log, progress_bar
 from bicrcl.utils.validation import BatchSize, PathLike, Text, checked
 
@@ -123,9 +124,15 @@ class Predictor(ABC):
         ]
 
     @checked
-    def explain(self, images: Any, *, frame: Frames | None = None) -> np.ndarray:
-        """Heat maps [N, size, size]: above 0 where an image speaks for its label."""
-        return np.array([*map(self._heat_map, Pictures(images, frame))])
+    def explain(
+        self, images: Any, target: Text | None = None, *, frame: Frames | None = None
+    ) -> np.ndarray:
+        """Heat maps [N, size, size]: above 0 where an image speaks for `target`, or its label.
+
+        With no `target`, a model of findings gives a map for each: [N, findings, size, size].
+        """
+        target = self._known(target)
+        return np.array([self._heat_map(image, target) for image in Pictures(images, frame)])
 
     @checked
     def predict_proba(
@@ -176,11 +183,16 @@ class Predictor(ABC):
     def _note_comparison(self, old: "Predictor", result: dict[str, Any]) -> None:  # noqa: B027
         """A bundle keeps the gate's verdict. A run or a server has nowhere to."""
 
-    def _heat_map(self, image: Any) -> np.ndarray:
+    def _known(self, target: str | None) -> str | None:
+        if target is not None and (target := composed(target)) not in self.classes:
+            raise BicrclError(f"--target: no class {target!r}; {suggestion(target, self.classes)}")
+        return target
+
+    def _heat_map(self, image: Any, target: str | None) -> np.ndarray:
         raise BicrclError("--explain needs a run or a bundle, not a server")
 
     def _no_answers(self) -> Batch:
-        scores = Scores.empty(len(self.classes))
+        scores = Scores.empty(len(self.classes), self.thresholds)
         return Batch([], {}, scores, self.classes, self.number, self.screening)
 
     def _summary(self, pictures: Iterable[Any], asked: PredictionOptions) -> dict[str, Any]:
@@ -188,20 +200,23 @@ class Predictor(ABC):
         batch = rule.blank
         for batch in _reporting_errors(self._batches_as_asked(pictures, asked, rule)):
             sums += Sums.of(batch, profile)
-        return summary(sums, batch, image_counts(self.tasks), profile, 0)
+        return summary(sums, batch, self.tasks, profile, 0)
 
     def _batches_as_asked(
         self, pictures: Iterable[Any], asked: PredictionOptions, rule: Rule
     ) -> Iterator[Batch]:
         changes: dict[str, Any] = {"by_frame": rule.blank.by_frame}
-        if asked.threshold is not None:  # or else a server's new version brings its own
+        if asked.sets_screening(self.multi_label):  # or else a server's new version brings its own
             changes["screening"] = rule.blank.screening
         batches = self._batches(pictures, asked.batch_size)
         batches = (replace(batch, **changes) for batch in batches)
         if asked.gather is not None:
             batches = gathering(batches, Path(asked.gather))
         if asked.explain is not None:
-            batches = explaining(batches, Path(asked.explain), self._heat_map, self.decoding)
+            folder, target = Path(asked.explain), self._known(asked.target)
+            batches = explaining(batches, folder, self._heat_map, self.decoding, target)
+        elif asked.target is not None:
+            raise BicrclError("--target says what a heat map is for, so it needs --explain FOLDER")
         return batches
 
     def _all_scores(
@@ -247,7 +262,7 @@ class LocalPredictor(Predictor):
         """For images that have been decoded, each to its pixels or its error."""
         errors = {row: str(e) for row, e in enumerate(decoded) if isinstance(e, ImageError)}
         good = [pixels for pixels in decoded if not isinstance(pixels, ImageError)]
-        scores = self.scores(np.stack(good)) if good else Scores.empty(len(self.classes))
+        scores = self.scores(np.stack(good)) if good else self._no_answers().scores
         if not np.isfinite(scores.probabilities).all():
             raise BicrclError("the model gives NaN: its weights are damaged, or overflow in fp16")
         return Batch(images, errors, scores, self.classes, self.number, self.screening)
@@ -258,9 +273,10 @@ class LocalPredictor(Predictor):
         for batch, found in zip(chunks(named, size), chunks(decoded, size), strict=True):
             yield self.answer(batch, found)
 
-    def _heat_map(self, image: Any) -> np.ndarray:
+    def _heat_map(self, image: Any, target: str | None) -> np.ndarray:
         (pixels,) = pixel_batches([[image]], self.image_size, self.decoding)
-        return heat_map(self.scores, pixels[0], self.batch_size)
+        label = None if target is None else self.classes.index(target)
+        return heat_map(self.scores, pixels[0], self.batch_size, label)
 
 
 def _reporting_errors(batches: Iterator[Batch]) -> Iterator[Batch]:

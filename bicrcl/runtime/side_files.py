@@ -1,7 +1,10 @@
 """The files that are written as answers pass by: unfamiliar images' copies, and heat maps."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -40,17 +43,26 @@ def gathering(batches: Iterator[Batch], folder: Path) -> Iterator[Batch]:
 def explaining(
     batches: Iterator[Batch],
     folder: Path,
-    heat_map: Callable[[Any], np.ndarray],
+    heat_map: Callable[[Any, str | None], np.ndarray],
     decoding: Decoding,
+    target: str | None,
 ) -> Iterator[Batch]:
-    """Write a heat map over each image, and name that file in its answer."""
+    """Write heat maps over each image, for `target` or what it is answered, and name the files."""
     writable_folder(folder)
     for batch in batches:
-        files = {}
-        for row in np.flatnonzero(batch.readable).tolist():
-            heat = heat_map(image := batch.images[row])
-            stem = Path(path_of(image) or "image").stem
+        keys: dict[int, dict[str, Any]] = {}
+        rows, classes = np.flatnonzero(batch.readable).tolist(), batch.classes
+        for row, answered in zip(rows, batch.scores.answered, strict=True):
+            stem = Path(path_of(image := batch.images[row]) or "image").stem
             if (frame := batch.frame(row)) is not None:
                 stem += f"-frame{frame}"
-            files[row] = str(save_overlay(whole_picture(image, decoding), heat, folder, stem))
-        yield replace(batch, explanations=files)
+            save = partial(save_overlay, whole_picture(image, decoding), folder=folder)
+            if not batch.scores.multi_label:
+                keys[row] = {"explanation": str(save(heat_map(image, target), stem=stem))}
+                continue
+            names = [target] if target else [*compress(classes, answered)]
+            maps = dict(zip(classes, heat_map(image, None), strict=True)) if names else {}
+            stems = {name: re.sub(r"\W+", "_", name) for name in names}
+            files = {name: str(save(maps[name], stem=f"{stem}-{stems[name]}")) for name in names}
+            keys[row] = {"explanations": files}
+        yield replace(batch, explanations=keys)

@@ -14,7 +14,7 @@ import filelock
 from bicrcl.data.receipts import COLUMNS
 from bicrcl.errors import BicrclError
 from bicrcl.history.records import image_counts
-from bicrcl.runtime.versions import stamp
+from bicrcl.runtime.versions import live_version, stamp
 from bicrcl.utils.checksums import BUNDLE_MANIFEST
 from bicrcl.utils.formatting import for_csv
 from bicrcl.utils.progress import log
@@ -154,6 +154,11 @@ def open_desk(settings: Settings) -> Iterator[Desk]:
     settings = replace(settings, sources=sources)
     if lacking := [source for source in sources if not source.exists()]:
         raise BicrclError(f"{lacking[0]}: no such file or folder")
+    if live_version(settings.bundle).manifest.thresholds:
+        raise BicrclError(
+            f"{settings.bundle}: answers several findings an image, but this page gives each one "
+            "label; label them in a table, and teach that with bicrcl-update"
+        )
     space = Workspace(settings.bundle, settings.run, settings.work, settings.reference, *sources)
     with contextlib.ExitStack() as stack:
         try:
