@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -19,11 +18,13 @@ from bicrcl.data.frames import every_frame, only_pictures
 from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import ImageSet, as_parts, own_group
 from bicrcl.data.options import Data, Reading, ReadingOptions
-from bicrcl.data.sources.layout import read_folder
+from bicrcl.data.sources.findings import with_findings
+from bicrcl.data.sources.layout import NEEDS_A_TABLE, read_folder
 from bicrcl.data.sources.npz import read_npz
 from bicrcl.data.sources.objects import NAME, frame_table, read_objects
 from bicrcl.data.sources.slides import holds_slides, read_slides
 from bicrcl.data.sources.tables import entries_of, read_table
+from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN
 from bicrcl.errors import BicrclError
 from bicrcl.images import looks_like_an_image
 from bicrcl.utils.names import check_names, composed
@@ -53,10 +54,11 @@ class Dataset:
         chosen, left_out = self.reading.account()
         lines = [f"Read {self.path}" + f": {chosen}" * bool(chosen)]
         for name in sorted(self.parts, key=["all", "train", "val", "test"].index):
-            counts, classes = Counter(self.parts[name].labels), self.parts[name].classes
-            shown = [f"{label} ({counts[label]:,})" for label in classes[:CLASSES_SHOWN]]
+            part, classes = self.parts[name], self.parts[name].classes
+            shown = _counted(part, classes[:CLASSES_SHOWN])
             shown += [f"and {len(classes) - len(shown):,} more"] * (len(classes) > len(shown))
-            lines.append(f"  {name}, {counts.total():,} images: {', '.join(shown)}")
+            first, joint = ("\n    ", "\n    ") if part.multi_label else (" ", ", ")
+            lines.append(f"  {name}, {len(part):,} images:{first}{joint.join(shown)}")
         return "\n".join(lines + [f"  left out: {left_out}"] * bool(left_out))
 
     def check_undivided(self) -> None:
@@ -88,17 +90,22 @@ def read_dataset(
     argument: str = "DATA",
     for_scoring: bool = False,
     skip_unreadable: bool = False,
+    multi_label: bool = False,
+    known_findings: Iterable[str] = (),
     **reading: Any,
 ) -> Dataset:
     """`reading` are the fields of `ReadingOptions`. `argument` is what messages call `data`.
 
     `group_by` is a table's column, a DICOM keyword, or a pattern to find in each image's path.
+    With `multi_label`, a table of nothing but "No Finding" says that `known_findings` are absent.
     """
     if isinstance(data, ImageSet):  # it has been read and checked already
-        return Dataset(NAME, {"all": data}, Reading(literal_labels=True, split_column="none"))
+        how = Reading(literal_labels=True, split_column="none", multi_label=data.multi_label)
+        return Dataset(NAME, {"all": data}, how)
     options = ReadingOptions(images=images, **reading)
     grouping = None if group_by is None else Grouping(group_by)
     purpose: dict[str, Any] = {"for_scoring": for_scoring, "skip_unreadable": skip_unreadable}
+    purpose |= {"multi_label": multi_label, "known_findings": [*known_findings]}
     how, unnamed = Reading(**dict(options), group_by=group_by, **purpose), False
     # os.path's tests give False, where Path's raise, for a name that no file can have.
     if images and not os.path.isdir(images):  # noqa: PTH112
@@ -110,7 +117,7 @@ def read_dataset(
     elif how.names_columns or (grouping and grouping.is_word):
         raise BicrclError("only a table or a DataFrame has columns to name")
     else:
-        found, unnamed = read_objects(data, argument)
+        found, unnamed = read_objects(data, argument, how)
         path, parts = NAME, {"all": found}
     if how.split_column == "folders" and (whole := parts.get("all")):
         sides = np.array(_sides(whole))
@@ -118,15 +125,9 @@ def read_dataset(
         how.note("parts from the folders in the paths")
     parts = only_pictures(parts, how, path)
     for name, part in parts.items():
-        spelling = {label: composed(label) for label in set(part.labels)}
         samples = [sample.at_frame(how.one_frame) for sample in part.samples]
-        part = replace(part, samples=samples, labels=[spelling[x] for x in part.labels])
-        parts[name] = without_masks(part, how, path)
-    parts = without_unlabelled(parts, how, path)
-    labels = dict.fromkeys(label for part in parts.values() for label in part.labels)
-    if not how.literal_labels:
-        check_meaning(labels, path, how.kept_classes)
-    check_names(labels, path, known=labels if how.literal_labels else ())
+        parts[name] = without_masks(replace(part, samples=samples), how, path)
+    parts = (with_findings if multi_label else _with_classes)(parts, how, path)
     parts = {name: without_repeats(part, how, path) for name, part in parts.items()}
     ungrouped = {name: part for name, part in parts.items() if part.groups is None}
     if ungrouped:
@@ -136,10 +137,35 @@ def read_dataset(
     return Dataset(path, parts, how, unnamed)
 
 
+def _with_classes(
+    parts: dict[str, ImageSet], reading: Reading, where: object
+) -> dict[str, ImageSet]:
+    parts = {name: replace(p, labels=[*map(composed, p.labels)]) for name, p in parts.items()}
+    parts = without_unlabelled(parts, reading, where)
+    labels = dict.fromkeys(label for part in parts.values() for label in part.labels)
+    if not reading.literal_labels:
+        check_meaning(labels, where, reading.kept_classes)
+    check_names(labels, where, known=labels if reading.literal_labels else ())
+    return parts
+
+
+def _counted(images: ImageSet, classes: list[str]) -> list[str]:
+    if not images.multi_label:
+        counts = images.counts
+        return [f"{name} ({counts[name]:,})" for name in classes]
+    marks = {PRESENT: "present", ABSENT: "absent", UNKNOWN: "unknown"}
+    return [
+        f"{name}: {', '.join(f'{(own == mark).sum():,} {word}' for mark, word in marks.items())}"
+        for name, own in zip(classes, images.targets(classes).T, strict=True)
+    ]
+
+
 def _read_path(path: Path, reading: Reading) -> dict[str, ImageSet]:
     if not os.path.exists(path):  # noqa: PTH110
         raise BicrclError(f"{path}: no such file or folder")
     if holds_slides(path):
+        if reading.multi_label:
+            raise BicrclError(f"{path}: {NEEDS_A_TABLE}")
         return as_parts(read_slides(path, reading))
     if path.is_dir():
         return as_parts(read_folder(path, reading))
@@ -149,7 +175,7 @@ def _read_path(path: Path, reading: Reading) -> dict[str, ImageSet]:
         return as_parts(read_table(path, reading))
     if reading.names_columns or reading.group_by:
         raise BicrclError(f"{path}: is not a table, so it has no columns to name")
-    return read_npz(path)
+    return read_npz(path, bool(reading.multi_label))
 
 
 def _read_frame(frame: Any, reading: Reading) -> dict[str, ImageSet]:

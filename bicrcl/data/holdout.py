@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet, own_group
+from bicrcl.data.targets import SEPARATOR, Findings
 from bicrcl.errors import BicrclError
 from bicrcl.utils.progress import log
 
@@ -21,20 +22,30 @@ def hold_out(
     Each of `ties` has a value per image, and images that share a value stay together.
     """
     groups = _connected(len(images), ties)
-    totals, held = Counter(images.labels), Counter[str]()
+    kinds = {label: _kinds(label) for label in set(images.labels)}
+    totals, held = Counter(k for label in images.labels for k in kinds[label]), Counter[str]()
     test = np.zeros(len(images), bool)
+    # Findings pull against each other, so the worst miss weighs most, and a group may go back.
+    power, passes = (2, 3) if images.multi_label else (1, 1)
 
     def miss(label: str, extra: int) -> float:
         """As a share of the class, so that a rare one counts as much as a common one."""
-        return abs((held[label] + extra) / totals[label] - share)
+        return abs((held[label] + extra) / totals[label] - share) ** power
 
-    for index in np.random.RandomState(seed).permutation(len(groups)):
-        counts = Counter(images.labels[row] for row in groups[index])
+    for index in np.tile(np.random.RandomState(seed).permutation(len(groups)), passes):
+        counts = Counter(k for row in groups[index] for k in kinds[images.labels[row]])
+        if back := test[groups[index][0]]:
+            counts = Counter({label: -n for label, n in counts.items()})
         closer = sum(miss(label, n) - miss(label, 0) for label, n in counts.items()) < 0
         if closer and all(held[label] + n < totals[label] for label, n in counts.items()):
-            held += counts
-            test[groups[index]] = True
+            held.update(counts)
+            test[groups[index]] = not back
     return _divided(images, test)
+
+
+def _kinds(label: str) -> list[str]:
+    """What an image counts towards: its class, or each finding's `NAME=1` or `NAME=0`."""
+    return label.split(SEPARATOR) if isinstance(label, Findings) else [label]
 
 
 def by_patient(parts: Sequence[ImageSet]) -> list[ImageSet]:

@@ -43,7 +43,9 @@ MppOption = Annotated[
 class ReadingOptions(Options):
     images: PathLike | None = option("Where a table's images lie, if not beside it.", "FOLDER")
     image_column: Text | None = option("A table's column of images, if unclear.", "NAME")
-    label_column: Text | None = option("A table's column of labels, if unclear.", "NAME")
+    label_column: Text | None = option(
+        "A table's column of labels, if unclear; or its columns of findings.", "NAME|A,B"
+    )
     split_column: Text | None = option(
         "What divides a table into train and test, if unclear.", "NAME|folders|none"
     )
@@ -52,7 +54,9 @@ class ReadingOptions(Options):
     frame: FrameOption = None
     masks: Masks | None = option("What to do with segmentation masks.")
     keep_class: Names | None = option("A doubtful label is one class.", "NAME", repeated=True)
-    unlabelled: Names | None = option("Leave out the images of this label.", "NAME", repeated=True)
+    unlabelled: Names | None = option(
+        "Leave out the images of this label, or this finding.", "NAME", repeated=True
+    )
     literal_labels: Flag = option("Take each label as a class, even a list of findings.")
     tile_microns: TileMicronsOption = None
     mpp: MppOption = None
@@ -79,6 +83,8 @@ class Reading(ReadingOptions):
     group_by: str | None = None
     for_scoring: bool = False  # then an outline gives all its tiles, however large it is
     skip_unreadable: Flag = False
+    multi_label: Flag = False
+    known_findings: list[str] = Field(default_factory=list)  # those that "No Finding" alone denies
     choices: list[str] = Field(default_factory=list)
     left_out: Counter[str] = Field(default_factory=Counter)  # images, with a warning
     passed_over: Counter[str] = Field(default_factory=Counter)  # other things, by their names

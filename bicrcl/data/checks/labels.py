@@ -14,7 +14,11 @@ PART_NAMES |= {"val": "val", "valid": "val", "validation": "val"}
 CONTAINERS = {"images", "imgs", "img", "data", "dataset", "set", "split", "part", "batch"}
 # What programs write in a cell that has no value.
 MISSING = {"", "na", "n/a", "nan", "<na>", "null", "?", "#n/a", "#name?", "#ref!", "#value!"}
+MISSING |= {EMPTY_LIST := "[]"}  # where an image may have several findings, it has none
 NO_LABEL = "(no label)"  # stands where a format has its own way to say so
+ONE_CLASS = (
+    "each image must have one class, unless a model is trained with --multi-label from its start"
+)
 FLAGS_SHOWN = 12
 _FILLER = {*CONTAINERS, *PART_NAMES, "cases", "files", "yet"}
 _SAYS_NO_LABEL = re.compile(r"(un|no|not)(label|label+ed|annotated)")
@@ -45,14 +49,16 @@ def is_container(name: str) -> bool:
     return bool(said) and all(word in CONTAINERS or word in PART_NAMES for word in said)
 
 
-def check_meaning(labels: Collection[str], where: object, known: Collection[str] = ()) -> None:
+def check_meaning(
+    labels: Collection[str], where: object, known: Collection[str] = (), way: str = ""
+) -> None:
     """Refuse lists of findings, and parts' names. `known` are classes already, and pass."""
     findings = {name.casefold() for name in (*labels, *known)}
     new = sorted(set(labels) - set(known))
     if lists := [label for label in new if _is_list(label.casefold(), findings)]:
         raise BicrclError(
-            f"{where}: looks multi-label, but each image must have one class; give each one "
-            f"finding, or if each of these is one class, pass:{_flags('--keep-class', lists)}"
+            f"{where}: looks multi-label, but {way or ONE_CLASS}; if each of these is one class, "
+            f"pass:{_flags('--keep-class', lists)}"
             + "\n--literal-labels takes every label as it stands"
             * (len(lists) > FLAGS_SHOWN)
         )
@@ -95,11 +101,8 @@ def _is_no_label(label: str) -> bool:
     return blank or bool(_SAYS_NO_LABEL.fullmatch("".join(words(label))))
 
 
-def without_unlabelled(
-    parts: dict[str, ImageSet], reading: Reading, where: object
-) -> dict[str, ImageSet]:
-    """Leave out the images that plainly have no label. "Unclassified" may be a diagnosis."""
-    labels = {label for part in parts.values() for label in part.labels}
+def no_labels(labels: set[str], reading: Reading, where: object) -> set[str]:
+    """Those that plainly are none, or that the user says are. "Unclassified" may be a diagnosis."""
     none = labels & {NO_LABEL, *as_names(reading.unlabelled)}
     if not reading.literal_labels:
         unsettled = meaning_no_label(labels) - none - {*reading.kept_classes}
@@ -110,7 +113,14 @@ def without_unlabelled(
                 f"each that is a class, pass:{_flags('--keep-class', doubtful)}\n"
                 f"and for each whose images are to be left out:{_flags('--unlabelled', doubtful)}"
             )
-    if not none:
+    return none
+
+
+def without_unlabelled(
+    parts: dict[str, ImageSet], reading: Reading, where: object
+) -> dict[str, ImageSet]:
+    labels = {label for part in parts.values() for label in part.labels}
+    if not (none := no_labels(labels, reading, where)):
         return parts
     shown = ", ".join(map(repr, sorted(none)[:5]))
     unasked = none - {NO_LABEL, *as_names(reading.unlabelled)}

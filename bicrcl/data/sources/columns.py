@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from bicrcl.data.checks.labels import MISSING, PART_NAMES, parts_named
+from bicrcl.data.checks.labels import MISSING, ONE_CLASS, PART_NAMES, parts_named
 from bicrcl.data.grouping import Grouping
 from bicrcl.data.options import Reading
 from bicrcl.data.sample import Stack
@@ -166,13 +166,14 @@ def label_reader(table: Table, reading: Reading, taken: set[int | None]) -> Call
     if column is None and len(classes) < 2:
         column = find_column(header, None, RARER_LABEL_NAMES, "--label-column")
         if column is None and not table.titled:
-            column = _lone_column(table, free)
+            column = lone_column(table, free)
     if column is not None:
         reading.note(f"labels from column {header[column]!r}")
         return lambda row: row[1][column]
     if len(classes) < 2:
         raise BicrclError(
-            f"no column of labels among {_titles(table)}; choose one with --label-column NAME"
+            f"no column of labels among {_titles(table)}; choose one with --label-column NAME, or "
+            "if it has a column for each finding, train a new model with --multi-label"
         )
     reading.note(f"labels from the 1 under {', '.join(header[at] for at in classes[:10])}")
 
@@ -180,9 +181,9 @@ def label_reader(table: Table, reading: Reading, taken: set[int | None]) -> Call
         marked = [header[index] for index in classes if ONE.fullmatch(row[1][index])]
         if not marked or (len(marked) > 1 and not reading.literal_labels):
             raise BicrclError(
-                f"line {row[0]} has a 1 under {' and '.join(marked) or 'no class'}, but an image "
-                "must have one class; if one column holds the labels, use --label-column NAME"
-                + "; if it is multi-label, --literal-labels makes a class of each set"
+                f"line {row[0]} has a 1 under {' and '.join(marked) or 'no class'}, but "
+                f"{ONE_CLASS}; if one column holds the labels, use --label-column NAME"
+                + "; --literal-labels makes a class of each set"
                 * bool(marked)
             )
         return "|".join(marked)
@@ -190,7 +191,7 @@ def label_reader(table: Table, reading: Reading, taken: set[int | None]) -> Call
     return label
 
 
-def _lone_column(table: Table, free: list[int]) -> int | None:
+def lone_column(table: Table, free: list[int]) -> int | None:
     """In a list, neither a column of ids nor an empty one can be the labels."""
     if table.image is None:
         return free[0] if len(free) == 1 else None

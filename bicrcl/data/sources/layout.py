@@ -30,6 +30,10 @@ from bicrcl.utils.progress import log
 # Roboflow's, Hugging Face's and FiftyOne's.
 LABEL_FILES = ("_classes.csv", "metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
 TABLES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")
+NEEDS_A_TABLE = (
+    "gives each image one class, and so does not say which other findings it lacks; with "
+    "--multi-label, DATA is a table with a row such as `a.png,Effusion|Mass` under `image,labels`"
+)
 ARCHIVES = (".zip", ".tar", ".gz", ".tgz", ".7z", ".rar")
 
 
@@ -145,7 +149,7 @@ def _listed(folder: Path, root: Path, reading: Reading) -> list[Entry]:
     """Its rows in its own label file or the root's. None where class folders give the labels."""
     if (table := _label_file(folder) or _label_file(root)) is None:
         return []
-    named = reading.names_columns or Grouping(reading.group_by or "").is_word
+    named = reading.names_columns or reading.multi_label or Grouping(reading.group_by or "").is_word
     classes = [f for f in _folders(folder) if holds_images(f) and not is_container(f.name)]
     if classes and not named and not _is_export(table):
         log.info("%s: the folders are the classes; to use %s, give it as DATA", folder, table)
@@ -174,6 +178,8 @@ def _listed(folder: Path, root: Path, reading: Reading) -> list[Entry]:
 def _read_classes(path: Path, part: str, reading: Reading) -> list[Entry]:
     if reading.names_columns:
         raise BicrclError(f"{path}: is not a table, so it has no columns to name{_hint(path)}")
+    if reading.multi_label:
+        raise BicrclError(f"{path}: {NEEDS_A_TABLE}{_hint(path)}")
     files, loose = [], []
     for entry in entries(path):
         if is_folder(entry):

@@ -12,12 +12,15 @@ from typing import IO
 
 import numpy as np
 
+from bicrcl.data.checks.labels import ONE_CLASS
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample
+from bicrcl.data.sources.sheets import as_text
 from bicrcl.data.sources.unpacking import MAX_IMAGES, MAX_UNPACKED_BYTES, Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images.files import MAX_PIXELS
 from bicrcl.utils.blame import blaming
+from bicrcl.utils.names import MAX_CLASSES
 
 
 class ImageArray:
@@ -54,7 +57,7 @@ class ImageArray:
         return scratch
 
 
-def read_npz(path: Path) -> dict[str, ImageSet]:
+def read_npz(path: Path, multi_label: bool = False) -> dict[str, ImageSet]:
     """Images and labels of each part. A class's name is its number."""
     with _as_damage(path), zipfile.ZipFile(path) as archive:
         names = archive.namelist()
@@ -66,19 +69,17 @@ def read_npz(path: Path) -> dict[str, ImageSet]:
         count = array.shape[0]
         with _member(path, f"{part}_labels") as stream:
             shape, _, dtype = _header(stream)
-            if len(shape) == 2 and shape[1] > 1:
-                raise BicrclError(f"{path}: is multi-label, but each image must have one class")
-            if math.prod(shape) != count or dtype.kind not in "iu":
+            if (several := len(shape) == 2 and 1 < shape[1] <= MAX_CLASSES) and not multi_label:
+                raise BicrclError(f"{path}: is multi-label, but {ONE_CLASS}")
+            if (shape[0] if several else math.prod(shape)) != count or dtype.kind not in "iu":
                 raise BicrclError(
                     f"{path}: expected {count} whole numbers in {part}_labels, "
                     f"found {math.prod(shape)} of {dtype}"
                 )
             stream.seek(0)
             labels = np.lib.format.read_array(stream, allow_pickle=False)
-        name_of = {label: str(label) for label in np.unique(labels).tolist()}
-        rows = [Sample(array, row) for row in range(count)]
-        if rows:
-            parts[part] = ImageSet(rows, [name_of[label] for label in labels.ravel().tolist()])
+        if rows := [Sample(array, row) for row in range(count)]:
+            parts[part] = ImageSet(rows, [*map(as_text, labels.reshape(count, -1).tolist())])
     if not parts:
         raise BicrclError(
             f"{path}: not a MedMNIST file: no train_images, val_images or test_images"

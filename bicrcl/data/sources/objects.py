@@ -10,10 +10,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from bicrcl.data.checks.labels import EMPTY_LIST, NO_LABEL, ONE_CLASS
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.options import Reading
 from bicrcl.data.sample import Sample, Stack, as_sample
 from bicrcl.data.sources.columns import HELD, Table
+from bicrcl.data.sources.findings import mark_reader
 from bicrcl.data.sources.sheets import as_text
+from bicrcl.data.targets import SEPARATOR, Findings
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError
 
@@ -77,26 +81,30 @@ def _as_cell(value: Any) -> str:
     return as_text(value.tolist() if hasattr(value, "tolist") else value)
 
 
-def read_objects(data: Any, argument: str) -> tuple[ImageSet, bool]:
+def read_objects(data: Any, argument: str, reading: Reading) -> tuple[ImageSet, bool]:
     """Also whether the labels are a Dataset's own numbering, which names nothing."""
     if isinstance(data, bytes | Mapping | np.ndarray) or is_tensor(data):
         raise BicrclError(f"{argument} is {FORMS}, not {type(data).__name__}")
     if isinstance(data, tuple | list) and len(data) == 2 and _is_pair_of_columns(*data):
-        return _image_set(*data), False
+        return _image_set(data[0], data[1], reading), False
     items = data
     if not _is_indexed(data):
         if not isinstance(data, Iterable):
             raise BicrclError(f"{argument} is {FORMS}, not {type(data).__name__}")
         items = list(data)
-    held, samples, labels, numbered = HeldImages(lambda index: items[index][0]), [], [], True
+    held, samples, values = HeldImages(lambda index: items[index][0]), [], []
     for index in range(len(items)):
         if not isinstance(item := items[index], tuple | list) or len(item) != 2:
             raise BicrclError(f"{argument} is {FORMS}, but item {index} is no such pair")
         samples.append(_sample(item[0], held, index))
-        labels.append(_label(item[1], index))
-        numbered = numbered and not isinstance(item[1], str)
-    if not numbered or isinstance(data, tuple | list | Iterator):
+        values.append(item[1])
+    titles = _class_names(data) or _class_names(getattr(data, "dataset", None)) or {}
+    labels = _labels(values, [titles[at] for at in sorted(titles)], reading)
+    if isinstance(data, tuple | list | Iterator) or any(isinstance(x, str) for x in values):
         return _not_empty(ImageSet(samples, labels)), False
+    if reading.multi_label:
+        numbered = not titles and any(isinstance(label, Findings) for label in labels)
+        return _not_empty(ImageSet(samples, labels)), numbered
     names = [_class_name(data, index, label) for index, label in enumerate(labels)]
     if None in names and hasattr(data, "datasets") and any(names):
         raise BicrclError(f"{argument}: only some of its Datasets have `classes`; give all names")
@@ -160,7 +168,7 @@ def _is_image(value: Any) -> bool:
     return isinstance(value, bytes | os.PathLike | Image.Image) or getattr(value, "ndim", 0) > 1
 
 
-def _image_set(images: Any, labels: Any) -> ImageSet:
+def _image_set(images: Any, labels: Any, reading: Reading) -> ImageSet:
     if isinstance(images, str | bytes) or not isinstance(images, Iterable):
         raise BicrclError(f"DATA is {FORMS}, but its images are one {type(images).__name__}")
     images = images if getattr(images, "ndim", 1) > 1 else list(images)
@@ -168,13 +176,32 @@ def _image_set(images: Any, labels: Any) -> ImageSet:
         raise BicrclError(f"there are {len(images)} images, but {len(labels)} labels")
     held = HeldImages(images.__getitem__)
     samples = [_sample(image, held, index) for index, image in enumerate(images)]
-    return _not_empty(ImageSet(samples, [_label(x, index) for index, x in enumerate(labels)]))
+    titles = [*map(str, getattr(labels, "columns", ()))]
+    values = labels.to_numpy() if titles else labels
+    return _not_empty(ImageSet(samples, _labels(values, titles, reading)))
 
 
 def _sample(image: Any, held: HeldImages, index: int) -> Sample:
     if isinstance(image, Image.Image):
         image.load()  # several threads may read it at once
     return as_sample(image) if isinstance(image, str | os.PathLike) else Sample(held, index)
+
+
+def _labels(values: Iterable[Any], titles: list[str], reading: Reading) -> list[str]:
+    """An image's findings are names, or a row of marks under `titles`, or else under numbers."""
+    if not reading.multi_label:
+        return [_label(value, index) for index, value in enumerate(values)]
+    labels, marked = [], None
+    for index, value in enumerate(values):
+        row = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(row, list | tuple | set | frozenset):
+            labels.append(_as_cell(row) or NO_LABEL)
+        elif all(isinstance(item, str) for item in row) and getattr(values, "ndim", 1) == 1:
+            labels.append("".join(f"{name}{SEPARATOR}" for name in row) or EMPTY_LIST)
+        else:
+            marked = marked or mark_reader(titles or [*map(str, range(len(row)))], reading)
+            labels.append(marked([*map(_as_cell, row)], f"label {index}"))
+    return labels
 
 
 def _label(value: Any, index: int) -> str:
@@ -184,7 +211,8 @@ def _label(value: Any, index: int) -> str:
         return value.strip()
     if isinstance(value, Real) and float(value).is_integer():
         return str(value if isinstance(value, bool) else int(float(value)))
-    raise BicrclError(f"label {index} must be a name or a whole number, not {value!r}")
+    several = f"; {ONE_CLASS}" * (isinstance(value, Sized) and not isinstance(value, str))
+    raise BicrclError(f"label {index} must be a name or a whole number, not {value!r}{several}")
 
 
 def _not_empty(images: ImageSet) -> ImageSet:

@@ -69,7 +69,8 @@ def parquet_table(path: Path, reading: Reading, finder: Finder, scratch: Scratch
             names, cells = _class_names(file, name), []
             for cell in map(as_text, _cells(file, name)):
                 _check_length(length := length + len(cell), MAX_TEXT_BYTES)
-                cells.append(names.get(cell) or sys.intern(cell))
+                named = "|".join(names.get(n, n) for n in cell.split("|")) if names else cell
+                cells.append(sys.intern(named))
             columns.append(cells)
         if not columns:
             raise BicrclError("has no column of labels")

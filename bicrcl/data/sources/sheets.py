@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from bicrcl.data.checks.labels import MISSING, NO_LABEL
+from bicrcl.data.checks.labels import EMPTY_LIST, MISSING, NO_LABEL
 from bicrcl.data.options import Reading
 from bicrcl.data.sources.columns import IMAGE_NAMES, Row, Table, is_header, part_of, plain
 from bicrcl.errors import BicrclError
@@ -40,8 +40,9 @@ def as_text(value: Any) -> str:
     """A cell as a CSV file would have it. A list of one label is that label."""
     if isinstance(value, dict):  # as Label Studio, FiftyOne and Hugging Face wrap theirs
         value = value.get("choices", value.get("label", value.get("path")))
-    if isinstance(value, list | tuple):
-        return "|".join(as_text(item) for item in value if not isinstance(item, list | tuple))
+    if isinstance(value, list | tuple | set):
+        items = (as_text(item) for item in value if not isinstance(item, list | tuple))
+        return "|".join(items) if value else EMPTY_LIST
     if isinstance(value, float) and (value.is_integer() or value != value):
         return "" if value != value else str(int(value))
     return "" if value is None or isinstance(value, dict) else str(value).strip()

@@ -12,6 +12,7 @@ from bicrcl.data.options import Reading
 from bicrcl.data.sample import TILE, Region, Sample
 from bicrcl.data.sources import columns, sheets
 from bicrcl.data.sources.columns import HELD, Table
+from bicrcl.data.sources.findings import finding_reader
 from bicrcl.data.sources.parquet import parquet_table
 from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError, listing
@@ -113,7 +114,8 @@ def _check_rows(
         lines = [*problems, *missing]
         raise BicrclError(f"{len(lines)} rows cannot be used; {way}{listing(lines, 5)}")
     lost = {(r.part, r.label) for r in missing.values()} - {(r.part, r.label) for r in found}
-    if classes := sorted(label for part, label in lost if part in ("all", "train")):
+    classes = sorted(label for part, label in lost if part in ("all", "train"))
+    if classes and not reading.multi_label:  # there, a label is only one mix of findings
         raise BicrclError(f"no image of {', '.join(classes)} is found{listing([*missing], 5)}")
 
 
@@ -137,9 +139,11 @@ def _entries(table: Table, reading: Reading) -> Iterator[tuple[int, Entry]]:
     if not table.rows:
         raise BicrclError("lists no images")
     image, group = columns.image_column(table, reading), columns.group_column(table, reading)
-    part = columns.part_column(table, reading, {image, columns.label_column(table, reading)})
+    labels = None if reading.multi_label else columns.label_column(table, reading)
+    part = columns.part_column(table, reading, {image, labels})
     reading.note(f"images from column {table.header[image]!r}")
-    label_of = columns.label_reader(table, reading, {image, group, part})
+    reader = finding_reader if reading.multi_label else columns.label_reader
+    label_of = reader(table, reading, {image, group, part})
     parts, labelled = {}, {"all", "train"}  # a challenge's test rows come without their labels
     if part is not None:
         parts = _parts(table, part)
