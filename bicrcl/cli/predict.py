@@ -12,10 +12,10 @@ from typer import Argument, Option
 import bicrcl
 from bicrcl.archive.options import JobOptions
 from bicrcl.cli import common
-from bicrcl.decisions.csv_rows import COLUMNS, csv_writer
+from bicrcl.decisions.csv_rows import COLUMNS, csv_writer, is_unfamiliar
 from bicrcl.decisions.options import GroupOptions
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.runtime.options import LoadOptions, PredictionOptions
+from bicrcl.runtime.options import LoadOptions, ReportOptions
 from bicrcl.utils.formatting import for_terminal, natural, number, table, tally
 from bicrcl.utils.progress import log
 
@@ -48,10 +48,14 @@ def main(
         bool, Option("--summary", help="Compare them, or each group, with the training images.")
     ] = False,
     groups: GroupOptions,
-    asked: PredictionOptions,
+    asked: ReportOptions,
     loading: LoadOptions,
 ) -> None:
     """Label images: one line each, in the order given, or with --out a row each."""
+    if asked.dicom_sr is not None:
+        if summary or out is not None:
+            raise BicrclError("--dicom-sr does not go with --summary or --out")
+        groups = GroupOptions(**{"group_by": "SeriesInstanceUID"} | groups.given())
     group_by, options = groups.group_by, asked.given()
     if as_json and as_csv:
         raise BicrclError("choose --json or --csv, not both")
@@ -161,10 +165,9 @@ def _print_plain(answer: Answer) -> None:
     if (findings := answer.get("findings")) is not None:
         figures = (number(answer["probabilities"][name], 3) for name in findings)
         cells[1:] = "|".join(findings) or "no finding", "|".join(figures) or "-"
-    mostly_unfamiliar = 2 * answer.get("unfamiliar_images", 0) > answer.get("images", 0)
     if answer.get("refer_reason") in ("unfamiliar", "unreadable"):
         cells.append(answer["refer_reason"])
-    elif answer.get("unfamiliar") or mostly_unfamiliar:
+    elif is_unfamiliar(answer):
         cells.append("unfamiliar")
     cells += ["refer"] * answer.get("refer", False)
     print(*map(for_terminal, [*cells, *answer.get("drivers", [])]), sep="\t")

@@ -34,3 +34,9 @@ def _cell(value: object) -> str:
     if isinstance(value, str | list):
         return for_csv(value if isinstance(value, str) else "; ".join(value))
     return "" if value is None else json.dumps(value)
+
+
+def is_unfamiliar(answer: Mapping[str, Any]) -> bool:
+    """An image's flag, or whether most of a group's images have it."""
+    mostly = 2 * answer.get("unfamiliar_images", 0) > answer.get("images", 0)
+    return bool(answer.get("unfamiliar") or mostly)

@@ -1,5 +1,6 @@
 """How a model is opened, what one call to it asks for, and the rule by which that call decides."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -68,3 +69,16 @@ class PredictionOptions(AnswerOptions):
     explain: PathLike | None = option("Write a heat map over each image here.", "FOLDER")
     target: Text | None = option("The finding or class to explain; else those answered.", "NAME")
     pass_over: Flag = False  # objects with no picture get no answer even if they are named
+
+
+class ReportOptions(PredictionOptions):
+    """Only the answers for groups become reports."""
+
+    dicom_sr: PathLike | None = option("Write a DICOM report of each series or group.", "FOLDER")
+    codes: Mapping[str, str] | Sequence[str] | None = option(
+        "A class's standard code in those.", "CLASS=SCHEME:VALUE", flag="--code", repeated=True
+    )
+
+    def model_post_init(self, _: object) -> None:
+        if self.codes is not None and self.dicom_sr is None:
+            raise BicrclError("--code needs --dicom-sr FOLDER")

@@ -25,7 +25,7 @@ from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, suggestion
 from bicrcl.history.records import TaskRecord
 from bicrcl.images import Decoding, ImageError
-from bicrcl.runtime.options import PredictionOptions, Rule
+from bicrcl.runtime.options import PredictionOptions, ReportOptions, Rule
 from bicrcl.runtime.pictures import Groups, Pictures
 from bicrcl.runtime.side_files import explaining, gathering
 from bicrcl.utils.formatting import for_terminal
@@ -61,6 +61,11 @@ class Predictor(ABC):
     @property
     def profile(self) -> Profile | None:
         return None
+
+    @property
+    def identity(self) -> str | None:
+        """Its checksum, which a server may state although it has no files to show."""
+        return self.checksum
 
     @property
     def holdings(self) -> Any:
@@ -99,11 +104,16 @@ class Predictor(ABC):
 
         `groups` has each image's group, or is a DICOM keyword, or a pattern to find in its path.
         """
-        asked = PredictionOptions(**options)
+        asked = ReportOptions(**options)
         rule = asked.rule(self._no_answers(), aggregate, grouped=True)
         pictures, names = Pictures(images, asked.frame, True).grouped(groups, self.classes)
+        if asked.dicom_sr is not None:
+            from bicrcl.runtime.dicom_sr import Reports  # it needs an extra
+
+            reports = Reports(asked, rule, pictures, names, self.identity)
         batch = rule.blank.joined(_reporting_errors(self._batches_as_asked(pictures, asked, rule)))
-        return list(group_predictions(batch, names, rule.pooling, rule.positive))
+        answers = list(group_predictions(batch, names, rule.pooling, rule.positive))
+        return answers if asked.dicom_sr is None else reports.write(batch, answers)
 
     @checked
     def summarise(self, images: Any, **options: Any) -> dict[str, Any]:
