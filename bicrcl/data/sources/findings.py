@@ -46,7 +46,10 @@ def finding_reader(table: Table, reading: Reading, taken: set[int | None]) -> Ca
         raise BicrclError(
             f"no column lists findings, and none has {MARKS}; choose with --label-column NAME"
         )
-    reading.note(f"findings from the marks in {len(marks)} of its columns")
+    others = [
+        repr(title) for at, title in enumerate(header) if title and at not in {*taken, *marks}
+    ]
+    reading.note("findings from its columns" + f" but {', '.join(others[:20])}" * bool(others))
     label = mark_reader([header[at] for at in marks], reading)
     return lambda row: label([row[1][at] for at in marks], f"line {row[0]}")
 
