@@ -61,6 +61,10 @@ class TritonPredictor(Predictor):
         stated = (self._parameters or {}).get("tile_microns")
         return stated and float(stated["string_value"])
 
+    @property
+    def identity(self) -> str | None:
+        return (self._parameters or {}).get("checksum", {}).get("string_value")
+
     @cached_property
     def decoding(self) -> Decoding:  # type: ignore[override]
         """The server's. One that states none decodes each file as it is stored."""

@@ -185,6 +185,8 @@ class RepositoryManager:
                 # stream, which waits for the encoder; one on the GPU has a stream of its own.
                 (group,) = config.instance_group
                 group.kind = group.KIND_GPU
+        if model == "image":  # a DICOM report names the model that answered
+            config.parameters["checksum"].string_value = manifest.digest
         if model == "decode" and self.decoders:
             for group in config.instance_group or [config.instance_group.add()]:
                 group.count = self.decoders
