@@ -30,6 +30,11 @@ def main(
 
 
 def describe(metrics: dict[str, Any]) -> str:
+    if "auroc_matrix" in metrics:
+        rows = [["AUROC after", *(f"task {t + 1}" for t in range(len(metrics["tasks"])))]]
+        named = [*metrics["auroc_matrix"].items(), ("mean", metrics["auroc_by_task"])]
+        rows += [[name, *(number(area, 3) for area in areas)] for name, areas in named]
+        return f"{table(rows)}\nforgetting {number(metrics['forgetting'], 3)}"
     if metrics["acc_last"] is None:
         return (
             "No test images, so no accuracy; pass --test DATA or --holdout 0.2, or use bicrcl-eval."

@@ -63,7 +63,7 @@ def learnt_rows(
             if _has_rows(page):
                 rounded = torch.cat(page.unseal(places, own.keys))
                 rounded = rounded.view(len(rows.owners), -1, len(heads.projection) + 4)
-                hidden = hidden_of(heads, rounded[rows.owners.argsort(stable=True).argsort()])
+                hidden = hidden_of(heads, rows.arranged([rounded]))
             else:
                 assert spare is not None
                 hidden = heads.project(_features(spare, page, rows.samples(own))).double()

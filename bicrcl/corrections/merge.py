@@ -1,6 +1,7 @@
 """Join runs that went on from one base: one's sums, plus what the others' own tasks added."""
 
-from collections import Counter
+import copy
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from bicrcl.config import Config
+from bicrcl.data.targets import UNKNOWN
 from bicrcl.errors import BicrclError
 from bicrcl.history.labels import label_changes
 from bicrcl.history.lineage import joined_history
@@ -129,20 +131,25 @@ def _choose_host(sites: Sequence[Site]) -> Site:
 def _joined_ledger(sites: Sequence[Site], places: list[list[int]]) -> dict[str, Packed]:
     """No image can be taken out without its key, so one that two sites learnt is refused."""
     joined: dict[str, Page] = {}
-    holders: dict[bytes, tuple[Site, str]] = {}
-    twice = Counter[tuple[str, str]]()
+    holders: dict[tuple[bytes, int], tuple[Site, str]] = {}
+    twice = defaultdict[tuple[str, str], set[bytes]](set)
     for site, own in zip(sites, places, strict=True):
         for index, page in pages(site.state).items():
             if (task := site.ids[index]) in joined:
                 continue
-            joined[task] = page.regrouped(own)
-            for name in page.ids[page.targets >= 0].numpy():
-                other, there = holders.setdefault(name.tobytes(), (site, task))
-                twice[other.name, site.name] += there not in site.ids
-    for (first, second), count in (+twice).items():
+            joined[task] = page = page.regrouped(own)
+            # An image counts once, and so does each finding that a site has added to it.
+            counted = [[at, -1] for at in page.first.nonzero()[:, 0].tolist()]
+            counted += (page.targets != UNKNOWN).nonzero().tolist() if len(page.again) else []
+            for at, finding in counted:
+                name = page.ids[at].numpy().tobytes()
+                other, there = holders.setdefault((name, finding), (site, task))
+                if there not in site.ids:
+                    twice[other.name, site.name].add(name)
+    for (first, second), names in twice.items():
         raise BicrclError(
-            f"{first} and {second} have both learnt {count} of the images, which would count "
-            f"twice. Let the site of {second} learn its images with --from {first} instead"
+            f"{first} and {second} have both learnt {len(names)} of the images, which would "
+            f"count twice. Let the site of {second} learn its images with --from {first} instead"
         )
     return {task: page._asdict() for task, page in joined.items()}
 
@@ -167,7 +174,11 @@ def _average(
             rows[own] += head.weight
         network.cosine_heads[learner].weight.data = torch.nn.functional.normalize(rows)
         network.cosine_heads[learner].scale.data = mean([head.scale for head in heads])
-    network.fusion.threshold = mean([n.fusion.threshold for n in networks])
+    fusions = [copy.deepcopy(n.fusion) for n in networks]
+    for fusion, own in zip(fusions, places, strict=True):
+        fusion.regroup(merge_matrix(own, len(state.classes)))
+    network.fusion = fusions[0]  # the rest of it is calibrated anew
+    network.fusion.threshold = mean([fusion.threshold for fusion in fusions])
     calibrations = zip(*(site.state.calibration for site in sites), strict=True)
     state.calibration = Calibration(*map(mean, calibrations))
     for count, site in enumerate(sites, 1):

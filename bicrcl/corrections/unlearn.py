@@ -46,7 +46,7 @@ def forget(
     for learnt in sums.values():
         learnt.regroup(merge)
     refit(network, state, sums, config)
-    log.info("Forgot %d images", len(found))
+    log.info("Forgot %d images", len(set(found.values())))
     if gone := [name for name in before if name not in state.classes]:
         log.warning("no image is left of %s, which the model no longer knows", ", ".join(gone))
 
@@ -95,12 +95,15 @@ def _strike_out(state: RunState, places: dict[Place, bytes]) -> None:
         )
         task.forgotten_places = sorted([*task.forgotten_places, *(first[at] for at in going)])
         task.forgotten += len(going)
-        for target, count in Counter(page.targets[going].tolist()).items():
+        if task.added_images is not None:
+            task.added_images -= int(page.first[going].sum())
+        _, targets = page.entries(going).targets.present()
+        for target, count in Counter(targets.tolist()).items():
             if target >= 0:
                 task.images[name := classes[target]] -= count
                 task.curve.pop(name, None)
                 drop_fingerprint(tasks[number:], name)
-        task.grouped_images = min(task.grouped_images, max(sum(task.images.values()) - 1, 0))
+        task.grouped_images = min(task.grouped_images, max(task.size - 1, 0))
     counts = image_counts(tasks)
     for task in tasks:
         task.new_classes = [name for name in task.new_classes if counts[name]]

@@ -54,6 +54,8 @@ def images_to_forget(data: Data, reading: dict[str, Any]) -> ImageSet:
         if os.path.exists(data) and holds_slides(Path(data), bare=True):  # noqa: PTH110
             tiles = whole_slides(Path(data), Reading(**dict(ReadingOptions(**reading))))
             return ImageSet(tiles, [ANY_LABEL] * len(tiles))
+        if os.path.isdir(data):  # noqa: PTH112
+            reading = reading | {"multi_label": False}  # it has no findings, and need not name them
         if Path(data).suffix.lower() in (".csv", ".tsv", ".txt"):
             text = read_text(Path(data), encoding=reading.get("encoding"))
     elif "token" in getattr(data, "columns", ()):

@@ -58,6 +58,8 @@ class Findings(str):
 class Targets:
     # [N], each image's one class by its index; or [N, findings], each PRESENT, ABSENT or UNKNOWN.
     values: np.ndarray
+    # [N]: whether an earlier task has put the image in HᵀH, so that it only gets more findings.
+    again: np.ndarray | None = None
 
     @classmethod
     def of(cls, labels: Sequence[str], classes: Sequence[str]) -> "Targets":
@@ -68,25 +70,51 @@ class Targets:
         return cls(np.array([index[label] for label in labels], np.int64))
 
     def take(self, rows: np.ndarray | slice) -> "Targets":
-        return Targets(self.values[rows])
+        return Targets(self.values[rows], None if self.again is None else self.again[rows])
+
+    @property
+    def multi_label(self) -> bool:
+        return self.values.ndim > 1
+
+    @property
+    def width(self) -> int:
+        """The fewest classes or findings that `matrix` can have."""
+        return self.values.shape[1] if self.multi_label else int(self.values.max()) + 1
 
     @property
     def indices(self) -> np.ndarray:
-        """[N], for what has a meaning only where each image has one class."""
-        if self.values.ndim > 1:
-            raise TypeError("these targets have several findings an image")
-        return self.values
+        """[N]: each image's class. Images with findings all count as one class."""
+        return np.zeros(len(self.values), np.int64) if self.multi_label else self.values
 
     def present(self) -> tuple[np.ndarray, ...]:
         """The rows and the columns of the ones in `matrix`."""
-        if self.values.ndim > 1:
+        if self.multi_label:
             return np.nonzero(self.values == PRESENT)
         return np.arange(len(self.values)), self.values
 
+    def columns(self) -> tuple[np.ndarray, ...]:
+        """Rows, and the columns of HᵀY that they go to. A finding has two: present, then absent."""
+        if not self.multi_label:
+            return self.present()
+        rows, findings = np.nonzero(self.values != UNKNOWN)
+        return rows, 2 * findings + (self.values[rows, findings] == ABSENT)
+
     def matrix(self, classes: int) -> np.ndarray:
         """Y, float64 [N, classes]. What is unknown is NaN, so that it cannot pass for absent."""
-        if self.values.ndim == 1:
+        if not self.multi_label:
             return (self.values[:, None] == np.arange(classes)).astype(float)
         later = ((0, 0), (0, classes - self.values.shape[1]))  # findings that came after them
         values = np.pad(self.values, later, constant_values=UNKNOWN)
         return np.where(values == UNKNOWN, np.nan, values.astype(float))
+
+    def wanted(self, classes: int, prevalence: np.ndarray | None = None) -> np.ndarray:
+        """What ridge aims at. A finding's is less its `prevalence`, or that among these images.
+
+        An unknown one is taken to be its prevalence, so it pulls neither way.
+        """
+        matrix = self.matrix(classes)
+        if not self.multi_label:
+            return matrix
+        if prevalence is None:
+            prevalence = np.nansum(matrix, 0) / np.isfinite(matrix).sum(0).clip(1)
+        return np.nan_to_num(matrix - prevalence)

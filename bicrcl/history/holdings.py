@@ -13,6 +13,7 @@ from safetensors.numpy import load
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import scanned
+from bicrcl.data.targets import Findings
 from bicrcl.history.lineage import run_digest
 from bicrcl.history.records import TaskRecord, image_counts, record_from_json
 from bicrcl.migrations import upgraded_ledger
@@ -44,7 +45,10 @@ class Holdings:
         self._found: dict[bytes, dict[Place, str]] = {}
 
     def places(self, sample: Sample) -> dict[Place, str]:
-        """Where a scanned image was learnt, each with its class's present name or RETIRED."""
+        """Where a scanned image was learnt, each with its class's present name or RETIRED.
+
+        With findings, each has those that were labelled there.
+        """
         if (both := sample.key + sample.file_hash) not in self._found:
             names = (id_of(sample.key), sample.file_hash) if self._index else ()
             found = (self._index.get(name, {}) for name in names)
@@ -53,7 +57,12 @@ class Holdings:
 
     def label(self, sample: Sample) -> str | None:
         """None if the run never learnt it, or has forgotten it."""
-        return max(self.places(sample).values(), default=None)
+        return _label(self.places(sample))
+
+    @property
+    def labels(self) -> list[str | None]:
+        """One for each image."""
+        return [*map(_label, self._index.values())]
 
     def lacking_in(self, other: "Holdings") -> int:
         """How many of its images `other` lacks, from the tasks that it never had."""
@@ -76,8 +85,17 @@ class Holdings:
             if page := self.pages.get(task.id):
                 rows = zip(np.asarray(page["ids"]), page["targets"].tolist(), strict=True)
                 for at, (name, target) in enumerate(rows):
-                    index[name.tobytes()][number, at] = names[target]
+                    label = (
+                        Findings.of(target, names) if isinstance(target, list) else names[target]
+                    )
+                    index[name.tobytes()][number, at] = label
         return dict(index)
+
+
+def _label(places: dict[Place, str]) -> str | None:
+    if findings := [label for label in places.values() if isinstance(label, Findings)]:
+        return Findings.joined(findings)
+    return max(places.values(), default=None)
 
 
 class StoredRun:

@@ -45,6 +45,8 @@ class TaskRecord:
     balanced_accuracy: float | None = None
     accuracy_by_task: list[float | None] = field(default_factory=list)
     best_accuracy: float | None = None  # on its classes, in the rows that a long run has dropped
+    # With several findings, in place of the accuracies: each one's, under its name at the time.
+    aurocs: dict[str, float | None] = field(default_factory=dict)
     evaluation: dict[str, Any] | None = None  # in full, for the newest task only
     # Each change of labels that followed the task: old names to new ones, or to None if retired.
     relabelled: list[dict[str, str | None]] = field(default_factory=list)

@@ -2,24 +2,26 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import cross_entropy
+from torch.nn import functional
 
 from bicrcl.config import Config
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.targets import PRESENT, UNKNOWN, Targets
 from bicrcl.errors import Diverged, listing
 from bicrcl.history.lineage import name_task
-from bicrcl.history.records import image_counts
+from bicrcl.history.records import image_counts, total_images
 from bicrcl.learning.calibration import calibrate
 from bicrcl.learning.contradiction import find_contradictions
 from bicrcl.learning.harm import without_harmful_views
 from bicrcl.learning.int8_trial import measure_rounding
 from bicrcl.learning.leave_one_out import record_curves, unseen_images
-from bicrcl.learning.ledger import Page
+from bicrcl.learning.ledger import Page, with_learnt_rows
 from bicrcl.learning.pruning import prune_encoder
 from bicrcl.learning.ridge import CHUNK, fit_heads, lasting_learners, sums_from
 from bicrcl.learning.rows import Rows, RowTable, plan_entries, round_rows
@@ -28,7 +30,6 @@ from bicrcl.learning.state import Context, RunState, Task, begin_task, within_bu
 from bicrcl.learning.statistics import Statistics, packed
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL, consolidate, forward_transfer
 from bicrcl.nn.encoder import Trunk
-from bicrcl.nn.fusion import gate_threshold
 from bicrcl.nn.network import Network
 from bicrcl.nn.ranges import observing, pool
 from bicrcl.utils.iterators import chunks
@@ -73,6 +74,15 @@ def learn_task(
         sums = update_analytic_heads(network, state, task, context)  # Eq. 6-8, and Eq. 10
     context.extractor.forget()
     state.statistics = packed(sums)  # last, since until then they share the stored sums' memory
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """With findings, it is binary for each one, and an unknown one counts for nothing."""
+    if targets.ndim == 1:
+        return functional.cross_entropy(logits, targets)
+    present, known = (targets == PRESENT).to(logits), (targets != UNKNOWN).to(logits)
+    losses = functional.binary_cross_entropy_with_logits(logits, present, known, reduction="none")
+    return (losses.sum(1) / known.sum(1)).mean()
 
 
 def alignment_loss(network: Network, context: Context, trunk: Trunk, targets: Tensor) -> Tensor:
@@ -136,16 +146,17 @@ def imprint(network: Network, learner: int, images: ImageSet, task: Task, contex
     """Give the cosine heads a row for each new class, from its mean feature."""
     if new := images.of(task.record.new_classes):
         batches = context.features(new.samples, [learner], "imprinting", key="imprinting")
-        for _ in _imprinting(network, batches, new.targets(task.classes), task, context):
+        for _ in _imprinting(network, batches, Targets.of(new.labels, task.classes), task, context):
             pass
 
 
 def _imprinting(
-    network: Network, batches: Iterable[Tensor], classes: np.ndarray, task: Task, context: Context
+    network: Network, batches: Iterable[Tensor], targets: Targets, task: Task, context: Context
 ) -> Iterator[Tensor]:
     """Batches of φ, joined into chunks. After the last, the cosine heads have every class's row.
 
-    In task 1 the first chunk, which is a random sample, sets the standardiser.
+    A finding's row points from the images without it to those with it. In task 1 the first chunk,
+    which is a random sample, sets the standardiser.
     """
     heads, start = network.heads, 0
     sums = heads.centre.new_zeros(len(task.classes), network.encoder.width)
@@ -154,8 +165,12 @@ def _imprinting(
             raise Diverged("the features hold NaN")
         if not start and task.number == 1 and context.config.standardise:
             heads.fit_standardiser(features[:, 0])
-        own = torch.from_numpy(classes[start : (start := start + len(features))])
-        sums.index_add_(0, own.to(sums.device), heads.standardise(features[:, -1]))
+        own = targets.take(slice(start, start := start + len(features)))
+        wanted = sums.new_tensor(own.wanted(len(sums)))
+        rows, classes = wanted.nonzero().T
+        sums.index_add_(
+            0, classes, wanted[rows, classes, None] * heads.standardise(features[rows, -1])
+        )
         yield features
     for head in network.cosine_heads:
         head.imprint(sums[len(head.weight) :])
@@ -166,7 +181,13 @@ def update_analytic_heads(
 ) -> dict[str, Statistics]:
     """From one pass over the task's images, and over other views of them. Returns the sums."""
     config, classes = context.config, len(task.classes)
-    entries = plan_entries(task.images, image_counts(state.tasks), config)
+    counts, total = image_counts(state.tasks), total_images(state.tasks)
+    entries = plan_entries(task.images, counts, config, total)
+    if task.again is not None:  # the ledger has the views of those images
+        views = [
+            own[:1] if again else own for own, again in zip(entries.views, task.again, strict=True)
+        ]
+        entries = entries._replace(targets=replace(entries.targets, again=task.again), views=views)
     table = rounded_features(network, task, Rows.of(entries), context)
     task.record.contradicted = find_contradictions(network, state, task, table)
     if found := [*map(str, task.record.contradicted)]:
@@ -174,20 +195,20 @@ def update_analytic_heads(
     stored = state.statistics.get("conservative")
     earlier = partial(sums_from, stored, table, classes, config.compact_sums)
     table, entries = without_harmful_views(table, task.images, entries, earlier, config)
+    table, entries = with_learnt_rows(state, task.images, table, entries)
     apart = context.branches and config.merge_megabytes > 0
     fit = fit_heads(table, state, config, context.distributed, apart)
+    network.fusion.regroup(torch.eye(classes - len(task.record.new_classes), classes))
     network.heads.weights, task.record.ridge = fit.weights, fit.ridges
     # On images that a head was fitted to, the learners agree far more than they will in use.
-    _, disagreement = network.fusion.fused(fit.held_out.logits)
-    gate = gate_threshold(disagreement, config.gate_deviations) if len(disagreement) else 0
-    network.fusion.threshold.fill_(gate)
+    network.fusion.set_gate(fit.held_out.logits, config.gate_deviations)
     unseen = unseen_images(table, task, fit, config)
     calibrate(network, state, fit.conservative, fit.trial, fit.held_out, unseen)
     record_curves(table, task, entries, fit.earlier if stored else None, fit, config)
     name_task(state.tasks, fit.conservative.cross.cpu().numpy().tobytes())
     if all(task.images.keys):  # a study's images may not have been scanned
         rounded = table.rounded[:, : lasting_learners(config)]
-        page = Page.of(task.images.keys, entries, table.rows.owners, rounded)
+        page = Page.of(task.images.keys, entries, rounded)
         state.ledger = {**state.ledger, task.record.id: page._asdict()}
     added = {f"{task.record.id}/{name}": packed for name, packed in fit.added.items()}
     state.increments = within_budget({**state.increments, **added}, config)
@@ -198,7 +219,7 @@ def rounded_features(network: Network, task: Task, rows: Rows, context: Context)
     """The one pass. It imprints too, for a task with no training has not done so yet."""
     heads, running, parts = network.heads, network.distinct_adapters(), list[Tensor]()
     batches = context.features(rows.samples(task.images), running, "fitting heads", key="fitting")
-    for features in _imprinting(network, batches, rows.targets.indices, task, context):
+    for features in _imprinting(network, batches, rows.targets, task, context):
         if not parts and context.config.radical_statistics == "transferred":
             # The radical head inherits the conservative sums, so its features must fit them.
             heads.drift = (features[:, -1] - features[:, 0]).mean(0)

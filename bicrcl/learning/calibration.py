@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from bicrcl.decisions.drift import Cloud, Profile
-from bicrcl.history.records import image_counts
+from bicrcl.decisions.drift import LEAST_HIDDEN, Cloud, Profile
+from bicrcl.history.records import image_counts, total_images
+from bicrcl.learning.binormal import calibrate_findings
 from bicrcl.learning.ledger import pages
 from bicrcl.learning.state import MARGINS, QUANTILES, Calibration, RunState
-from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
+from bicrcl.learning.statistics import FIT, HELD_OUT, MULTI_LABEL, Statistics
+from bicrcl.nn.fusion import FindingsFusion
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.network import Network
 from bicrcl.nn.out_of_distribution import LEVERAGE_WEIGHT, score
@@ -86,7 +88,7 @@ class HeldOut(NamedTuple):
 class Evidence(NamedTuple):
     """Held-out images, real or simulated. Each row stands for `weights` training images."""
 
-    logits: Tensor  # [N, classes]
+    logits: Tensor  # [N, classes]; findings give none
     leverages: Tensor
     weights: Tensor
 
@@ -103,38 +105,49 @@ def calibrate(
 
     A new task gives its images of that fold, and the most that it can score as `unseen`.
     """
-    familiarity = network.heads.familiarity
+    familiarity, model = network.heads.familiarity, None
+    counts = torch.tensor(list(image_counts(state.tasks).values()), device=network.device)
+    share = sums.mass[HELD_OUT] / sums.mass.sum(0).clamp_min(1e-30)  # of each class, held out
+    if isinstance(network.fusion, FindingsFusion):
+        leads = calibrate_findings(network.fusion, sums, trial, _levels(MARGINS, counts.device))
+        counts = counts.new_tensor([total_images(state.tasks)])  # from here on they are one class
+        share = (sums.total[HELD_OUT] / sums.total.sum())[None]
     if not sums.mass[HELD_OUT].any():
         familiarity.sensitivity.zero_()
         return
-    counts = torch.tensor(list(image_counts(state.tasks).values()), device=network.device)
-    share = sums.mass[HELD_OUT] / sums.mass.sum(0).clamp_min(1e-30)  # of each class, held out
-    model = LogitModel(sums, trial)
-    logits, targets, weights = _simulated(model, counts * (share > 0), RIVALRY)
     held = max(round(float(counts.double() @ share)), 1)
-    network.fusion.calibrated.fill_(fit_temperature(logits, targets, weights, held))
-    leads = _quantiles(margins(logits), weights, _levels(MARGINS, counts.device)).cpu()
+    if not sums.multi_label:
+        model = LogitModel(sums, trial)
+        logits, targets, weights = _simulated(model, counts * (share > 0), RIVALRY)
+        network.fusion.calibrated.fill_(fit_temperature(logits, targets, weights, held))
+        leads = _quantiles(margins(logits), weights, _levels(MARGINS, counts.device))
 
     familiarity.summarise(sums.gram[FIT], state.tasks[-1].ridge[0], int(counts.sum()))
     familiarity.set_typical(sums.gram[HELD_OUT], float(sums.total[HELD_OUT]))
     leverages, rivalry = (tensor.to(network.device) for tensor in state.calibration[:2])
-    if held_out and (found := model.rivalry(held_out.logits[:, 0], held_out.targets)) is not None:
+    found = model.rivalry(held_out.logits[:, 0], held_out.targets) if model and held_out else None
+    if held_out and found is not None:
         rivalry = rivalry.lerp(rivalry.new_tensor(found), held_out.counts.sum() / counts.sum())
     samples, unseen = [], unseen or held_out
-    if (old := (counts - unseen.counts if unseen else counts) * (share > 0)).any():
-        logits, _, weights = _simulated(model, old, float(rivalry))
-        samples.append(Evidence(logits, leverages.repeat(SIMULATED // QUANTILES), weights))
+    if (old := (counts - unseen.counts if unseen else counts).clamp_min(0) * (share > 0)).any():
+        leverages = leverages.repeat(SIMULATED // QUANTILES)
+        if model:
+            logits, _, weights = _simulated(model, old, float(rivalry))
+        else:
+            logits, weights = leverages.new_zeros(SIMULATED, 0), old.expand(SIMULATED) / SIMULATED
+        samples.append(Evidence(logits, leverages, weights))
     if unseen and len(unseen.targets):
         real, fitted = familiarity.leverage(unseen.hidden)[:, 0], unseen.folds == FIT
         # The fitted images shaped the summary, which lowers their own leverage.
         real = torch.where(fitted, real / real[fitted].mean().clamp_min(1e-12), real)
-        samples.append(Evidence(unseen.logits[:, 0], real, _shares(unseen.targets, unseen.counts)))
+        logits = unseen.logits[:, 0] if model else real.new_zeros(len(real), 0)
+        samples.append(Evidence(logits, real, _shares(unseen.targets, unseen.counts)))
     sample = Evidence(*map(torch.cat, zip(*samples, strict=True)))
     cases = int(counts.sum()) - sum(task.grouped_images for task in state.tasks)
     cases = cases if unseen else round(cases * held / int(counts.sum()))
     familiarity.sensitivity.fill_(1 / fit_threshold(sample, max(cases, 1)))
     leverages = _quantiles(sample.leverages, sample.weights, _levels(QUANTILES, counts.device))
-    state.calibration = Calibration(leverages, rivalry, leads)
+    state.calibration = Calibration(leverages, rivalry, leads.cpu())
 
 
 def training_profile(heads: AnalyticHeads, state: RunState) -> Profile | None:
@@ -142,10 +155,18 @@ def training_profile(heads: AnalyticHeads, state: RunState) -> Profile | None:
     if not heads.direct:
         return None
     sums, (features, projected) = state.statistics["conservative"], heads.projection.shape
-    means = (sums["cross"].sum(0)[:features] / sums["mass"].sum(0)).T * 2 / projected**0.5
-    classes = [*map(Cloud, image_counts(state.tasks).values(), means.cpu().numpy())]
+    mass = sums["mass"].sum(0)
+    means = (sums["cross"].sum(0)[:features] / mass).T * 2 / projected**0.5
+    counts = (
+        mass.round().int().tolist() if MULTI_LABEL in sums else image_counts(state.tasks).values()
+    )
+    classes = [*map(Cloud, counts, means.cpu().numpy())]
+    if MULTI_LABEL in sums:  # the mean of all but a few images would give those few away
+        pairs = zip(classes[::2], classes[1::2], strict=True)
+        classes = [c for pair in pairs if min(c.images for c in pair) >= LEAST_HIDDEN for c in pair]
     tasks = [cloud for page in pages(state).values() if (cloud := page.cloud())]
-    return Profile.of(classes, tasks, heads.centre.cpu().numpy(), heads.spread.cpu().numpy())
+    units = heads.centre.cpu().numpy(), heads.spread.cpu().numpy()
+    return Profile.of(classes, tasks, *units, total_images(state.tasks))
 
 
 def margins(logits: Tensor) -> Tensor:
@@ -167,7 +188,9 @@ def fit_threshold(sample: Evidence, real_images: int) -> float:
     """The score that FALSE_FLAGS of new images will exceed, judged from so many real ones."""
     # A new image is as likely to fall in any of the n + 1 gaps between n held-out ones.
     level = sample.weights.new_tensor([(1 - FALSE_FLAGS) * (real_images + 1) / real_images])
-    scores = score(sample.logits, sample.leverages[:, None])[:, 0]
+    scores = score(sample.logits if sample.logits.numel() else None, sample.leverages[:, None])[
+        :, 0
+    ]
     return max(float(_quantiles(scores, sample.weights, level.clamp_max(0.995))), LEVERAGE_WEIGHT)
 
 

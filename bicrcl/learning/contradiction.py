@@ -11,7 +11,11 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
+from bicrcl.data.imageset import ImageSet
+from bicrcl.data.targets import UNKNOWN, Findings
 from bicrcl.decisions.drift import Sums
 from bicrcl.history.records import Contradiction, TaskRecord, image_counts
 from bicrcl.learning.calibration import training_profile
@@ -27,6 +31,7 @@ SURPRISE = 0.05  # of the probability is spread evenly, so that no one image can
 # Whoever teaches only the model's mistakes has right labels that all disagree with it. Each is then
 # taken to be this many times as likely.
 ONLY_MISTAKES = 2
+TRUST = 0.5  # in a finding's log odds, whose calibration may rest on a few held-out positives
 
 
 @torch.no_grad()
@@ -40,8 +45,10 @@ def find_contradictions(
     """
     heads, earlier = network.heads, state.tasks[:-1]
     known = {name for name, count in image_counts(earlier).items() if count >= LEAST}
-    rows = torch.tensor([row for row, x in enumerate(task.images.labels) if x in known][:MOST])
-    if len(rows) < LEAST or heads.weights.shape[-1] < 2 or not heads.familiarity.sensitivity:
+    named = ({*x.known} if isinstance(x, Findings) else {x} for x in task.images.labels)
+    rows = torch.tensor([row for row, names in enumerate(named) if names & known][:MOST])
+    one_class = heads.weights.shape[-1] < 2 and not task.images.multi_label
+    if len(rows) < LEAST or one_class or not heads.familiarity.sensitivity:
         return []
     features = unrounded(table.rounded[rows, 0]) * heads.spread.cpu() + heads.centre.cpu()
     profile = training_profile(heads, replace(state, tasks=earlier))
@@ -53,8 +60,11 @@ def find_contradictions(
     familiar = (heads.familiarity(hidden, logits)[:, 0] <= 1).cpu()
     if familiar.float().mean() < 0.5:
         return []
-    probabilities = torch.softmax(logits / network.fusion.calibrated, 1).cpu()
+    probabilities = network.fusion(logits[:, None])[0].cpu()
     images = task.images.take(rows[familiar].tolist())
+    if images.multi_label:
+        by_name = zip(image_counts(earlier), probabilities[familiar].double().T, strict=True)
+        return _judge_findings({n: p for n, p in by_name if n in known}, images, task.record)
     return _judge(
         probabilities[familiar].double().numpy(),
         images.targets(task.classes),
@@ -74,21 +84,46 @@ def _judge(
     answers, cases = probabilities.argmax(1), [*zip(groups, targets.tolist(), strict=True)]
     sizes = Counter(cases)  # a patient's images under one label count as one
     evidence = log_odds(probabilities, targets) / [sizes[case] for case in cases]
-    by_label, counts = np.bincount(targets, evidence), np.bincount(targets)
-    blamed = by_label > 0
-    if evidence.sum() <= math.log(ODDS):
-        # Two folders may have been swapped among right ones. Any label might stand out by chance,
-        # so each has the odds of being picked against it.
-        beyond = by_label - math.log(np.count_nonzero(counts))
-        blamed = beyond > 0
-        if counts[blamed].sum() < LEAST or beyond[blamed].sum() <= math.log(ODDS):
-            return []
     found = []
-    for target in np.flatnonzero(blamed):
+    for target in _blamed(np.bincount(targets, evidence), np.bincount(targets)):
         others = Counter(answers[(targets == target) & (answers != target)].tolist())
         like = {classes[answer]: count for answer, count in others.most_common()}
         found.append(Contradiction(classes[target], record.images[classes[target]], like))
     return found
+
+
+def _judge_findings(
+    probabilities: dict[str, Tensor], images: ImageSet, record: TaskRecord
+) -> list[Contradiction]:
+    """Right labels put a finding's positives above its negatives, whatever their mix."""
+    names, groups = [*probabilities], torch.tensor(images.group_numbers())
+    labels = torch.from_numpy(images.targets(names))
+    evidence, counts = np.zeros(len(names)), (labels != UNKNOWN).sum(0).numpy()
+    for at, (name, column) in enumerate(zip(names, labels.T, strict=True)):
+        known = column != UNKNOWN
+        present, weights = column[known].double(), 1 / groups[known].bincount()[groups[known]]
+        odds = TRUST * probabilities[name][known].logit(SURPRISE / 2)
+        evidence[at] = _least_loss(odds, present, weights) - _least_loss(0 * odds, present, weights)
+    return [
+        Contradiction(names[at], record.images[names[at]], {}) for at in _blamed(evidence, counts)
+    ]
+
+
+def _least_loss(odds: Tensor, present: Tensor, weights: Tensor) -> float:
+    """Of these log odds, with the common shift that suits the labels best."""
+    shifted = odds + torch.linspace(-8, 8, 161)[:, None]
+    return float(((functional.softplus(shifted) - present * shifted) * weights).sum(1).min())
+
+
+def _blamed(by_label: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """The labels to blame, given the log odds that each one's images are wrong, and their count."""
+    if by_label.sum() > math.log(ODDS):
+        return np.flatnonzero(by_label > 0)
+    # Two folders may have been swapped among right ones. Any label might stand out by chance, so
+    # each has the odds of being picked against it.
+    beyond = by_label - math.log(max(np.count_nonzero(counts), 1))
+    stand_out = counts[beyond > 0].sum() >= LEAST and beyond[beyond > 0].sum() > math.log(ODDS)
+    return np.flatnonzero((beyond > 0) & stand_out)
 
 
 def log_odds(probabilities: np.ndarray, targets: np.ndarray) -> np.ndarray:

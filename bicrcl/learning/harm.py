@@ -44,7 +44,9 @@ def without_harmful_views(
     if len(flips) > len(images) and config.symmetry == "auto":
         flipped = RowTable(table.heads, part := rows.take(flips), table.rounded[flips])
         own = _own_logits(flipped, images, earlier(), config)
-        keep[flips] = harmless(own, part.owners, part.views, part.classes)
+        sides = torch.from_numpy(part.targets.values).view(len(own), -1)
+        for logits, classes in zip(own.T, sides.T, strict=True):  # once, or for each finding
+            keep[flips] &= harmless(logits, part.owners, part.views, classes)
         one_sided = torch.isin(rows.classes, rows.classes[~keep])
         keep &= ~(changed & one_sided & _having(rows, *(move.kind for move in MOVES)))
     if changed.any() and (kinds := harmful_changes(table, images, keep & changed)):
@@ -75,9 +77,10 @@ def harmful_changes(table: RowTable, images: ImageSet, changed: Tensor) -> list[
     chosen = torch.isin(table.rows.owners, sample) & (table.rows.plain | changed)
     rows, hidden = table.take(chosen.nonzero()[:, 0])
     hidden, before, plain = hidden[:, 0], table.heads.weights[0].double(), rows.plain
-    classes = max(int(rows.classes.max()) + 1, before.shape[1])
+    classes = max(rows.targets.width, before.shape[1])
     prior = functional.pad(hidden @ before, (0, classes - before.shape[1]))
-    wanted, kernel = hidden.new_tensor(rows.targets.matrix(classes)) - prior, hidden @ hidden.T
+    labels, kernel = hidden.new_tensor(rows.targets.matrix(classes)), hidden @ hidden.T
+    wanted = (hidden.new_tensor(rows.targets.wanted(classes)) - prior) * (known := ~labels.isnan())
     ridge = RIDGE * kernel.diagonal().mean() / torch.where(plain, 1, VIEW_WEIGHT)
     groups = rows.owners.new_tensor(images.group_numbers())[rows.owners]
 
@@ -85,13 +88,13 @@ def harmful_changes(table: RowTable, images: ImageSet, changed: Tensor) -> list[
         own = kernel[kept][:, kept]
         influence = torch.linalg.solve(own + torch.diag(ridge[kept]), own, left=False)
         found = left_out(influence, influence @ wanted[kept], wanted[kept], groups[kept])
-        return (found - wanted[kept])[plain[kept]].square().sum(1)
+        return ((found - wanted[kept])[plain[kept]] * known[plain]).square().sum(1)
 
-    unharmed, labels = errors(plain), rows.classes[plain]
+    unharmed, members = errors(plain), [own for own in labels[plain].T == 1 if own.any()]
 
     def is_harm(rises: Tensor, standard_errors: float) -> bool:
         return _rises(rises, RISE, standard_errors) or any(
-            _rises(rises[labels == label], CLASS_RISE, standard_errors) for label in labels.unique()
+            _rises(rises[own], CLASS_RISE, standard_errors) for own in members
         )
 
     kinds, kept = list[str](), torch.ones_like(plain)
@@ -105,7 +108,10 @@ def harmful_changes(table: RowTable, images: ImageSet, changed: Tensor) -> list[
 
 
 def _own_logits(table: RowTable, images: ImageSet, sums: Statistics, config: Config) -> Tensor:
-    """Of the images that have views, once `sums` have learnt a sample of the task as it is."""
+    """Of the images that have views, once `sums` have learnt a sample of the task as it is.
+
+    [rows, 1]; or [rows, findings], negated where a finding is absent and 0 where it is unknown.
+    """
     owners = table.rows.owners
     learnt = torch.from_numpy(images.ranks() < config.small_class // 2).nonzero()[:, 0]
     sums.make_room(len(learnt))
@@ -113,12 +119,16 @@ def _own_logits(table: RowTable, images: ImageSet, sums: Statistics, config: Con
         sums.add(hidden[:, 0], rows.targets, torch.ones_like(rows.weights), rows.folds)
     # Like the β that cross-validation will find, and with no need of a held-out image.
     ridge = sums.typical_eigenvalue if config.ridge == "auto" else config.ridge
-    own = torch.zeros(len(owners), dtype=torch.float64)
+    own = torch.zeros(table.rows.targets.values.shape, dtype=torch.float64).view(len(owners), -1)
     for viewed in owners[len(images) :].unique().split(CHUNK // 4):
         rows, hidden = table.take(some := torch.isin(owners, viewed).nonzero()[:, 0])
         rows = rows._replace(weights=torch.isin(some, learnt).to(rows.weights))
         logits = left_out_logits(sums, ridge, hidden[:, 0], rows, config)
-        own[some] = logits.gather(1, rows.classes[:, None])[:, 0].cpu()
+        if rows.targets.multi_label:
+            signs = logits.new_tensor(2 * rows.targets.matrix(logits.shape[1]) - 1).nan_to_num()
+            own[some] = (logits * signs).cpu()
+        else:
+            own[some] = logits.gather(1, rows.classes[:, None]).cpu()
     return own
 
 

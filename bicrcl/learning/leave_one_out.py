@@ -25,10 +25,11 @@ def left_out_logits(
     sums: Statistics, ridge: float, hidden: Tensor, rows: Rows, config: Config
 ) -> Tensor:
     """Each row's logits from the head that `sums` would give without all the rows of its owner."""
-    columns = torch.cat([hidden.T, sums.cross.sum(0)], 1)
+    columns = torch.cat([hidden.T, sums.aims.sum(0)], 1)
     solved = sums.gram[FIT].solve(columns, ridge, sums.gram[HELD_OUT])
     solved, head = solved[:, : len(hidden)], solved[:, len(hidden) :]
-    targets = head.new_tensor(rows.targets.matrix(head.shape[1]))
+    prevalence = sums.prevalence.cpu().numpy() if sums.multi_label else None
+    targets = head.new_tensor(rows.targets.wanted(head.shape[1], prevalence))
     logits = left_out(hidden @ solved * rows.weights, hidden @ head, targets, rows.owners)
     return logits @ sums.balancing(head) if config.balance_classes == "means" else logits
 
@@ -72,8 +73,10 @@ def record_curves(
     """From the task's first images, of which a group gives one. `earlier` are the sums before.
 
     Given those, ridge on a few more images is a small kernel system. So the heads for many
-    subsets of the task cost one large solve between them.
+    subsets of the task cost one large solve between them. Findings have no curves.
     """
+    if task.images.multi_label:
+        return
     count = min(len(task.images), CHUNK)
     groups = (task.images.groups or range(count))[:count]
     some = torch.tensor(sorted({group: row for row, group in enumerate(groups)}.values())[:IMAGES])

@@ -47,7 +47,8 @@ def sums_from(stored: Packed | None, table: RowTable, classes: int, compact: boo
     if stored:
         sums = Statistics.unpack(stored, table.device)
     else:
-        sums = Statistics.empty(table.heads.width, table.device, compact)
+        multi_label = table.rows.targets.multi_label
+        sums = Statistics.empty(table.heads.width, table.device, compact, multi_label)
     sums.grow(classes)
     return sums
 
@@ -60,6 +61,7 @@ def fit_heads(
     Every process has all the rows, and adds up only its shard of them.
     """
     classes, count = len(state.classes), len(table.rounded)
+    count -= 0 if (again := table.rows.targets.again) is None else int(again.sum())
     stored = {"conservative": None, **state.statistics}
     sums = {
         name: sums_from(own, table, classes, config.compact_sums) for name, own in stored.items()
@@ -75,7 +77,7 @@ def fit_heads(
     elif not distributed.is_main:  # earlier tasks must count once, not once for each process
         sums = {name: sums_from(None, table, classes, False) for name in sums}
     sums |= {name: sums["conservative"].copy() for name, _ in fed if name not in sums}
-    for some in torch.arange(count).split(CHUNK):
+    for some in torch.arange(len(table.rounded)).split(CHUNK):
         rows, hidden = table.take(some)
         for statistics, part in ((sums, distributed.shard), (added, slice(None))):
             about = rows.targets.take(part), rows.weights[part], rows.folds[part]
@@ -100,6 +102,7 @@ def _score_held_out(table: RowTable, trials: list[Tensor], classes: int) -> Held
     some = torch.nonzero(plain & (table.rows.folds == HELD_OUT))[:HELD_OUT_IMAGES, 0]
     rows, hidden = table.take(some)
     logits = torch.stack([hidden[:, at] @ trials[at] for at in (0, -1)], 1).float()
+    classes = 1 if rows.targets.multi_label else classes
     counts = torch.bincount(table.rows.classes[plain], minlength=classes).to(table.device)
     return HeldOut(hidden[:, 0].float(), logits, rows.classes, rows.folds, counts)
 

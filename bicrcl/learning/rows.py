@@ -65,6 +65,14 @@ class Rows(NamedTuple):
         """Each row's one class."""
         return torch.as_tensor(self.targets.indices, device=self.owners.device)
 
+    def by_image(self) -> tuple[Tensor, ...]:
+        """The indices of each image's rows."""
+        return self.owners.argsort(stable=True).split(torch.bincount(self.owners).tolist())
+
+    def arranged(self, by_image: Sequence[Tensor]) -> Tensor:
+        """Each image's rows together, in the order that they have here."""
+        return torch.cat([*by_image])[self.owners.argsort(stable=True).argsort()]
+
     @property
     def plain(self) -> Tensor:
         """Which rows are of the images as they are."""
@@ -128,21 +136,29 @@ class RowTable(NamedTuple):
         return self.rows.take(rows, self.device), hidden_of(self.heads, self.rounded[rows])
 
 
-def plan_entries(images: ImageSet, counts: dict[str, int], config: Config) -> Entries:
-    """`counts` gives each class's images in this task and earlier ones."""
+def plan_entries(
+    images: ImageSet, counts: dict[str, int], config: Config, total: int = 0
+) -> Entries:
+    """`counts` gives each class's images in this task and earlier ones, and `total` all of them."""
     weighted = config.balance_classes is True
     weights = [1 / counts[label] if weighted else 1.0 for label in images.labels]
-    views = {}
-    for label in images.classes:
-        own = images.of([label]).samples
+    classes, views = _classes(images), {}
+    for name in set(classes):
+        own = [sample for sample, x in zip(images.samples, classes, strict=True) if x == name]
         keys = [sample.key or str(sample).encode() for sample in own]  # a study's may have none
-        views[label] = iter(class_views(keys, counts[label], partial(_thumbnails, own), config))
+        size = counts.get(name, total)
+        views[name] = iter(class_views(keys, size, partial(_thumbnails, own), config))
     return Entries(
         Targets.of(images.labels, [*counts]),
         torch.tensor(weights, dtype=torch.float64),
         torch.from_numpy(assign_folds(images, counts, config.folds == "hash")).byte(),
-        [next(views[label]) for label in images.labels],
+        [next(views[name]) for name in classes],
     )
+
+
+def _classes(images: ImageSet) -> Sequence[str]:
+    """Images with findings count as one, so their views and folds do not depend on their labels."""
+    return [""] * len(images) if images.multi_label else images.labels
 
 
 def _thumbnails(samples: Sequence[Sample]) -> np.ndarray:
@@ -154,12 +170,13 @@ def assign_folds(images: ImageSet, counts: dict[str, int], by_hash: bool) -> np.
 
     By its hash, an image's fold does not depend on which others are learnt, or in what order.
     """
+    classes = _classes(images)
     if images.groups is not None:
-        return folds_of_groups(images.groups, images.labels)
+        return folds_of_groups(images.groups, classes)
     if by_hash and all(images.keys):
-        return folds_of_groups([key.hex() for key in images.keys], images.labels)
-    earlier = Counter(counts) - Counter(images.labels)
-    ranks = images.ranks() + [earlier[label] for label in images.labels]
+        return folds_of_groups([key.hex() for key in images.keys], classes)
+    earlier = Counter(counts) - images.counts
+    ranks = images.ranks() + [earlier[name] for name in images.strata]
     # Every fifth image of a class is held out, from its second: a class of two has one too.
     return np.where(ranks % ONE_IN == 1, HELD_OUT, FIT)
 

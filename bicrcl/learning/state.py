@@ -1,7 +1,6 @@
 """What learning works on beside the network: a run's state, one task, and the context."""
 
 import copy
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -45,11 +44,11 @@ class RoundingNoise:
 
     def pooled(self, new: "RoundingNoise", share: float) -> "RoundingNoise":
         """`share` is the weight of `new`. If only one of the two was measured, it stands alone."""
-        variances = self.variances | {
+        variances = {
             name: share * value + (1 - share) * self.variances.get(name, value)
             for name, value in new.variances.items()
         }
-        return RoundingNoise(variances, new.slope or self.slope)
+        return RoundingNoise(variances or self.variances, new.slope or self.slope)
 
 
 @dataclass
@@ -90,6 +89,7 @@ class Task(NamedTuple):
     classes: list[str]  # all so far
     record: TaskRecord
     random: np.random.RandomState
+    again: np.ndarray | None = None  # `Targets.again`
 
 
 def begin_task(state: RunState, images: ImageSet, classes: list[str], seed: int) -> Task:
@@ -98,13 +98,18 @@ def begin_task(state: RunState, images: ImageSet, classes: list[str], seed: int)
     Its randomness depends on the seed and the task's number alone, so that a run continued later
     equals one made in a single call.
     """
-    counts, known = Counter(images.labels), state.classes
+    counts, known = images.counts, state.classes
     record = TaskRecord([c for c in classes if c not in known], {c: counts[c] for c in classes})
-    if images.groups is not None:
-        record.grouped_images = len(images) - len(set(images.groups))
+    random = np.random.RandomState([seed, len(state.tasks) + 1])
+    first = images = images.reshuffled(random)
+    again = None
+    if images.multi_label:
+        again = np.array([*map(bool, map(state.holdings.places, images.samples))])
+        record.added_images = len(first := images.take(np.flatnonzero(~again)))
+    if first.groups is not None:
+        record.grouped_images = len(first) - len(set(first.groups))
     state.tasks.append(record)
-    random = np.random.RandomState([seed, len(state.tasks)])
-    return Task(len(state.tasks), images.reshuffled(random), state.classes, record, random)
+    return Task(len(state.tasks), images, state.classes, record, random, again)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from bicrcl.nn.gram import DenseGram, FactoredGram, Gram, Unsolvable
 
 FIT, HELD_OUT = 0, 1  # the folds: the docs' fit part and calibration part
 FACTORED_SHARE = 0.4  # rows to each unit of h, up to which a factor is the quicker form
+MULTI_LABEL = "multi_label"  # among packed sums, if they are of findings
 Packed = Mapping[str, Tensor]  # `Statistics` as they are stored: smaller, and never changed
 
 
@@ -25,19 +26,25 @@ class Statistics:
     The head is solved from both folds. Keeping them apart lets β be cross-validated on every
     class ever seen, with no old image. All is float64, so that what was added can be taken out
     again without a trace in the answers.
+
+    A finding has two columns, for the images that have it and for those that are known not to.
+    An image in neither still counts in the one HᵀH that all findings share.
     """
 
     gram: list[Any]  # a `Gram` for each fold, both of one kind
     cross: Tensor  # [2, width, classes]
     mass: Tensor  # [2, classes]: the sum of each class's weights
     total: Tensor  # [2]: the sum of all weights, retired classes' too
+    multi_label: bool = False
 
     @classmethod
-    def empty(cls, width: int, device: torch.device, compact: bool = False) -> "Statistics":
+    def empty(
+        cls, width: int, device: torch.device, compact: bool = False, multi_label: bool = False
+    ) -> "Statistics":
         total = torch.zeros(2, dtype=torch.float64, device=device)
         no_rows, form = total.new_zeros(0, width), FactoredGram if compact else DenseGram.zeros
         gram = [form(no_rows) for _ in total]
-        return cls(gram, total.new_zeros(2, width, 0), total.new_zeros(2, 0), total)
+        return cls(gram, total.new_zeros(2, width, 0), total.new_zeros(2, 0), total, multi_label)
 
     @property
     def factored(self) -> bool:
@@ -54,8 +61,8 @@ class Statistics:
         return sum(len(gram.rows) + len(gram.recent) for gram in self.gram)
 
     def copy(self) -> "Statistics":
-        rest = (tensor.clone() for tensor in (self.cross, self.mass, self.total))
-        return Statistics([gram.copy() for gram in self.gram], *rest)
+        cross, mass, total = (tensor.clone() for tensor in (self.cross, self.mass, self.total))
+        return Statistics([gram.copy() for gram in self.gram], cross, mass, total, self.multi_label)
 
     def tensors(self) -> list[Tensor]:
         """Of dense sums: all that adds up, in tensors that may be written to."""
@@ -65,12 +72,12 @@ class Statistics:
         return [*bands, self.cross, self.mass, self.total]
 
     def grow(self, classes: int) -> None:
-        self.cross = functional.pad(self.cross, (0, classes - self.cross.shape[-1]))
-        self.mass = functional.pad(self.mass, (0, classes - self.mass.shape[-1]))
+        more = 0, classes * (1 + self.multi_label) - self.mass.shape[-1]
+        self.cross, self.mass = functional.pad(self.cross, more), functional.pad(self.mass, more)
 
     def regroup(self, merge: Tensor) -> None:
         """`merge` is a `merge_matrix`."""
-        merge = merge.to(self.cross)
+        merge = _of_columns(merge, self.multi_label).to(self.cross)
         self.cross, self.mass = self.cross @ merge, self.mass @ merge
 
     def remove_means(self, classes: Tensor) -> None:
@@ -97,20 +104,21 @@ class Statistics:
     def _change(
         self, hidden: Tensor, targets: Targets, weights: Tensor, folds: Tensor, sign: int
     ) -> None:
-        """An image counts once in HᵀH, and in HᵀY for each class or finding that it has."""
+        """An image counts once in HᵀH, and in HᵀY for its class or for each known finding."""
         for fold, gram in enumerate(self.gram):
             own = folds == fold
             root = (weight := weights[own].double()).sqrt()[:, None]
             h = hidden[own].double() * root
+            part = targets.take(own.cpu().numpy())
+            first = slice(None) if part.again is None else torch.from_numpy(~part.again)
             if sign > 0:
-                gram.add(h)
+                gram.add(h[first])
             else:
-                h = gram.remove(h)
-            ones = targets.take(own.cpu().numpy()).present()
-            rows, classes = (torch.as_tensor(at, device=h.device) for at in ones)
+                h[first] = gram.remove(h[first])
+            rows, classes = (torch.as_tensor(at, device=h.device) for at in part.columns())
             self.cross[fold].index_add_(1, classes, h[rows].mul_(root[rows]).T, alpha=sign)
             self.mass[fold].index_add_(0, classes, weight[rows], alpha=sign)
-            self.total[fold] += sign * weight.sum()
+            self.total[fold] += sign * weight[first].sum()
 
     def absorb(self, other: "Statistics") -> None:
         """Add sums of other images, of the same classes."""
@@ -123,16 +131,33 @@ class Statistics:
         self.cross, self.mass = self.cross + other.cross, self.mass + other.mass
         self.total = self.total + other.total
 
+    @property
+    def prevalence(self) -> Tensor:
+        """[findings]: each one's share of the images that are labelled for it."""
+        present, absent = self.mass.sum(0).view(-1, 2).T
+        return present / (present + absent).clamp_min(1e-30)
+
+    @property
+    def aims(self) -> Tensor:
+        """HᵀY of each fold, [2, width, classes], where Y is as `Targets.wanted` gives it."""
+        if not self.multi_label:
+            return self.cross
+        present, absent = self.cross[..., ::2], self.cross[..., 1::2]
+        return present - self.prevalence * (present + absent)
+
     def solve(self, ridge: float) -> Tensor:
         """Eq. 8. → [width, classes]."""
-        return self.gram[FIT].solve(self.cross.sum(0), ridge, self.gram[HELD_OUT])
+        return self.gram[FIT].solve(self.aims.sum(0), ridge, self.gram[HELD_OUT])
 
     def balancing(self, head: Tensor, folds: slice = slice(None)) -> Tensor:
         """[classes, classes]. After `head`, it gives the head for classes of one size.
 
         Only the classes' means are weighed anew, in HᵀH and in HᵀY; their spreads stay pooled. That
         is a change of low rank, which Woodbury's identity applies with no second solve.
+        Findings do not compete, so they need none.
         """
+        if self.multi_label:
+            return torch.eye(head.shape[1]).to(head)
         sums, mass = self.cross[folds].sum(0), self.mass[folds].sum(0)
         usual = mass.sum() / (mass > 0).sum().clamp_min(1)
         mass = torch.where(mass > 0, mass, usual.clamp_min(1))
@@ -162,7 +187,7 @@ class Statistics:
         full, which leaves the factorisation that the head needs.
         """
         scale = self.typical_eigenvalue
-        steps, gram = range(-8, 9), self.gram[FIT]
+        steps, gram, aims = range(-8, 9), self.gram[FIT], self.aims
         in_full = likely and round(math.log(likely / scale, 4))
 
         @cache
@@ -170,10 +195,10 @@ class Statistics:
             """‖Y‖² - ‖Y - HW‖²."""
             solve = gram.solve if step == in_full else gram.solve_roughly
             try:
-                w = solve(self.cross[FIT], scale * 4.0**step)
+                w = solve(aims[FIT], scale * 4.0**step)
             except Unsolvable:  # β is lost in the rounding
                 return -math.inf
-            return float((w * (2 * self.cross[HELD_OUT] - self.gram[HELD_OUT] @ w)).sum())
+            return float((w * (2 * aims[HELD_OUT] - self.gram[HELD_OUT] @ w)).sum())
 
         step = max(0 if near is None else min(round(math.log(near / scale, 4)), 0), steps[0])
         while explained(step) == -math.inf and step + 1 in steps:
@@ -187,10 +212,11 @@ class Statistics:
 
     def trial_head(self, ridge: float) -> Tensor:
         """The head without the held-out fold."""
-        return self.gram[FIT].solve(self.cross[FIT], ridge)
+        return self.gram[FIT].solve(self.aims[FIT], ridge)
 
     def pack(self) -> Packed:
         packed = {name: getattr(self, name).cpu() for name in ("cross", "mass", "total")}
+        packed |= {MULTI_LABEL: torch.tensor(True)} if self.multi_label else {}
         if self.factored:
             return packed | {f"factor.{fold}": gram.pack() for fold, gram in enumerate(self.gram)}
         for fold, gram in enumerate(self.gram):
@@ -208,7 +234,8 @@ class Statistics:
             else FactoredGram(packed[f"factor.{fold}"].to(device))
             for fold in (FIT, HELD_OUT)
         ]
-        return cls(gram, *(packed[n].to(device, copy=True) for n in ("cross", "mass", "total")))
+        cross, mass, total = (packed[n].to(device, copy=True) for n in ("cross", "mass", "total"))
+        return cls(gram, cross, mass, total, MULTI_LABEL in packed)
 
 
 def merge_matrix(places: list[int], classes: int) -> Tensor:
@@ -216,9 +243,13 @@ def merge_matrix(places: list[int], classes: int) -> Tensor:
     return (torch.tensor(places)[:, None] == torch.arange(classes)).double()
 
 
+def _of_columns(merge: Tensor, multi_label: bool) -> Tensor:
+    return torch.kron(merge, torch.eye(2).to(merge)) if multi_label else merge
+
+
 def regrouped(packed: Packed, merge: Tensor) -> Packed:
     """As `Statistics.regroup`. An increment may lack the last classes."""
-    known = merge[: packed["mass"].shape[-1]]
+    known = _of_columns(merge, MULTI_LABEL in packed)[: packed["mass"].shape[-1]]
     return {**packed, **{n: packed[n] @ known.to(packed[n]) for n in ("cross", "mass")}}
 
 

@@ -12,8 +12,8 @@ def symmetric_kl(conservative: Tensor, radical: Tensor, temperature: float) -> T
 
 
 def gate_threshold(disagreement: Tensor, deviations: float) -> Tensor:
-    """Eq. 10, over a sample of disagreements."""
-    return disagreement.mean() + deviations * disagreement.std(correction=0)
+    """Eq. 10, over a sample of disagreements [N, ...]."""
+    return disagreement.mean(0) + deviations * disagreement.std(0, correction=0)
 
 
 def fuse(conservative: Tensor, radical: Tensor, gate: Tensor, temperature: float) -> Tensor:
@@ -55,3 +55,41 @@ class Fusion(nn.Module):
         disagreement = symmetric_kl(conservative, radical, self.temperature)
         fused = fuse(conservative, radical, disagreement > self.threshold, self.temperature)
         return fused, disagreement
+
+    def set_gate(self, logits: Tensor, deviations: float) -> None:
+        """From those of held-out images. With none, the learners are always blended."""
+        self.threshold.zero_()
+        if len(logits):
+            gate = gate_threshold(self.fused(logits)[1], deviations)
+            self.threshold.copy_(gate.view_as(self.threshold))
+
+    def regroup(self, merge: Tensor) -> None:
+        """Follow a change of classes. `merge` is [classes before, classes after]."""
+
+
+class FindingsFusion(Fusion):
+    """Each finding is a choice between two classes, with a gate and a calibration of its own."""
+
+    offset: Tensor
+    cutoffs: Tensor  # the probability from which a finding is answered
+
+    def __init__(self, temperature: float) -> None:
+        super().__init__(temperature)
+        self.threshold, self.calibrated = torch.zeros(0, 1), torch.zeros(0)
+        self.register_buffer("offset", torch.zeros(0))
+        self.register_buffer("cutoffs", torch.zeros(0))
+
+    def forward(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """An image's disagreement is the largest of its findings'."""
+        fused, disagreement = self.fused(logits)
+        return torch.sigmoid(fused / self.calibrated + self.offset), disagreement.amax(1)
+
+    def fused(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """→ [N, findings] and [N, findings, 1]."""
+        fused, disagreement = super().fused(torch.stack([logits, torch.zeros_like(logits)], -1))
+        return fused[..., 0], disagreement
+
+    def regroup(self, merge: Tensor) -> None:
+        means = (merge / merge.sum(0).clamp_min(1)).T.to(self.offset)
+        for name, buffer in self.named_buffers():
+            setattr(self, name, means @ buffer)

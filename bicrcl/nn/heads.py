@@ -31,7 +31,7 @@ class AnalyticHeads(nn.Module):
         self.signs = config.projection_weights == "signs"  # the same kernel, and exact in int8
         self.register_buffer("projection", matrix.sign_() if self.signs else matrix)
         self.register_buffer("weights", torch.zeros(2, self.width, 0))
-        self.familiarity = Familiarity(self.width)
+        self.familiarity = Familiarity(self.width, reads_logits=not config.multi_label)
 
     def fit_standardiser(self, features: Tensor) -> None:
         """From φ [N, features]. A dimension that hardly varies here is not blown up."""

@@ -12,7 +12,7 @@ from bicrcl.config import Config
 from bicrcl.nn.adapters import CONSERVATIVE, RADICAL
 from bicrcl.nn.backbone import Backbone
 from bicrcl.nn.encoder import Encoder
-from bicrcl.nn.fusion import Fusion
+from bicrcl.nn.fusion import FindingsFusion, Fusion
 from bicrcl.nn.heads import AnalyticHeads, CosineHead
 
 
@@ -24,7 +24,7 @@ class Network(nn.Module):
         generator = torch.Generator().manual_seed(config.seed)
         self.encoder = Encoder(backbone, config, generator)
         self.heads = AnalyticHeads(self.encoder.width, self.encoder.token_width, config, generator)
-        self.fusion = Fusion(config.temperature)
+        self.fusion = (FindingsFusion if config.multi_label else Fusion)(config.temperature)
         self.conservative_head = CosineHead(self.encoder.width)
         self.radical_head = CosineHead(self.encoder.width)
         self.eval()
@@ -36,6 +36,11 @@ class Network(nn.Module):
     @property
     def cosine_heads(self) -> tuple[CosineHead, CosineHead]:
         return self.conservative_head, self.radical_head
+
+    @property
+    def thresholds(self) -> list[float] | None:
+        """Of each finding's probability, or None for single labels."""
+        return self.fusion.cutoffs.tolist() if isinstance(self.fusion, FindingsFusion) else None
 
     def forward(self, features: Tensor, learners: list[int]) -> tuple[Tensor, ...]:
         """Their φ [N, K, width] → logits, probabilities, disagreement, unfamiliarity."""

@@ -10,12 +10,14 @@ IMAGES_PER_DIRECTION = 10  # so that no direction in a bundle stands for one pat
 LEVERAGE_WEIGHT = 0.05
 
 
-def score(logits: Tensor, leverage: Tensor) -> Tensor:
+def score(logits: Tensor | None, leverage: Tensor) -> Tensor:
     """A low top logit finds new classes, and a high leverage finds other kinds of image.
 
-    Squared, leverage adds little noise among the known classes, yet decides far from them.
+    Squared, leverage adds little noise among the known classes, yet decides far from them. A
+    model of findings gives no logits here, since an image with no finding is nothing new.
     """
-    return torch.relu(1 - logits.amax(-1, keepdim=True)) + LEVERAGE_WEIGHT * leverage.square()
+    far = LEVERAGE_WEIGHT * leverage.square()
+    return far if logits is None else torch.relu(1 - logits.amax(-1, keepdim=True)) + far
 
 
 class Familiarity(nn.Module):
@@ -23,15 +25,18 @@ class Familiarity(nn.Module):
     typical: Tensor  # that quantity's mean over the held-out images
     sensitivity: Tensor  # 1 / the threshold, or 0 while there is none
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, reads_logits: bool = True) -> None:
         super().__init__()
+        self.reads_logits = reads_logits
         self.register_buffer("basis", torch.zeros(width, max(min(RANK, width // 4), 1)))
         self.register_buffer("typical", torch.ones(()))
         self.register_buffer("sensitivity", torch.zeros(()))
 
     def forward(self, hidden: Tensor, logits: Tensor) -> Tensor:
         """h [N, width] and logits [N, classes] → [N, 1], which is above 1 if unfamiliar."""
-        return score(logits, self.leverage(hidden)) * self.sensitivity
+        return (
+            score(logits if self.reads_logits else None, self.leverage(hidden)) * self.sensitivity
+        )
 
     def leverage(self, hidden: Tensor) -> Tensor:
         """[N, 1], as a multiple of the typical one."""

@@ -56,15 +56,19 @@ class Job:
             raise BicrclError("--rename and --retire need --from RUN, the run whose labels change")
         if base is None and (merges or forget is not None):
             raise BicrclError(f"--{'merge' if merges else 'forget'} needs --from RUN")
-        known = [read_run_manifest(run)["classes"] for run in filter(None, [base, *merges])]
+        classes = (read_run_manifest(run)["classes"] for run in filter(None, [base, *merges]))
+        known = [*dict.fromkeys(chain(*classes))]
         config = reduce(with_stated_scale, map(stored_config, merges), config)
         if relabels:
-            changes = plan_changes([*dict.fromkeys(chain(*known))], asked.rename, asked.retire)
+            changes = plan_changes(known, asked.rename, asked.retire)
         about_data.pop("tile_microns", None)  # the run keeps that one
         given = DataOptions(**about_data, tile_microns=config.tile_side)
+        known = [*dict.fromkeys(filter(None, (changes.get(name, name) for name in known)))]
         builder = None
         if data is not None:
-            builder = ScenarioBuilder(data, given, config.seed)
+            builder = ScenarioBuilder(
+                data, given, config.seed, known if config.multi_label else None
+            )
         elif base is None or not (changes or merges or forget is not None):
             raise BicrclError(
                 "DATA is missing; only --rename, --retire, --forget and --merge, with --from, "
@@ -75,7 +79,8 @@ class Job:
             if idle := [k for k, v in about_data.items() if k not in used and v is not None]:
                 flag = min(idle).replace("_", "-")
                 raise BicrclError(f"--{flag} needs DATA to learn; bicrcl-eval scores a run")
-        images = None if forget is None else images_to_forget(forget, given.reading())
+        reading = given.reading() | {"multi_label": config.multi_label, "known_findings": known}
+        images = None if forget is None else images_to_forget(forget, reading)
         call = {
             "config": asdict(config),
             "options": (builder.options if builder else given).as_json(),

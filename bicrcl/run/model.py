@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from bicrcl.config import Config, override
 from bicrcl.corrections.label_errors import Suspect, rank_suspects, write_suspects
 from bicrcl.corrections.relabel import regroup
 from bicrcl.corrections.unlearn import forget
+from bicrcl.data.checks.one_sided import two_sided
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import decoding_of
@@ -21,6 +22,7 @@ from bicrcl.data.options import Data, at_scale
 from bicrcl.data.receipts import images_to_forget, write_receipts
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole, with_ct_window
+from bicrcl.data.targets import Findings
 from bicrcl.decisions.drift import Profile
 from bicrcl.decisions.scores import FIGURES, Scores
 from bicrcl.errors import Diverged
@@ -106,7 +108,11 @@ class Model(LocalPredictor):
         If it is interrupted or fails, the model is as it was.
         """
         asked = DataOptions(**at_scale(options, self.tile_microns))
-        return self.learn_from(ScenarioBuilder(data, asked, self.config.seed))
+        return self.learn_from(self.lesson(data, asked))
+
+    def lesson(self, data: Data, options: DataOptions) -> ScenarioBuilder:
+        findings = self.classes if self.multi_label else None
+        return ScenarioBuilder(data, options, self.config.seed, findings)
 
     def learn_from(self, data: ScenarioBuilder, admit: Filter = lambda x: x) -> "Model":
         """`admit` picks, from the scanned images, those that may be learnt."""
@@ -124,7 +130,7 @@ class Model(LocalPredictor):
     @checked
     def forget(self, data: Data, **reading: Any) -> "Model":
         """Take learnt images out again. `data` is receipts, or images with their learnt labels."""
-        self.take_out(read_whole(images_to_forget(data, at_scale(reading, self.tile_microns))))
+        self.take_out(read_whole(images_to_forget(data, self._reading(reading))))
         return self
 
     @checked
@@ -135,7 +141,7 @@ class Model(LocalPredictor):
         """
         if out is not None:
             check_output_file(Path(out), ".csv")
-        dataset = read_dataset(data, **at_scale(reading, self.tile_microns))
+        dataset = read_dataset(data, **self._reading(reading))
         images = read_whole(dataset.part("train"))
         found = rank_suspects(self.network, self.state, images, next(self._spares()), self.config)
         if out is not None:
@@ -151,8 +157,16 @@ class Model(LocalPredictor):
     def plan(self, builder: ScenarioBuilder, before: int, admit: Filter = lambda x: x) -> Scenario:
         """For a call that began when the model had so many tasks."""
         state = self.state.until(before)
-        scenario = builder.build(state.tasks, lambda images: not_yet_learnt(state, admit(images)))
-        held, coming = state.holdings, set(scenario.train.keys)
+        held = state.holdings
+
+        def unlearnt(images: ImageSet) -> ImageSet:
+            images = not_yet_learnt(state, admit(images))
+            if not images.multi_label:
+                return images
+            return two_sided(images, cast(list[Findings], held.labels), builder.name)
+
+        scenario = builder.build(state.tasks, unlearnt)
+        coming = set(scenario.train.keys)
         learnt = [bool(held.places(s)) or s.key in coming for s in scenario.test.samples]
         test = without(scenario.test, np.array(learnt, bool), builder.test_name)
         return replace(scenario, test=test)
@@ -208,7 +222,8 @@ class Model(LocalPredictor):
                 record.evaluation["robustness"] = sampled_robustness(
                     self, tested, len(scenario.train)
                 )
-            log.info("Accuracy %.2f on %d test images", record.accuracy, record.test_images)
+            if record.accuracy is not None:
+                log.info("Accuracy %.2f on %d test images", record.accuracy, record.test_images)
 
     @checked
     def save(self, out: PathLike, report: Flag = True) -> None:
@@ -229,10 +244,14 @@ class Model(LocalPredictor):
         fresh = {"run": run, "config": run.config, "network": run.network, "state": run.state}
         fresh |= {"tasks": run.state.tasks, "classes": run.state.classes}
         fresh |= {"backbone": run.config.backbone, "checksum": run.checksum}
-        fresh |= {"tile_microns": run.config.tile_side}
+        fresh |= {"tile_microns": run.config.tile_side, "thresholds": run.network.thresholds}
         fresh |= {"decoding": decoding_of(run.config, self.image_size)}
         fresh |= {"running": run.network.distinct_learners(), "runner": None}
         vars(self).update(fresh)  # in one step, which Ctrl-C cannot split
+
+    def _reading(self, given: dict[str, Any]) -> dict[str, Any]:
+        kind = {"multi_label": self.multi_label, "known_findings": self.classes}
+        return at_scale(given, self.tile_microns) | kind
 
     def _test(
         self, scenario: Scenario, context: Context, key: str, images: ImageSet
@@ -252,11 +271,12 @@ class Model(LocalPredictor):
         row, targets = torch.empty(classes + len(FIGURES), device=device), []
         found: list[torch.Tensor] = []
         # The last digits depend on the batch, so each task's images keep batches of their own.
-        for number, task in enumerate(self.tasks):
-            part = images.of(set(task.images) - set(image_counts(self.tasks[:number])))
+        for number, task in enumerate(self.tasks[:1] if self.multi_label else self.tasks):
+            own = set(task.images) - set(image_counts(self.tasks[:number]))
+            part = images if self.multi_label else images.of(own)
             found += context.each_batch(f"{key}.{number}", part.samples, rows, row) if part else []
             targets.append(part.targets(self.classes))
-        scores = Scores.from_table(torch.cat(found).cpu().numpy())
+        scores = Scores.from_table(torch.cat(found).cpu().numpy(), self.thresholds)
         return assess(self.classes, np.concatenate(targets), scores)
 
     def _spares(self) -> Iterator[FeatureExtractor]:
@@ -270,4 +290,11 @@ class Model(LocalPredictor):
         outputs = [output.cpu().numpy() for output in self.network(features, self.running)]
         logits, probabilities, disagreement, unfamiliarity = outputs
         found = features.cpu().numpy()
-        return Scores.of(logits, probabilities, disagreement, unfamiliarity, features=found)
+        return Scores.of(
+            logits,
+            probabilities,
+            disagreement,
+            unfamiliarity,
+            features=found,
+            thresholds=self.thresholds,
+        )

@@ -187,6 +187,7 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
 
     apply_cuts(network.encoder, cuts)
     heads.weights = heads.weights.new_zeros(2, heads.width, classes := len(state.classes))
+    network.fusion.regroup(torch.zeros(0, classes))
     for head in network.cosine_heads:
         head.imprint(head.weight.new_zeros(classes, network.encoder.width))
     heads.projection = heads.projection.clone()  # copies of a network share it

@@ -42,8 +42,12 @@ class Scenario:
 class ScenarioBuilder:
     """It lists the images when it is made, so that mistakes show early. `build` reads them."""
 
-    def __init__(self, data: Data, options: DataOptions, seed: int) -> None:
+    def __init__(
+        self, data: Data, options: DataOptions, seed: int, findings: list[str] | None = None
+    ) -> None:
+        """`findings` are those that the model knows already, or None for single labels."""
         reading: dict[str, Any] = options.reading() | {"group_by": options.group_by}
+        reading |= {"multi_label": findings is not None, "known_findings": findings or ()}
         reading["skip_unreadable"] = bool(options.skip_unreadable)
         dataset = read_dataset(data, **reading)
         test = options.test
@@ -82,7 +86,7 @@ class ScenarioBuilder:
         train, test = scan_images([self.train, scored], bool(self.options.skip_unreadable))
         if self.options.frame == "all":
             train, test = without_blank_frames(train), without_blank_frames(test)
-        if lost := sorted(set(self.train.labels) - set(train.labels)):
+        if lost := sorted({*self.train.classes} - {*train.classes}):
             raise BicrclError(f"{self.name}: no image of {', '.join(lost)} can be read")
         train, test = without_clashes(train, self.name), without_clashes(test, self.test_name)
         warn_of_copies(train, test)
@@ -90,9 +94,9 @@ class ScenarioBuilder:
             train, test = by_patient([train, test])
         offered, test = self._settle_test(train, test)
         train = _with_a_part_to_calibrate(unlearnt(offered))
-        left = set(train.labels)
+        left = set(train.classes)
         tasks = [names for task in self.tasks if (names := [c for c in task if c in left])]
-        if test and (lacking := ", ".join(sorted(set(classes) - set(test.labels)))):
+        if test and (lacking := ", ".join(sorted(set(classes) - set(test.counts)))):
             log.warning("%s: no test image, and so no score, for %s", self.test_name, lacking)
         if not test and self.holdout is None:
             log.info("There are no test images. To score on some of these, pass --holdout 0.2")
@@ -110,6 +114,9 @@ class ScenarioBuilder:
         labels, where = self.train.classes, f"{self.name}, with the classes already learnt"
         self.dataset.check_numbering(known)
         stated = self.dataset.reading.class_level is not None
+        if self.train.multi_label:
+            check_names(labels, where, known)
+            return
         if self.in_folders and not (stated or self.train.samples[0].slide):
             check_lone_class(self.train, known)
         if self.dataset.reading.literal_labels:
@@ -147,7 +154,7 @@ def _with_a_part_to_calibrate(train: ImageSet) -> ImageSet:
 
 def warn_of_oddities(train: ImageSet, plan: list[list[str]], earlier: list[TaskRecord]) -> None:
     """Rare classes, and tasks that look unlike the earlier ones."""
-    counts = Counter(image_counts(earlier)) + Counter(train.labels)
+    counts = Counter(image_counts(earlier)) + train.counts
     if few := [f"{name} ({counts[name]})" for name in train.classes if counts[name] < FEW_IMAGES]:
         log.warning(
             "under %d training images, so expect a low recall: %s", FEW_IMAGES, ", ".join(few)
@@ -181,7 +188,10 @@ def plan_tasks(
     task_sizes: Sequence[int] | None = None,
     class_order: Sequence[str | int] | None = None,
 ) -> list[list[str]]:
-    """Each task's classes. Tasks are as equal as possible, the larger first."""
+    """Each task's classes. Tasks are as equal as possible, the larger first.
+
+    With no `class_order` they are dealt to the tasks at random, and keep their order within each.
+    """
     if class_order is None:
         order = [classes[i] for i in np.random.RandomState(seed).permutation(len(classes))]
     else:
@@ -200,7 +210,8 @@ def plan_tasks(
             f"found {list(task_sizes)}"
         )
     ends = np.cumsum(task_sizes)
-    return [order[end - size : end] for size, end in zip(task_sizes, ends, strict=True)]
+    plan = [order[end - size : end] for size, end in zip(task_sizes, ends, strict=True)]
+    return plan if class_order is not None else [[c for c in classes if c in own] for own in plan]
 
 
 def _check_order(order: Sequence[str], classes: Sequence[str]) -> None:

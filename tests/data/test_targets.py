@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Targets
 
@@ -18,5 +17,3 @@ def test_an_unknown_finding_is_never_taken_for_an_absent_one():
     assert np.array(targets.present()).tolist() == [[0, 0, 2], [0, 1, 1]]
     nan = np.nan  # the third finding came after these images
     np.testing.assert_array_equal(targets.matrix(3), [[1, 1, nan], [0, 0, nan], [nan, 1, nan]])
-    with pytest.raises(TypeError, match="several findings"):
-        targets.indices  # noqa: B018

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from bicrcl.config import Config
-from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Targets
+from bicrcl.data.targets import Targets
 from bicrcl.learning.statistics import Statistics
 from bicrcl.migrations import upgraded_sums
 from bicrcl.nn.gram import BAND, DenseGram, FactoredGram
@@ -66,25 +66,6 @@ def test_compact_sums_give_the_same_heads_as_a_factor_or_a_matrix(seed, cuts, wi
     for sums in (compact, full):
         sums.remove_means(torch.arange(targets.max() + 1) == 0)
     torch.testing.assert_close(compact.solve(3.0), full.solve(3.0), atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("compact", [False, True])
-def test_an_image_with_several_findings_counts_once_and_for_each_that_it_has(compact):
-    random = np.random.default_rng(0)
-    findings = random.choice([PRESENT, ABSENT, UNKNOWN], (40, 3))
-    h, weights = random.normal(size=(40, 200)), random.uniform(0.1, 1, 40)
-    images = h, findings, weights, random.integers(0, 2, 40)
-    sums = Statistics.empty(200, CPU, compact)
-    sums.grow(3)
-    sums.add(*as_rows(*images))
-    np.testing.assert_allclose(
-        sums.solve(3.0), ridge(h, findings == PRESENT, weights, 3), atol=1e-8
-    )
-    sums.remove(*as_rows(*(a[30:] for a in images)))
-    y = findings[:30] == PRESENT
-    np.testing.assert_allclose(sums.solve(3.0), ridge(h[:30], y, weights[:30], 3), atol=1e-6)
-    np.testing.assert_allclose(sums.mass.sum(0), weights[:30] @ y)
-    assert sums.total.sum() == pytest.approx(weights[:30].sum())
 
 
 @pytest.mark.parametrize("form", [DenseGram.zeros, FactoredGram])

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from bicrcl.data.options import Count, ReadingOptions
+from bicrcl.data.options import Count, GroupByOption, ReadingOptions
 from bicrcl.run.options import ConfigOption, TaskSizesOption, TestOption
 from bicrcl.runtime.options import DeviceOption
 from bicrcl.utils.validation import Flag, Ordinal, option
@@ -64,3 +64,11 @@ class ReviewOptions(TrialOptions):
     only: Literal["speed", "search"] | None = option("Else both.")
     held_back: list[str] = option("The classes to search for; else each in turn.", "A,B", ())
     incoming: Annotated[int, Field(ge=100)] = option("The most images to time it on.", "N", 10_000)
+
+
+class FindingsOptions(TrialOptions):
+    test: Path = option("Other patients' images, to score on.", "DATA", ...)
+    group_by: GroupByOption = None
+    image_size: int | None = option("Side of the input.", "PX")
+    tasks: Count = option("To learn the findings in.", "N", 4)
+    only: Literal["known", "tasks", "probe"] | None = option("Else all three.")
