@@ -4,8 +4,11 @@ Each table holds the fields that a format added, with the values that were true 
 spelt out, so that a default can change without changing a stored run.
 """
 
+import base64
 import hashlib
 import json
+import struct
+import zlib
 from collections import Counter
 from pathlib import Path
 from typing import Any, TypeVar
@@ -159,6 +162,16 @@ def upgraded_version(content: Json) -> Json:
     for added_in, fields in VERSION_FIELDS.items():
         content = fields | content if content["format"] < added_in else content
     return {"resize": "pillow"} | content | {"tasks": _upgraded_tasks(content.get("tasks", []))}
+
+
+def upgraded_part(notes: Json, paths: Any) -> Json:
+    """Of an archive's part, given Arrow's column. Once it had whole files, and no stamp or role."""
+    if "hidden" in notes:
+        return notes
+    counts = Counter(names := [path.as_py() for path in paths])
+    hidden = struct.pack(f"<{len(names)}q{16 * len(names)}x", *map(counts.get, names))
+    passed_over = dict.fromkeys(notes["passed_over"], 0)
+    return notes | {"hidden": base64.b64encode(zlib.compress(hidden)), "passed_over": passed_over}
 
 
 def mend_config(config: Any, fresh: Any, written_in: int) -> None:
