@@ -1,35 +1,50 @@
 """All the figures of a model on labelled images, as `bicrcl-eval --json` prints them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from bicrcl.decisions.rules import is_unfamiliar
+from bicrcl.data.targets import PRESENT, UNKNOWN
+from bicrcl.decisions.rules import found, is_unfamiliar
 from bicrcl.decisions.scores import Scores
 from bicrcl.metrics.classification import (
     accuracy,
+    auroc_errors,
     balanced_accuracy,
     calibration_error,
     calibration_interval,
     confusion_matrix,
     curve,
+    grouped_shares,
+    mean_of,
     ranking,
     reliability,
     share,
     shares,
 )
 from bicrcl.metrics.intervals import (
+    Groups,
     f1_interval,
     mean_share_interval,
+    numbered,
     share_interval,
+    variance_of,
 )
 
 MOST_CURVES = 20  # classes
 KL_EDGES = (0.001, 0.01, 0.1, 1.0)
 
 
-def assess(classes: list[str], truth: np.ndarray, scores: Scores) -> dict[str, Any]:
-    """`truth` holds each image's index in `classes`, or -1 for a class that was not learnt."""
+def assess(
+    classes: list[str], truth: np.ndarray, scores: Scores, groups: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """`truth` is as `Targets.values`, with -1 for a class that was not learnt.
+
+    The intervals of findings allow for the likeness of the images in each of the `groups`.
+    """
+    if truth.ndim > 1:
+        return _assess_findings(classes, truth, scores, numbered(groups))
     unfamiliar = _unfamiliar(truth < 0, scores.unfamiliarity)
     truth, scores = truth[truth >= 0], scores.take(truth >= 0)
     probabilities, (labels, confidence, _) = scores.probabilities, scores.decisions
@@ -59,6 +74,61 @@ def assess(classes: list[str], truth: np.ndarray, scores: Scores) -> dict[str, A
         "reliability": bins,
         "unfamiliar": unfamiliar,
         "learners": _learners(scores, right),
+    }
+
+
+def _assess_findings(
+    classes: list[str], truth: np.ndarray, scores: Scores, groups: Groups
+) -> dict[str, Any]:
+    """Each finding is scored on the cases that are labelled for it."""
+    assert scores.thresholds is not None
+    rows, curves, errors = {}, {}, []
+    for name, column, labels, threshold in zip(
+        classes, scores.probabilities.T, truth.T, scores.thresholds, strict=True
+    ):
+        known = labels != UNKNOWN
+        cases = column[known], labels[known] == PRESENT
+        rows[name] = _finding(*cases, threshold, None if groups is None else groups[known])
+        if rows[name]["auroc"] is not None:
+            curves[name] = curve(*cases)
+            errors.append(auroc_errors(column, labels))
+    mean, ends, known = mean_of(row["auroc"] for row in rows.values()), None, truth != UNKNOWN
+    if mean is not None:
+        # The mean of the intervals holds if all the findings err together. It narrows as they part.
+        apart = sum(variance_of(each, groups) ** 0.5 for each in errors)
+        narrowing = variance_of(np.sum(errors, 0), groups) ** 0.5 / apart if apart else 1
+        widest = np.mean([rows[name]["auroc_interval"] for name in curves], 0)
+        ends = (mean + narrowing * (widest - mean)).tolist()
+    labelled = known.any(1)
+    return {
+        "images": int(labelled.sum()),
+        "multi_label": True,
+        "patients": None if groups is None else len(np.unique(groups[labelled])),
+        "mean_auroc": mean,
+        "mean_auroc_interval": ends,
+        "mean_ece": mean_of(row["ece"] for row in rows.values()),
+        "classes": classes,
+        "per_class": rows,
+        "curves": curves if len(classes) <= MOST_CURVES else {},
+        "reliability": reliability(scores.probabilities[known], truth[known] == PRESENT),
+        "unfamiliar": _unfamiliar(~labelled[labelled], scores.unfamiliarity[labelled]),
+    }
+
+
+def _finding(
+    probabilities: np.ndarray, present: np.ndarray, threshold: float, groups: Groups
+) -> dict[str, Any]:
+    called = found(probabilities, np.array([threshold]))
+    among = {"sensitivity": present, "specificity": ~present, "precision": called}
+    return {
+        "images": len(present),
+        "positives": int(present.sum()),
+        "negatives": int((~present).sum()),
+        "threshold": float(threshold),
+        **grouped_shares(called == present, groups, **among),
+        **ranking(probabilities, present, groups),
+        "ece": calibration_error(reliability(probabilities, present)),
+        "ece_interval": calibration_interval(probabilities, present, groups),
     }
 
 

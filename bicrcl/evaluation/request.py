@@ -9,12 +9,20 @@ import numpy as np
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.options import Data, at_scale
+from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, positive_classes
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.evaluation.comparison import Gate
 from bicrcl.evaluation.options import Request
 from bicrcl.evaluation.robustness import robustness
-from bicrcl.evaluation.scoring import Evaluation, Scorer, evaluate, run_over, under_current_names
+from bicrcl.evaluation.scoring import (
+    Evaluation,
+    Scorer,
+    are_of,
+    evaluate,
+    run_over,
+    under_current_names,
+)
 from bicrcl.evaluation.screening import assess_screening
 from bicrcl.history.holdings import StoredRun, are_learnt, without
 from bicrcl.utils.progress import log
@@ -72,19 +80,19 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
 
 
 def _robustness(model: Scorer, clean: Evaluation, batch_size: int | None) -> dict[str, Any]:
-    known = np.isin(clean.cases.labels, model.classes)
+    known = are_of(clean.cases, model.classes)
     images = clean.cases.take(np.flatnonzero(known))
 
-    def label(changed: ImageSet, name: str) -> np.ndarray:
+    def score(changed: ImageSet, name: str) -> Scores:
         if changed is images:
-            return clean.scores.decisions.label[known]
+            return clean.scores.take(known)
         log.info("Scoring the images with %s", name)
         batch = model.answer_all(changed.samples, batch_size)
         for row, cause in batch.errors.items():
             raise BicrclError(f"{changed.samples[row]}, with {name}: {cause}")
-        return batch.scores.decisions.label
+        return batch.scores
 
-    return robustness(images, model.classes, label)
+    return robustness(images, model.classes, score)
 
 
 def _unlearnt(

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,16 @@ from bicrcl.data.changes import is_colour
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import decode_ahead
 from bicrcl.data.views import Change
+from bicrcl.decisions.rules import found
+from bicrcl.decisions.scores import Scores
 from bicrcl.images import Decoding
-from bicrcl.metrics.classification import accuracy, balanced_accuracy, confusion_matrix
+from bicrcl.metrics.classification import (
+    accuracy,
+    aurocs,
+    balanced_accuracy,
+    confusion_matrix,
+    mean_of,
+)
 
 # No model learns from JPEG 2000 or from sharpening, so those show whether it generalises.
 CHANGES = {
@@ -29,26 +36,37 @@ CHANGES = {
     "another stain": Change("stained", (1.15, -0.05, 0, 0.05, 0.85, 0.05, -0.05, 0.05, 1.1)),
 }
 LEAST, ONE_IN, MOST = 8, 20, 256  # images, for a run's own report
-# Gives each image's label, as an index in the model's classes.
-Labeller = Callable[[ImageSet, str], np.ndarray]
 
 
-def robustness(images: ImageSet, classes: list[str], label: Labeller) -> dict[str, Any]:
-    """`images` can be read, and are of these classes. A loss is in balanced accuracy."""
-    truth, clean = images.targets(classes), label(images, "clean")
+def robustness(
+    images: ImageSet, classes: list[str], score: Callable[[ImageSet, str], Scores]
+) -> dict[str, Any]:
+    """`images` can be read, and are of these classes.
 
-    def figures(labels: np.ndarray) -> dict[str, Any]:
-        confusion = confusion_matrix(truth, labels, len(classes))
+    A loss is in points of balanced accuracy, or with several findings of 100 times the mean AUROC.
+    """
+    truth, clean = images.targets(classes), score(images, "clean")
+    judged, scale = ("mean_auroc", 100) if images.multi_label else ("balanced_accuracy", 1)
+
+    def answers(scores: Scores) -> np.ndarray:
+        if scores.thresholds is None:
+            return scores.decisions.label
+        return found(scores.probabilities, np.array(scores.thresholds))
+
+    def figures(scores: Scores) -> dict[str, Any]:
+        if images.multi_label:
+            return {"mean_auroc": mean_of(aurocs(scores.probabilities, truth))}
+        confusion = confusion_matrix(truth, answers(scores), len(classes))
         return {"accuracy": accuracy(confusion), "balanced_accuracy": balanced_accuracy(confusion)}
 
     before, rows = figures(clean), {}
     for name, change in CHANGES.items():
         if change.kind != "stained" or _any_colour(images):
             samples = [replace(sample, view=(change,)) for sample in images.samples]
-            row = rows[name] = figures(labels := label(replace(images, samples=samples), name))
-            row["loss"] = before["balanced_accuracy"] - row["balanced_accuracy"]
-            row["same_labels"] = 100 * float(np.mean(labels == clean))
-    mean_loss = fmean(row["loss"] for row in rows.values())
+            row = rows[name] = figures(scores := score(replace(images, samples=samples), name))
+            row["loss"] = None if row[judged] is None else scale * (before[judged] - row[judged])
+            row["same_labels"] = 100 * float(np.mean(answers(scores) == answers(clean)))
+    mean_loss = mean_of(row["loss"] for row in rows.values())
     return {"images": len(images), "clean": before, "changes": rows, "mean_loss": mean_loss}
 
 
@@ -57,10 +75,10 @@ def sampled_robustness(model: Any, test: ImageSet, learnt: int) -> dict[str, Any
     count = min(max((learnt + len(test)) // ONE_IN, LEAST), MOST)
     images = test.reshuffled(np.random.RandomState(0)).evenly(count)
 
-    def label(changed: ImageSet, name: str) -> np.ndarray:
-        return np.concatenate([s.decisions.label for s in model.score_all(changed.samples, name)])
+    def score(changed: ImageSet, name: str) -> Scores:
+        return Scores.join(model.score_all(changed.samples, name))
 
-    return robustness(images, model.classes, label)
+    return robustness(images, model.classes, score)
 
 
 def _any_colour(images: ImageSet) -> bool:

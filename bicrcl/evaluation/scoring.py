@@ -1,7 +1,7 @@
 """Run a model over labelled images, and take its answers image by image or group by group."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -107,6 +107,13 @@ class Evaluation:
         names, labels = ([str(answer[key]) for answer in answers] for key in ("group", "label"))
         cases = ImageSet.of_files(names, labels)
         return replace(self, cases=cases, scores=Scores.join(parts), grouped=True), answers
+
+
+def are_of(images: ImageSet, classes: Collection[str]) -> np.ndarray:
+    """A mask of those that `images.of(classes)` keeps."""
+    if images.multi_label:
+        return np.array([not label.known.isdisjoint(classes) for label in images.findings])
+    return np.isin(images.labels, list(classes))
 
 
 def group_label(labels: Sequence[str], positive: Sequence[str]) -> str:

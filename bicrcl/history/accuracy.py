@@ -1,16 +1,16 @@
-"""A run's accuracy from task to task, in percentages. All of it is from one set of test images."""
+"""A run's accuracy in percent, or its findings' AUROC, from task to task, on one test set."""
 
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet
+from bicrcl.history.labels import follow, label_changes
 from bicrcl.history.records import TaskRecord, image_counts
-from bicrcl.metrics.classification import accuracy, balanced_accuracy
+from bicrcl.metrics.classification import accuracy, balanced_accuracy, mean_of
 from bicrcl.utils.progress import log
 
 FULL_ROWS = 100  # of the accuracy matrix, beside the last; more would grow as the square
@@ -37,7 +37,7 @@ def clear_scores(tasks: Sequence[TaskRecord], keep_last: bool) -> None:
         task.best_accuracy = None
     for task in tasks[:-1] if keep_last else tasks:
         task.test_images, task.test_fingerprint, task.accuracy_by_task = 0, "", []
-        task.accuracy = task.balanced_accuracy = None
+        task.accuracy, task.balanced_accuracy, task.aurocs = None, None, {}
 
 
 def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
@@ -46,6 +46,8 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
     Row t of the matrix holds, after task t, the accuracy on each task's classes so far.
     Forgetting is the mean fall from a task's best earlier accuracy to its last.
     """
+    if any(task.aurocs for task in tasks):
+        return _summarise_findings(tasks)
     matrix = [
         task.accuracy_by_task or [None] * (t if t <= FULL_ROWS or t == len(tasks) else 0)
         for t, task in enumerate(tasks, 1)
@@ -59,9 +61,30 @@ def summarise(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
     scores = [task.accuracy for task in tasks]
     return {
         "acc_last": scores[-1],
-        "acc_avg": None if None in scores else _mean(scores),
+        "acc_avg": None if None in scores else mean_of(scores),
         "accuracy_matrix": matrix,
-        "forgetting": _mean(falls),
+        "forgetting": mean_of(falls),
+        "tasks": [asdict(task) for task in tasks],
+    }
+
+
+def _summarise_findings(tasks: Sequence[TaskRecord]) -> dict[str, Any]:
+    """The matrix has each finding's AUROC after each task, under the name that it has now."""
+    matrix: dict[str, list[float | None]] = {name: [] for name in image_counts(tasks)}
+    for at, task in enumerate(tasks):
+        steps = label_changes(tasks[at:])
+        names = [follow(name, steps) for name in task.aurocs]
+        areas = dict(zip(names, task.aurocs.values(), strict=True))
+        for name, row in matrix.items():  # the parts of a combined finding say nothing of it
+            row.append(areas[name] if names.count(name) == 1 else None)
+    ends = [(_best(row[:-1]), row[-1]) for row in matrix.values()]
+    means = [mean_of(task.aurocs.values()) for task in tasks]
+    return {
+        "auroc_last": means[-1],
+        "auroc_avg": None if None in means else mean_of(means),
+        "auroc_by_task": means,
+        "auroc_matrix": matrix,
+        "forgetting": mean_of(a - b for a, b in ends if a is not None and b is not None),
         "tasks": [asdict(task) for task in tasks],
     }
 
@@ -70,18 +93,17 @@ def _best(values: Sequence[float | None]) -> float | None:
     return max((value for value in values if value is not None), default=None)
 
 
-def _mean(values: Sequence[float | None]) -> float | None:
-    present = [value for value in values if value is not None]
-    return fmean(present) if present else None
-
-
 Scorer = Callable[[ImageSet], dict[str, Any]]  # gives a model's `assess`
 
 
 def score_last_task(tasks: list[TaskRecord], test: ImageSet, score: Scorer) -> dict[str, Any]:
     """Returns the full evaluation. `test` must hold an image of a class that is known."""
     evaluation = score(test.of(image_counts(tasks)))
-    record_scores(tasks, np.array(evaluation["confusion"]))
+    if test.multi_label:
+        tasks[-1].test_images = evaluation["images"]
+        tasks[-1].aurocs = {name: row["auroc"] for name, row in evaluation["per_class"].items()}
+    else:
+        record_scores(tasks, np.array(evaluation["confusion"]))
     tasks[-1].test_fingerprint = _fingerprint(tasks, test)
     return evaluation
 

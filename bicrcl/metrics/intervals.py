@@ -1,10 +1,28 @@
-"""95% intervals. Each takes its observations to be independent."""
+"""95% intervals. Each takes its observations to be independent; see `design_effect`."""
 
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 Z = 1.959964
 Interval = list[float] | None
+Groups = np.ndarray | None  # each case's patient, by a number
+
+
+def numbered(groups: Sequence[str] | None) -> Groups:
+    return None if groups is None else np.unique(groups, return_inverse=True)[1]
+
+
+def variance_of(errors: np.ndarray, groups: Groups) -> float:
+    """Of a figure whose error is the sum of these. A group's count as one, and never for less."""
+    together = errors if groups is None else np.bincount(groups, errors)
+    return float(max(together @ together, errors @ errors))
+
+
+def design_effect(errors: np.ndarray, groups: Groups) -> float:
+    """How many of these cases are worth one independent case, as a patient's images are alike."""
+    return variance_of(errors, groups) / alone if (alone := variance_of(errors, None)) else 1
 
 
 def wilson(hits: float, total: float) -> tuple[float, float]:
@@ -45,7 +63,7 @@ def f1_interval(hits: float, mistakes: float) -> Interval:
     return ends and [200 * end / (100 + end) for end in ends]
 
 
-def auroc_interval(area: float | None, positives: int, negatives: int) -> Interval:
+def auroc_interval(area: float | None, positives: float, negatives: float) -> Interval:
     """Every area that lies within reach by its own variance, which is Hanley and McNeil's."""
     if area is None:
         return None

@@ -75,6 +75,7 @@ def render_report(
     """It names no file and shows no image, but for the `mistakes` that it is given."""
 
     classes = evaluation["classes"] if evaluation else []
+    findings = "multi_label" in (evaluation or {})
     curves = {
         name: (n, curve) for n, task in enumerate(tasks, 1) for name, curve in task.curve.items()
     }
@@ -86,7 +87,8 @@ def render_report(
         "scores": evaluation,
         "unit": "groups" if "groups" in (evaluation or {}) else "images",
         "order": sorted(range(len(classes)), key=lambda index: natural(classes[index])),
-        "confusions": _commonest_confusions(evaluation) if evaluation else [],
+        "confusions": _commonest_confusions(evaluation) if evaluation and not findings else [],
+        "findings": findings,
         "largest_matrix": LARGEST_MATRIX,
         "comparison": (evaluation or {}).get("against"),
         "in_words": in_words,

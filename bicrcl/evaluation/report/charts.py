@@ -31,6 +31,15 @@ def accuracy(tasks: Sequence[TaskRecord]) -> Markup:
     return _svg(axes, "accuracy")
 
 
+def aurocs(findings: Sequence[Sequence[float | None]]) -> Markup:
+    axes = _axes("after task", "AUROC")
+    for index, areas in enumerate(findings):
+        numbers = np.arange(1, len(areas) + 1)
+        axes.plot(numbers, np.array(areas, float), "o-", color=colour(index), ms=4, lw=1.3)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _svg(axes, "AUROC")
+
+
 def losses(tasks: Sequence[TaskRecord]) -> Markup:
     axes = _axes("epoch", "loss")
     shades = matplotlib.colormaps["viridis"](np.linspace(0, 0.85, len(tasks)))
@@ -45,8 +54,14 @@ def losses(tasks: Sequence[TaskRecord]) -> Markup:
     return _svg(axes, "losses")
 
 
-def reliability(bins: Sequence[dict[str, float]]) -> Markup:
-    axes = _axes("confidence", "share that is right")
+def reliability(bins: Sequence[dict[str, float]], findings: bool) -> Markup:
+    axes = _axes(
+        *(
+            ("probability", "share that has it")
+            if findings
+            else ("confidence", "share that is right")
+        )
+    )
     x, y, sizes = (np.array([b[key] for b in bins]) for key in ("confidence", "accuracy", "images"))
     axes.plot([0, 1], [0, 1], "--", color=GREY, lw=1)
     axes.scatter(x, y, 8 + 250 * sizes / sizes.sum(), BLUE, alpha=0.8, lw=0, clip_on=False)
@@ -85,12 +100,15 @@ def learning(curves: Sequence[Sequence[Sequence[float]]]) -> Markup:
 
 
 def robustness(found: dict[str, Any]) -> Markup:
-    """Each change's balanced accuracy, against a line for the images as they are."""
-    axes, changes = _axes("balanced accuracy, %", ""), found["changes"]
+    """Each change's score, against a line for the images as they are."""
+    figure, words, most = "balanced_accuracy", "balanced accuracy, %", 100
+    if figure not in found["clean"]:
+        figure, words, most = "mean_auroc", "mean AUROC", 1
+    axes, changes = _axes(words, ""), found["changes"]
     axes.set_position((0.36, 0.16, 0.61, 0.82))
-    axes.barh(list(changes), [row["balanced_accuracy"] for row in changes.values()], color=BLUE)
-    axes.axvline(found["clean"]["balanced_accuracy"], color=ORANGE, clip_on=False)
-    axes.set(xlim=(0, 100), ylim=(len(changes) - 0.4, -0.6))
+    axes.barh(list(changes), [row[figure] for row in changes.values()], color=BLUE)
+    axes.axvline(found["clean"][figure], color=ORANGE, clip_on=False)
+    axes.set(xlim=(0, most), ylim=(len(changes) - 0.4, -0.6))
     return _svg(axes, "robustness")
 
 
