@@ -16,8 +16,9 @@ from bicrcl.data.imageset import ImageSet
 from bicrcl.learning.calibration import margins
 from bicrcl.learning.state import Context, RoundingNoise, RunState
 from bicrcl.nn.adapters import CONSERVATIVE
-from bicrcl.nn.int8 import CLASS_ROW, integer_layers
+from bicrcl.nn.int8 import TokensLinear, integer_layers, with_first_row
 from bicrcl.nn.network import Network
+from bicrcl.nn.ranges import class_row
 from bicrcl.utils.iterators import chunks
 
 # The sample of a task. The layers' errors are independent, so a few images tell their sum well.
@@ -40,7 +41,7 @@ def measure_rounding(
             shifts, slopes = margin_shifts(network, layers, torch.tensor(pixels).to(network.device))
         steepness += float(slopes.square().sum())
         for name, shift in shifts.items():
-            squares[name.partition("/")[0]] += float(shift.square().sum())
+            squares[name] += float(shift.square().sum())
     variances = {name: square / steepness for name, square in squares.items()}
     return RoundingNoise(variances, (steepness / sum(map(len, passes))) ** 0.5)
 
@@ -52,15 +53,22 @@ def margin_shifts(
     slope in the standardised φ. All are [N].
 
     Each layer's error is added to its output with a weight of zero, so that one backward pass
-    gives the effect of every layer.
+    gives the effect of every layer. A layer's own error is with its class token rounded apart,
+    and that of its `class_row` is what rounding it with the others adds.
     """
     encoder, weights = network.encoder, dict[str, Tensor]()
 
     def add_error(name: str, _: nn.Module, inputs: tuple[Tensor], y: Tensor) -> Tensor:
+        layer, (x,) = layers[name], inputs
         with torch.no_grad():
-            error = layers[name](*inputs) - y
-        weights[name] = error.new_zeros(*y.shape[:-1], 1, requires_grad=True)  # for each token
-        return y + weights[name] * error
+            errors = {name: (rounded := layer(x)) - y}
+            if isinstance(layer, TokensLinear) and layer.apart is not None:
+                gap = layer.together(layer.smoothed(x[..., :1, :])) - rounded[..., :1, :]
+                errors[class_row(name)] = with_first_row(torch.zeros_like(rounded), gap)
+        for key, error in errors.items():
+            weights[key] = error.new_zeros(len(y), *[1] * (y.ndim - 1), requires_grad=True)
+            y = y + weights[key] * error
+        return y
 
     with ExitStack() as hooks:
         for name in layers:
@@ -70,9 +78,5 @@ def margin_shifts(
     with torch.autocast(pixels.device.type, enabled=False):
         logits = network.heads.project(features[:, 0]) @ network.heads.weights[CONSERVATIVE]
         slopes, *found = torch.autograd.grad(margins(logits).sum(), [features, *weights.values()])
-    shifts = {}
-    for name, by_token in zip(weights, (t.flatten(1).float() for t in found), strict=True):
-        if encoder.has_class_token and name.startswith("blocks.") and by_token.shape[1] > 1:
-            shifts[f"{CLASS_ROW}/{name}"], by_token = by_token[:, 0], by_token[:, 1:]
-        shifts[name] = by_token.sum(1)
+    shifts = {name: shift.flatten().float() for name, shift in zip(weights, found, strict=True)}
     return shifts, (slopes[:, 0] * network.heads.spread).norm(dim=1)

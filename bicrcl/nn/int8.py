@@ -3,29 +3,27 @@
 No scale depends on another image: each is either fixed or taken from a single token.
 """
 
+from abc import abstractmethod
 from collections.abc import Collection, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from bicrcl.nn.encoder import Encoder, Patches
-from bicrcl.nn.ranges import Ranges
-from bicrcl.nn.rounding import cpu_reach, round_filters, round_weights
+from bicrcl.nn.ranges import MEAN, Ranges, class_row
+from bicrcl.nn.rounding import Rounded, cpu_reach, round_filters, round_weights
 
 BELOW_ZERO = 32  # of a token's 255 steps, those left for GELU's small negative values
 
 
-CLASS_ROW = "class token"  # among the layers' names: every layer's work for that one token
-
-
-def in_int8(encoder: Encoder, ranges: Ranges, float_layers: Collection[str]) -> Encoder:
-    """A copy with the backbone's linear layers in int8, but for those that are named."""
+def in_int8(encoder: Encoder, ranges: Ranges, spared: Collection[str]) -> Encoder:
+    """A copy with the backbone's linear layers in int8. Of those that are `spared`, a layer stays
+    in floating point, and a class token's row is rounded apart."""
     rounded = encoder.sharing_copy()
     for name, layer in integer_layers(encoder, ranges):
-        if name not in float_layers:
-            if CLASS_ROW in float_layers and isinstance(layer, FixedLinear | AfterGeluLinear):
-                layer = ClassTokenApart(layer, rounded.get_submodule(name))
+        if name not in spared:
+            if isinstance(layer, TokensLinear) and class_row(name) not in spared:
+                layer.apart = None
             rounded.set_submodule(name, layer)
     return rounded
 
@@ -36,16 +34,19 @@ def integer_layers(encoder: Encoder, ranges: Ranges) -> Iterator[tuple[str, nn.M
 
     The adapters stay float side branches: beside the backbone's weights theirs would round to zero.
     """
+    device = encoder.device
+    on = {key: seen.to(device) for key, seen in ranges.items()}
     yield "stem.patches", IntegerPatches(encoder.stem.patches)
     for index, block in enumerate(encoder.blocks):
         after_gelu = block.mlp.fc2 if block.has_plain_mlp else None
         for name, layer in block.linear_layers():
-            kind: Any = AfterGeluLinear if layer is after_gelu else FixedLinear
-            # The class token's attention takes its qkv apart.
-            if block.keeps_patches or name != "attn.qkv":
-                kind = kind if block.keeps_patches else ClassTokenLinear
-                seen = ranges[f"{index}.{name}"].to(encoder.device)
-                yield f"blocks.{index}.{name}", kind(layer, seen).to(encoder.device)
+            key = f"{index}.{name}"
+            if block.keeps_patches:
+                kind = AfterGeluLinear if layer is after_gelu else FixedLinear
+                yield f"blocks.{key}", kind(layer, on[key], on.get(class_row(key))).to(device)
+            elif name != "attn.qkv":  # which the class token's attention takes apart
+                rounded = round_weights(layer, on[key], cpu_reach, smooth=False)
+                yield f"blocks.{key}", ClassTokenLinear(layer, rounded, on[key]).to(device)
 
 
 class IntegerProduct(nn.Module):
@@ -67,48 +68,80 @@ class IntegerProduct(nn.Module):
         return y if self.bias is None else y + self.bias
 
 
-class FixedLinear(nn.Module):
+class TokensLinear(nn.Module):
+    """For all of an image's tokens, of which the class token may be rounded `apart`.
+
+    The patches' errors average out in what is read of them. The class token's do not, and it
+    differs little between images, so most of the noise in φ would come from that one token.
+    """
+
+    def __init__(self, linear: nn.Linear, rounded: Rounded, class_ranges: Tensor | None) -> None:
+        super().__init__()
+        self.apart = None
+        if class_ranges is not None:
+            self.apart = ClassTokenLinear(linear, rounded, class_ranges)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = self.together(x := self.smoothed(x))
+        return y if self.apart is None else with_first_row(y, self.apart(x[..., :1, :]))
+
+    def smoothed(self, x: Tensor) -> Tensor:
+        return x
+
+    @abstractmethod
+    def together(self, x: Tensor) -> Tensor:
+        """Every row alike, from the smoothed input."""
+
+
+def with_first_row(tokens: Tensor, row: Tensor) -> Tensor:
+    """ONNX Runtime does this in place, where joining the rows would copy them all."""
+    return tokens.scatter(-2, torch.zeros_like(row, dtype=torch.int64), row)
+
+
+class FixedLinear(TokensLinear):
     """With one scale for all tokens."""
 
     factor: Tensor | None  # for each input, until the layer before has taken it over
 
-    def __init__(self, linear: nn.Linear, ranges: Tensor) -> None:
-        super().__init__()
-        factor, weight, scale, bias, low, high = round_weights(linear, ranges, cpu_reach)
+    def __init__(self, linear: nn.Linear, ranges: Tensor, class_ranges: Tensor | None) -> None:
+        rounded = round_weights(linear, ranges, cpu_reach)
+        super().__init__(linear, rounded, class_ranges)
+        factor, weight, scale, bias, low, high = rounded
         low, high, self.factor = min(low, 0), max(high, 1e-6), nn.Buffer(factor)
         zero = round(255 * low / (low - high))
         self.product = IntegerProduct(weight, scale, bias, (high - low) / 255, zero)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.product(x if self.factor is None else x * self.factor)
+    def smoothed(self, x: Tensor) -> Tensor:
+        return x if self.factor is None else x * self.factor
 
-    def hand_factor_to(self, layer: Any, *names: str) -> None:
-        """These parameters of the layer scale its last outputs, which only this one reads."""
+    def together(self, x: Tensor) -> Tensor:
+        return self.product(x)
+
+    def hand_factor_to(self, before: nn.Module) -> None:
+        """That is a norm or an int8 layer, whose last outputs only this one reads."""
         assert self.factor is not None
-        for name in names:
-            if (old := getattr(layer, name)) is not None:
-                new = old.detach().clone()
-                new[-len(self.factor) :] *= self.factor
-                setattr(
-                    layer, name, nn.Parameter(new, False) if isinstance(old, nn.Parameter) else new
-                )
+        for part in before.modules():
+            for name in ("weight", "bias") if isinstance(part, nn.LayerNorm) else ("scale", "bias"):
+                if (old := getattr(part, name, None)) is not None:
+                    new = old.detach().clone()
+                    new[-len(self.factor) :] *= self.factor
+                    is_parameter = isinstance(old, nn.Parameter)
+                    setattr(part, name, nn.Parameter(new, False) if is_parameter else new)
         self.factor = None
 
 
-class AfterGeluLinear(nn.Module):
+class AfterGeluLinear(TokensLinear):
     """A few tokens are far larger than the rest, so each gets its own scale."""
 
-    def __init__(self, linear: nn.Linear, ranges: Tensor) -> None:
-        super().__init__()
-        rounded, step = (
-            round_weights(linear, ranges, cpu_reach, smooth=False),
-            1 / (255 - BELOW_ZERO),
-        )
+    def __init__(self, linear: nn.Linear, ranges: Tensor, class_ranges: Tensor | None) -> None:
+        rounded = round_weights(linear, ranges, cpu_reach, smooth=False)
+        super().__init__(linear, rounded, class_ranges)
+        step = 1 / (255 - BELOW_ZERO)
         self.product = IntegerProduct(rounded.weight, rounded.scale, None, step, BELOW_ZERO)
         self.bias = nn.Buffer(rounded.bias)
         self.least_peak = nn.Buffer(torch.tensor(max(-rounded.low / (BELOW_ZERO * step), 1e-6)))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def together(self, x: Tensor) -> Tensor:
         peak = torch.maximum(x.amax(-1, keepdim=True), self.least_peak)
         return self.product(x / peak) * peak + self.bias
 
@@ -126,35 +159,19 @@ class RowwiseProduct(nn.Module):
 
 
 class ClassTokenLinear(nn.Module):
-    """For one token, the time goes into reading the weights."""
+    """Only what this image's token differs by from the mean one is rounded, at its own scale.
 
-    def __init__(self, linear: nn.Linear, ranges: Tensor) -> None:
+    It takes its input with `rounded.factor` applied.
+    """
+
+    def __init__(self, linear: nn.Linear, rounded: Rounded, ranges: Tensor) -> None:
         super().__init__()
-        self.centre = nn.Buffer(ranges[2].clone())
-        rounded = round_weights(linear, ranges, cpu_reach, self.centre, smooth=False)
-        self.product, self.bias = (
-            RowwiseProduct(rounded.weight, rounded.scale),
-            nn.Buffer(rounded.bias),
-        )
+        self.centre = nn.Buffer(ranges[MEAN] * rounded.factor)
+        self.product = RowwiseProduct(rounded.weight, rounded.scale)
+        self.bias = nn.Buffer(linear(ranges[MEAN]))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.product(x - self.centre) + self.bias
-
-
-class ClassTokenApart(nn.Module):
-    """The patches in int8, and the class token in floating point.
-
-    The patches' errors average out in what is read of them. The class token's do not, and it
-    differs little between images, so most of the noise in φ comes from that one token.
-    """
-
-    def __init__(self, rounded: nn.Module, exact: nn.Module) -> None:
-        super().__init__()
-        self.rounded, self.exact = rounded, exact
-
-    def forward(self, x: Tensor) -> Tensor:
-        first, others = x.split([1, x.shape[-2] - 1], -2)
-        return torch.cat([self.exact(first), self.rounded(others)], -2)
 
 
 class IntegerPatches(nn.Module):

@@ -8,22 +8,29 @@ import torch
 
 from bicrcl.learning.state import RunState
 from bicrcl.nn.encoder import Encoder
-from bicrcl.nn.int8 import CLASS_ROW
+from bicrcl.nn.ranges import class_row
 
 # A layer for the class token reads all its weights, which costs as much as so many tokens do.
 ONE_TOKEN = 20
+APART = 8  # and rounding that token apart costs as much as so many tokens do in fp32
 # The run measures learnt images. Unseen ones near a border move about this many times as far.
 NEAR_A_BORDER = 1.25
 ABOUT_AS_GOOD = 0.05  # of the work
+LAYERS = ("stem.", "blocks.")
 ROOM = 0.8  # of the labels that may change: what a choice that replaces another allows
 MOST_FLOAT = 0.75  # of the work. Beyond that, fp32 is about as fast, and exact
 
 
 class Int8Plan(NamedTuple):
-    float_layers: list[str]  # by their names in the encoder, or CLASS_ROW
+    float_layers: list[str]  # by their names in the encoder
+    class_rows: list[str]  # those of the other layers that are rounded apart
     float_share: float  # of the linear layers' work
     variance: float  # that the other layers add to each standardised feature
     same_labels: float | None  # the percentage that is expected, if the run measured it
+
+    @property
+    def spared(self) -> list[str]:
+        return self.float_layers + self.class_rows
 
     def objection(self) -> str | None:
         """Why export does not take int8 unasked."""
@@ -34,13 +41,14 @@ class Int8Plan(NamedTuple):
         return None
 
 
-UNMEASURED = Int8Plan([], 0, 0, None)
+UNMEASURED = Int8Plan([], [], 0, 0, None)
 
 
 def plan_int8(
     encoder: Encoder, state: RunState, same_labels: float, earlier: Collection[str] = ()
 ) -> Int8Plan:
-    """Leave layers in fp32, the noisiest for their work first, until enough labels hold.
+    """Round class tokens apart and leave layers in fp32, until enough labels hold. What removes
+    most noise for its work comes first.
 
     An `earlier` choice stands if it is about as good, since a new one must be traced.
     """
@@ -49,27 +57,34 @@ def plan_int8(
         variances and state.calibration.margins.any() and math.isfinite(sum(variances.values()))
     ):
         return UNMEASURED
-    work = {name: _work(encoder, name) for name in variances}
+    # A run of format 4 has one figure for all its class rows, which no choice can lessen.
+    layers = {name: _work(encoder, name) for name in variances if name.startswith(LAYERS)}
+    rows = {class_row(n): APART * _weights(encoder, n) for n in layers if class_row(n) in variances}
+    work = layers | rows
 
-    def plan(floats: set[str]) -> Int8Plan:
-        left = sum(variance for name, variance in variances.items() if name not in floats)
-        share = sum(work[name] for name in floats) / sum(work.values())
-        return Int8Plan(sorted(floats), share, left, expected_same_labels(state, left))
+    def plan(spared: set[str]) -> Int8Plan:
+        floats = spared & layers.keys()
+        exact = spared | {*map(class_row, floats)}
+        left = sum(variance for name, variance in variances.items() if name not in exact)
+        share = sum(work[name] for name in floats) / sum(layers.values())
+        same = expected_same_labels(state, left)
+        return Int8Plan(sorted(floats), sorted(spared - floats), share, left, same)
 
-    def enough(floats: set[str], wanted: float) -> bool:
-        return expected_same_labels(state, plan(floats).variance) >= wanted
+    def enough(spared: set[str], wanted: float) -> bool:
+        return expected_same_labels(state, plan(spared).variance) >= wanted
 
     # A choice that is only just enough would fall short again at the next update.
     wanted = 100 - ROOM * (100 - same_labels) if earlier else same_labels
-    floats: set[str] = set()
-    for name in sorted(variances, key=lambda name: -variances[name] / work[name]):
-        floats |= set() if enough(floats, wanted) else {name}
+    fresh: set[str] = set()
+    for name in sorted(work, key=lambda name: -variances[name] / work[name]):
+        fresh |= set() if enough(fresh, wanted) else {name}
     # The last may have been so noisy that some before it can go back.
-    for name in sorted(floats, key=lambda name: (-work[name], name)):
-        floats -= {name} if enough(floats - {name}, wanted) else set()
-    fresh, kept = plan(floats), work.keys() & set(earlier)
-    as_good = plan(kept).float_share < fresh.float_share + ABOUT_AS_GOOD
-    return plan(kept) if as_good and enough(kept, same_labels) else fresh
+    for name in sorted(fresh, key=lambda name: (-work[name], name)):
+        fresh -= {name} if enough(fresh - {name}, wanted) else set()
+    kept = work.keys() & set(earlier)
+    more = sum(work[name] for name in kept) - sum(work[name] for name in fresh)
+    as_good = more < ABOUT_AS_GOOD * sum(layers.values())
+    return plan(kept if as_good and enough(kept, same_labels) else fresh)
 
 
 def expected_same_labels(state: RunState, variance: float) -> float:
@@ -78,15 +93,13 @@ def expected_same_labels(state: RunState, variance: float) -> float:
     return 100 * float(torch.special.ndtr(state.calibration.margins / spread).mean())
 
 
+def _weights(encoder: Encoder, name: str) -> int:
+    return sum(weight.numel() for weight in encoder.get_submodule(name).parameters())
+
+
 def _work(encoder: Encoder, name: str) -> int:
     """Its multiplications for one image."""
-    if name == CLASS_ROW:
-        layers = (
-            layer for b in encoder.blocks if b.keeps_patches for _, layer in b.linear_layers()
-        )
-        return ONE_TOKEN * sum(layer.weight.numel() for layer in layers)
-    weights = sum(weight.numel() for weight in encoder.get_submodule(name).parameters())
-    tokens = encoder.stem.patches.embed.num_patches
+    weights, tokens = _weights(encoder, name), encoder.stem.patches.embed.num_patches
     if name.startswith("blocks."):
         _, index, half, _ = name.split(".")
         if not encoder.blocks[int(index)].keeps_patches:

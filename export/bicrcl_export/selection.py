@@ -57,10 +57,9 @@ class Selector:
         self.graph_check = GraphCheck(model)
         self.int8 = UNMEASURED
         if self.backend.int8 == "integer":
-            earlier = (live and live.check and live.check.get("int8")) or UNMEASURED._asdict()
-            self.int8 = plan_int8(
-                model.network.encoder, model.state, options.same_labels, earlier["float_layers"]
-            )
+            old = (live and live.check and live.check.get("int8")) or {}
+            earlier = [*old.get("float_layers", ()), *old.get("class_rows", ())]
+            self.int8 = plan_int8(model.network.encoder, model.state, options.same_labels, earlier)
         self.operations = operations_per_image(model.network)
         self.heads: dict[str, AnalyticHeads] = {}  # by precision, as is the next
         self.checked: dict[str, dict[str, Any]] = {}
@@ -151,7 +150,7 @@ class Selector:
         write_version(version, self._describe(candidate), self.profile)
         if candidate.precision not in self.checked:
             self.checked[candidate.precision] = self.graph_check(
-                Bundle(version, backend=REFERENCE), heads, self.int8.float_layers
+                Bundle(version, backend=REFERENCE), heads, self.int8.spared
             )
         if isinstance(self.backend, EngineBackend) and self.runs_here:
             build_engines(version)
@@ -162,7 +161,7 @@ class Selector:
         version, network, int8 = self._version(precision), self.model.network, self.int8
         if precision not in self.heads:
             ranges = self.model.state.ranges
-            write_encoder(network, ranges, int8.float_layers, version, precision, self.backend)
+            write_encoder(network, ranges, int8.spared, version, precision, self.backend)
             heads = network.heads
             if precision == "int8":
                 heads = allow_for_rounding(heads, int8.variance)

@@ -53,15 +53,13 @@ class GraphCheck:
         ]
 
     @torch.inference_mode()
-    def _rounded(self, float_layers: list[str]) -> np.ndarray:
+    def _rounded(self, spared: list[str]) -> np.ndarray:
         """The features in int8. Generated images lie far outside the recorded ranges, and what
         those cut off says nothing of the graph."""
-        encoder = in_int8(self.model.network.encoder, self.model.state.ranges, float_layers)
+        encoder = in_int8(self.model.network.encoder, self.model.state.ranges, spared)
         return encoder(torch.from_numpy(self.pixels), torch.from_numpy(self.learner)).numpy()
 
-    def __call__(
-        self, bundle: Bundle, heads: AnalyticHeads, float_layers: list[str]
-    ) -> dict[str, Any]:
+    def __call__(self, bundle: Bundle, heads: AnalyticHeads, spared: list[str]) -> dict[str, Any]:
         """What was found. Raises `CheckFailed` on NaN or a difference beyond the tolerance."""
         precision, learner = bundle.manifest.precision, self.learner
         batches = self.encode(bundle.version)
@@ -72,7 +70,7 @@ class GraphCheck:
             for found in logits:
                 within("logits", self.logits[: len(found)], found, TOLERANCE)
         integer = (precision, bundle.manifest.backend.int8) == ("int8", "integer")
-        features = self._rounded(float_layers) if integer else self.features
+        features = self._rounded(spared) if integer else self.features
         error = max(feature_error(features[: len(found)], found) for found in batches)
         if not error <= FEATURE_TOLERANCE[precision]:
             raise CheckFailed(

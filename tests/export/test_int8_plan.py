@@ -16,7 +16,8 @@ from bicrcl.data.sample import Sample
 from bicrcl.learning.calibration import margins
 from bicrcl.learning.int8_trial import margin_shifts
 from bicrcl.learning.state import Calibration, RoundingNoise, RunState
-from bicrcl.nn.int8 import CLASS_ROW, in_int8, integer_layers
+from bicrcl.nn.int8 import FixedLinear, in_int8, integer_layers
+from bicrcl.nn.ranges import class_row
 from bicrcl.runtime.sessions import Session
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
@@ -38,13 +39,27 @@ def test_one_backward_pass_tells_what_rounding_each_layer_does(model, files):
         return network.heads(encoder(pixels, learner), learner)[0][:, 0]
 
     exact = logits(network.encoder)
-    layers = {name for name in shifts if not name.startswith(CLASS_ROW)}
-    assert len(shifts) - len(layers) == 8
-    for name, apart in product(sorted(layers), (set(), {CLASS_ROW})):
+    rows = {*map(class_row, shifts)} & shifts.keys()
+    layers = shifts.keys() - rows
+    assert len(rows) == 8
+    for name, apart in product(sorted(layers), (set(), rows)):
         moved = logits(in_int8(network.encoder, ranges, layers - {name} | apart)) - exact
         first, second = moved.gather(1, exact.topk(2).indices).T
-        expected = shifts[name] + (0 if apart else shifts.get(f"{CLASS_ROW}/{name}", 0))
+        expected = shifts[name] + (0 if apart else shifts.get(class_row(name), 0))
         assert (first - second - expected).norm() < 0.25 * expected.norm(), name
+
+
+@torch.no_grad()
+def test_a_class_token_rounded_apart_is_all_but_exact():
+    torch.manual_seed(0)
+    linear, tokens = torch.nn.Linear(64, 32), torch.randn(40, 9, 64)
+    tokens[:, 0] = tokens[0, 0] + 0.02 * tokens[:, 1]
+    every, own = (torch.stack([x.amin(0), x.amax(0), x.mean(0)]) for x in tokens.unbind(1)[1::-1])
+    together, apart = (
+        FixedLinear(linear, every, ranges)(tokens) - linear(tokens) for ranges in (None, own)
+    )
+    assert apart[:, 0].norm() < 0.05 * together[:, 0].norm()
+    assert torch.equal(apart[:, 1:], together[:, 1:])
 
 
 def test_the_expected_share_is_that_of_noisy_labels():
@@ -66,23 +81,26 @@ def test_a_plan_keeps_enough_labels_and_no_layer_stays_float_for_nothing(model, 
     state = RunState(calibration=calibration, rounding=RoundingNoise(variances, 1))
     plan = plan_int8(model.network.encoder, state, wanted)
     assert plan.same_labels >= wanted
-    assert plan_int8(model.network.encoder, state, wanted - 1e-9, plan.float_layers) == plan
+    assert plan_int8(model.network.encoder, state, wanted - 1e-9, plan.spared) == plan
     if len(plan.float_layers) > 1:
-        again = plan_int8(model.network.encoder, state, wanted, plan.float_layers[1:])
+        again = plan_int8(model.network.encoder, state, wanted, plan.spared[1:])
         assert 100 - again.same_labels <= 0.8 * (100 - wanted) + 1e-4
-    for name in plan.float_layers:
-        assert expected_same_labels(state, plan.variance + variances[name]) < wanted
+    for name in plan.spared:
+        noise = variances[name] + variances.get(class_row(name), 0)
+        assert expected_same_labels(state, plan.variance + noise) < wanted
 
 
 def test_only_the_noisy_layers_stay_float(run, files, tmp_path):
     model, noisy = bicrcl.load(run, device="cpu"), ["blocks.0.attn.qkv", "blocks.2.mlp.fc1"]
-    noisy.append(CLASS_ROW)
+    rows = [class_row(f"blocks.1.{name}") for name in ("attn.proj", "attn.qkv", "mlp.fc2")]
     quiet = dict.fromkeys(model.state.rounding.variances, 1e-12)
-    model.state.rounding = replace(model.state.rounding, variances=quiet | dict.fromkeys(noisy, 99))
-    for name in noisy[:2]:  # rounded, they would give nonsense
+    variances = quiet | dict.fromkeys(noisy + rows, 99)
+    model.state.rounding = replace(model.state.rounding, variances=variances)
+    for name in noisy:  # rounded, they would give nonsense
         model.state.ranges[name.removeprefix("blocks.")][2] = 3000
     made = export(model, tmp_path / "bundle", device="cpu", learners="both")
     assert (made["precision"], made["check"]["int8"]["float_layers"]) == ("int8", noisy)
+    assert made["check"]["int8"]["class_rows"] == rows
     assert logit_error(model, bicrcl.load(tmp_path / "bundle"), files) < 0.05
     assert "work is in fp32" in (tmp_path / "bundle" / "MODEL_CARD.md").read_text()
     graph = Version.find(tmp_path / "bundle").graph("encoder")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.onnx.ops import symbolic
 
 from bicrcl.nn.heads import AnalyticHeads
-from bicrcl.nn.int8 import FixedLinear, IntegerProduct, RowwiseProduct
+from bicrcl.nn.int8 import FixedLinear, IntegerProduct, RowwiseProduct, with_first_row
 from bicrcl.nn.rounding import gpu_reach, round_weights
 
 
@@ -60,6 +60,7 @@ class QueryKeyValue(nn.Module):
     def __init__(self, qkv: FixedLinear) -> None:
         super().__init__()
         whole, self.factor = qkv.product, None if qkv.factor is None else nn.Buffer(qkv.factor)
+        self.apart = qkv.apart
         assert whole.bias is not None
         thirds = zip(
             *(t.chunk(3, -1) for t in (whole.weight, whole.scale, whole.bias)), strict=True
@@ -72,8 +73,12 @@ class QueryKeyValue(nn.Module):
         )
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        steps = self.products[0].steps(x if self.factor is None else x * self.factor)
-        return [product(steps) for product in self.products]
+        x = x if self.factor is None else x * self.factor
+        steps = self.products[0].steps(x)
+        thirds = [product(steps) for product in self.products]
+        if self.apart is None:
+            return thirds
+        return [*map(with_first_row, thirds, self.apart(x[..., :1, :]).chunk(3, -1))]
 
 
 class IntegerHeads(AnalyticHeads):

@@ -9,7 +9,7 @@ from torch import nn
 
 from bicrcl.nn.encoder import Encoder
 from bicrcl.nn.heads import AnalyticHeads
-from bicrcl.nn.int8 import ClassTokenApart, FixedLinear, in_int8
+from bicrcl.nn.int8 import FixedLinear, in_int8
 from bicrcl.nn.ranges import Ranges
 from bicrcl.utils.progress import log
 from bicrcl_export.graphs.integer_layers import (
@@ -23,9 +23,9 @@ NOTICEABLE = 0.5  # of the known classes' own leverage
 
 
 @torch.no_grad()
-def quantise_for_cpu(encoder: Encoder, ranges: Ranges, float_layers: Collection[str]) -> Encoder:
+def quantise_for_cpu(encoder: Encoder, ranges: Ranges, spared: Collection[str]) -> Encoder:
     """`in_int8`, in the form that ONNX Runtime runs best."""
-    quantised = in_int8(encoder, ranges, float_layers)
+    quantised = in_int8(encoder, ranges, spared)
     for block in quantised.blocks:
         if not block.keeps_patches:
             block.attn.row_by_row = True
@@ -33,9 +33,6 @@ def quantise_for_cpu(encoder: Encoder, ranges: Ranges, float_layers: Collection[
                 if name != "attn.qkv":
                     block.set_submodule(name, RowByRowLinear(layer))
             continue
-        for layer in block.modules():
-            if isinstance(layer, ClassTokenApart):
-                layer.exact = RowByRowLinear(layer.exact)
         _merge_factors(block)
         if isinstance(block.attn.qkv, FixedLinear):
             block.attn.qkv = QueryKeyValue(block.attn.qkv)
@@ -54,10 +51,10 @@ def _merge_factors(block: Any) -> None:
             and isinstance(norm, nn.LayerNorm)
             and norm.weight is not None
         ):
-            linear.hand_factor_to(norm, "weight", "bias")
+            linear.hand_factor_to(norm)
     both = isinstance(attention.qkv, FixedLinear) and isinstance(attention.proj, FixedLinear)
     if both and isinstance(attention.norm, nn.Identity):  # attention only averages the values
-        attention.proj.hand_factor_to(attention.qkv.product, "scale", "bias")
+        attention.proj.hand_factor_to(attention.qkv)
 
 
 @torch.no_grad()
