@@ -49,7 +49,10 @@ class UpdatingOptions(Options):
     updates: Count = option("How many to make.", "N", 3)
     learnt: Count = option("Images in the first run.", "N", 500)
     lesson: Count = option("Images in each update.", "N", 30)
+    between: Count | None = option("Images in those that are not shown, to save time.", "N")
     reference: Count = option("Images for the gate.", "N", 150)
+    folder: Path | None = option("Keeps the work, so that a later call goes on with it.", "FOLDER")
+    prepare: bool = option("Stop before the updates that are timed.", default=False)
     preset: str = option("Of the run.", default="fast")
     backbone: str | None = option("In place of the preset's.", "NAME_OR_FOLDER")
 
