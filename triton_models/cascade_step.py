@@ -23,8 +23,10 @@ class TritonPythonModel:
         parts = [pb_utils.get_input_tensor_by_name(r, "pixels").as_numpy() for r in requests]
         pixels = np.concatenate(parts)
         outputs = self._heads(pixels, 0)
-        first, margin = outputs["logits"], self.settings["margin"]
-        logits, ran = cascade(first, lambda rows: self._heads(pixels[rows], 1)["logits"], margin)
+        rule = self.settings["margin"], self.settings.get("multi_label", False)
+        logits, ran = cascade(
+            outputs["logits"], lambda rows: self._heads(pixels[rows], 1)["logits"], *rule
+        )
         outputs |= {"logits": logits, "radical_ran": ran[:, None]}
         cuts = np.cumsum([len(part) for part in parts])[:-1]
         return [

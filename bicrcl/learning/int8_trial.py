@@ -1,7 +1,8 @@
 """What int8 does to a task's real images, measured while they are at hand and kept for export.
 
-A label changes when rounding moves an image further than its margin, the lead of its top logit. So
-the run keeps how far each layer's rounding moves an image, and `calibration` keeps the margins.
+A label changes when rounding moves an image further than its margin: the lead of its top logit, or
+a finding's distance from its threshold. So the run keeps how far each layer's rounding moves an
+image, and `calibration` keeps the margins.
 Counting the labels that change would take thousands of images that the heads have not learnt.
 """
 
@@ -77,6 +78,12 @@ def margin_shifts(
         features = encoder(pixels, torch.tensor([[CONSERVATIVE]], device=pixels.device))
     with torch.autocast(pixels.device.type, enabled=False):
         logits = network.heads.project(features[:, 0]) @ network.heads.weights[CONSERVATIVE]
-        slopes, *found = torch.autograd.grad(margins(logits).sum(), [features, *weights.values()])
+        if network.thresholds is None:
+            leads = margins(logits)
+        else:  # with random signs, one pass gives the mean square of all the findings' shifts
+            generator = torch.Generator().manual_seed(int(pixels.sum()))
+            signs = torch.randn(logits.shape, generator=generator).sign().to(logits)
+            leads = signs * logits / logits.shape[1] ** 0.5
+        slopes, *found = torch.autograd.grad(leads.sum(), [features, *weights.values()])
     shifts = {name: shift.flatten().float() for name, shift in zip(weights, found, strict=True)}
     return shifts, (slopes[:, 0] * network.heads.spread).norm(dim=1)

@@ -1,7 +1,6 @@
 """A bundle's runtime, on any of the backends. Nothing here imports PyTorch."""
 
 import io
-from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -89,12 +88,11 @@ class Bundle(LocalPredictor):
     def scores(self, pixels: np.ndarray) -> Scores:
         (logits, unfamiliarity, features), ran = self.heads(pixels, self.manifest.always_run), None
         if self.manifest.learners == "cascade":
-            logits, ran = cascade(
-                logits, lambda rows: self.heads(pixels[rows], [1])[0], self.manifest.margin
-            )
+            rule = self.manifest.margin, self.multi_label
+            logits, ran = cascade(logits, lambda rows: self.heads(pixels[rows], [1])[0], *rule)
         probabilities, disagreement = self.run("fusion", logits=logits)
-        scores = Scores.of(logits, probabilities, disagreement, unfamiliarity, ran, features)
-        return replace(scores, thresholds=self.thresholds)
+        outputs = logits, probabilities, disagreement, unfamiliarity, ran, features
+        return Scores.of(*outputs, thresholds=self.thresholds)
 
     def _note_comparison(self, old: Predictor, result: dict[str, Any]) -> None:
         record_verdict(self.version, self.manifest.digest, old, result)

@@ -178,6 +178,7 @@ class Selector:
             "format": FORMAT,
             "bicrcl": __version__,
             "classes": model.classes,
+            "thresholds": model.thresholds,
             "tile_microns": model.tile_microns,
             "feature_width": model.network.encoder.width,
             "margin": MARGIN,

@@ -9,12 +9,19 @@ import torch
 from bicrcl.data.datasets import Dataset
 from bicrcl.data.imageset import ImageSet, known_images
 from bicrcl.data.scanning import read_whole
+from bicrcl.data.targets import PRESENT
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.evaluation.comparison import recall_change
 from bicrcl.evaluation.scoring import under_current_names
 from bicrcl.history.holdings import are_learnt, without
-from bicrcl.metrics.classification import accuracy, balanced_accuracy, confusion_matrix
+from bicrcl.metrics.classification import (
+    accuracy,
+    aurocs,
+    balanced_accuracy,
+    confusion_matrix,
+    mean_of,
+)
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.int8 import in_int8
 from bicrcl.run.model import Model
@@ -30,6 +37,12 @@ TOLERANCE = 1e-3  # in a logit or a probability, wherever nothing was rounded
 HEAD_TOLERANCE = {"fp32": TOLERANCE, "fp16": 0.01, "int8": 0.1}  # the projection is stored rounded
 BATCH_SIZES = (1, 3, 8)
 CLASS_ALLOWANCE = 4  # times --max-drop: one class has fewer images than the whole, so more noise
+# What --max-drop bounds, of those that the model's kind has: its title, and the points in its unit.
+FIGURES = {
+    "accuracy": ("accuracy", 1),
+    "balanced_accuracy": ("balanced accuracy", 1),
+    "auroc": ("mean AUROC", 100),
+}
 
 
 class GraphCheck:
@@ -129,17 +142,22 @@ def compare(run: Scores, bundle: Bundle, images: ImageSet) -> dict[str, Any]:
     if bundle.manifest.precision == "fp32":
         shared = slice(None) if bundle.manifest.learners == "both" else slice(1)
         within("logits", run.logits[:, shared], found.logits[:, shared], TOLERANCE)
-    labels = [scores.decisions.label for scores in (run, found)]
-    truth = images.targets(classes)
+    judge = _of_findings if bundle.multi_label else _of_labels
+    return judge({"run": run, "bundle": found}, images.targets(classes), classes) | {
+        "images": len(images),
+        "same_label": int((run.answered == found.answered).all(1).sum()),
+        "radical_ran": int(found.radical_ran.sum()),
+        "run_unfamiliar": int(run.unfamiliar.sum()),
+        "bundle_unfamiliar": int(found.unfamiliar.sum()),
+    }
+
+
+def _of_labels(sides: dict[str, Scores], truth: np.ndarray, classes: list[str]) -> dict[str, Any]:
+    labels = [scores.decisions.label for scores in sides.values()]
     before, after = (confusion_matrix(truth, x, len(classes)) for x in labels)
     right = np.stack(labels, 1) == truth[:, None]
     changes = [recall_change([*map(tuple, right[truth == row])]) for row in range(len(classes))]
     return {
-        "images": len(images),
-        "same_label": int((labels[0] == labels[1]).sum()),
-        "radical_ran": int(found.radical_ran.sum()),
-        "run_unfamiliar": int(run.unfamiliar.sum()),
-        "bundle_unfamiliar": int(found.unfamiliar.sum()),
         "run_accuracy": accuracy(before),
         "bundle_accuracy": accuracy(after),
         "run_balanced_accuracy": balanced_accuracy(before),
@@ -151,16 +169,34 @@ def compare(run: Scores, bundle: Bundle, images: ImageSet) -> dict[str, Any]:
     }
 
 
+def _of_findings(sides: dict[str, Scores], truth: np.ndarray, classes: list[str]) -> dict[str, Any]:
+    """AUROC alone would miss a shift of all the logits, which takes them past their thresholds."""
+    rows: list[dict[str, Any]] = [{"images": int(count)} for count in (truth == PRESENT).sum(0)]
+    figures: dict[str, Any] = {"per_class": dict(zip(classes, rows, strict=True))}
+    for side, scores in sides.items():
+        areas = aurocs(scores.probabilities, truth)
+        for row, area in zip(rows, areas, strict=True):
+            row[f"{side}_auroc"] = area
+        # The AUROC of answers that are only yes or no is their balanced accuracy.
+        if (balanced := mean_of(aurocs(scores.answered, truth))) is None:
+            raise BicrclError("--check needs a finding that some images have and others lack")
+        figures |= {f"{side}_auroc": mean_of(areas), f"{side}_balanced_accuracy": 100 * balanced}
+    return figures
+
+
 def losses(found: dict[str, Any], max_drop: float) -> list[str]:
     """Each way in which the bundle loses too much. A gain elsewhere does not excuse a class."""
     problems = []
-    for figure in ("accuracy", "balanced_accuracy"):
-        before, after = found[f"run_{figure}"], found[f"bundle_{figure}"]
+    for figure, (title, unit) in FIGURES.items():
+        before, after = (unit * found.get(f"{side}_{figure}", 0) for side in ("run", "bundle"))
         if before - after > max_drop + 1e-9:
-            problems.append(f"{figure.replace('_', ' ')} falls from {before:.2f} to {after:.2f}")
+            problems.append(f"{title} falls from {before:.2f} to {after:.2f}")
+    figure, title, unit = (
+        ("auroc", "AUROC", 100) if "run_auroc" in found else ("recall", "recall", 1)
+    )
     for name, row in found["per_class"].items():
-        before, after = row["run_recall"] or 0, row["bundle_recall"] or 0
+        before, after = (unit * (row[f"{side}_{figure}"] or 0) for side in ("run", "bundle"))
         lost = round((before - after) * row["images"] / 100)
         if lost > 1 and before - after > CLASS_ALLOWANCE * max_drop + 1e-9:
-            problems.append(f"the recall of {name} falls from {before:.2f} to {after:.2f}")
+            problems.append(f"the {title} of {name} falls from {before:.2f} to {after:.2f}")
     return problems
