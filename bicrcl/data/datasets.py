@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
@@ -16,14 +16,14 @@ from bicrcl.data.checks.repeats import without_repeats
 from bicrcl.data.folders import Finder, below_common_folder
 from bicrcl.data.frames import every_frame, only_pictures
 from bicrcl.data.grouping import Grouping
-from bicrcl.data.imageset import ImageSet, as_parts, own_group
-from bicrcl.data.options import Data, Reading, ReadingOptions
+from bicrcl.data.imageset import Entry, ImageSet, as_parts, own_group
+from bicrcl.data.options import Data, Frames, Reading, ReadingOptions, TableOptions
 from bicrcl.data.sources.findings import with_findings
 from bicrcl.data.sources.layout import NEEDS_A_TABLE, read_folder
 from bicrcl.data.sources.npz import read_npz
 from bicrcl.data.sources.objects import NAME, frame_table, read_objects
 from bicrcl.data.sources.slides import holds_slides, read_slides
-from bicrcl.data.sources.tables import entries_of, read_table
+from bicrcl.data.sources.tables import TABLES, entries_of, read_table
 from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN
 from bicrcl.errors import BicrclError
 from bicrcl.images import looks_like_an_image
@@ -107,13 +107,11 @@ def read_dataset(
     purpose: dict[str, Any] = {"for_scoring": for_scoring, "skip_unreadable": skip_unreadable}
     purpose |= {"multi_label": multi_label, "known_findings": [*known_findings]}
     how, unnamed = Reading(**dict(options), group_by=group_by, **purpose), False
-    # os.path's tests give False, where Path's raise, for a name that no file can have.
-    if images and not os.path.isdir(images):  # noqa: PTH112
-        raise BicrclError(f"{images}: no such folder of images")
+    _check_folder(images)
     if isinstance(data, str | os.PathLike):
         parts = _read_path(path := Path(data), how)
     elif hasattr(data, "columns"):
-        path, parts = NAME, _read_frame(data, how)
+        path, parts = NAME, as_parts(_read_frame(data, how))
     elif how.names_columns or (grouping and grouping.is_word):
         raise BicrclError("only a table or a DataFrame has columns to name")
     else:
@@ -135,6 +133,38 @@ def read_dataset(
     if how.frame == "all":
         parts = {name: every_frame(part) for name, part in parts.items()}
     return Dataset(path, parts, how, unnamed)
+
+
+def is_table(data: Data) -> bool:
+    """A DataFrame, or a file that is named as a table."""
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data).lower().endswith(TABLES) and not os.path.isdir(data)  # noqa: PTH112
+    return hasattr(data, "columns")
+
+
+def read_rows(
+    data: Data, asked: TableOptions, frame: Frames | None, group_by: str | None
+) -> tuple[Any, Sequence[str] | None]:
+    """The images of a table that is to be predicted, in its order. Other data stands for itself.
+
+    Also their groups, if `group_by` is one of its columns.
+    """
+    given = asked.given(TableOptions)
+    if not is_table(data):
+        if given:
+            raise BicrclError(f"--{min(given).replace('_', '-')} is for one table, given alone")
+        return data, None
+    _check_folder(asked.images)
+    how = Reading(**given, frame=frame, group_by=group_by, to_predict=True)
+    rows = _read_frame(data, how) if hasattr(data, "columns") else read_table(Path(data), how)
+    images = as_parts(rows)["all"]
+    return images.samples, images.groups if group_by else None
+
+
+def _check_folder(images: PathLike | None) -> None:
+    # os.path's tests give False, where Path's raise, for a name that no file can have.
+    if images and not os.path.isdir(images):  # noqa: PTH112
+        raise BicrclError(f"{images}: no such folder of images")
 
 
 def _with_classes(
@@ -178,10 +208,10 @@ def _read_path(path: Path, reading: Reading) -> dict[str, ImageSet]:
     return read_npz(path, bool(reading.multi_label))
 
 
-def _read_frame(frame: Any, reading: Reading) -> dict[str, ImageSet]:
+def _read_frame(frame: Any, reading: Reading) -> list[Entry]:
     finder = Finder(Path(reading.images or ""))
     try:
-        return as_parts(entries_of(frame_table(frame), reading, finder, "the DataFrame"))
+        return entries_of(frame_table(frame), reading, finder, "the DataFrame")
     except BicrclError as error:  # in Python, a flag is a keyword
         text = re.sub(r"(?<= )--([a-z-]+)", lambda flag: flag[1].replace("-", "_"), str(error))
         raise BicrclError(text) from None

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
@@ -158,6 +158,24 @@ class Grouping:
             for path in islice(paths, SHOWN)
         ]
         return BicrclError(f"--group-by '{self.rule}': {cause}{listing(lines)}")
+
+
+@dataclass(frozen=True)
+class ListedGroups(Grouping):
+    """A table's column, for an archive, whose rows come back in any order and by path alone."""
+
+    names: Mapping[str, str]
+
+    @classmethod
+    def of(cls, column: str, paths: Iterable[str], groups: Iterable[str]) -> "ListedGroups":
+        names: dict[str, str] = {}
+        for path, group in zip(paths, groups, strict=True):
+            if names.setdefault(_whole(path), group) != group:
+                raise BicrclError(f"{path}: is in two groups, but --out gives a file one row")
+        return cls(column, names)
+
+    def find(self, paths: Sequence[str]) -> list[str | None]:
+        return [self.names.get(_whole(path)) for path in paths]
 
 
 def _whole(path: str) -> str:

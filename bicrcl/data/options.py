@@ -40,9 +40,15 @@ MppOption = Annotated[
 ]
 
 
-class ReadingOptions(Options):
+class TableOptions(Options):
+    """All that it takes to find a table's images."""
+
     images: PathLike | None = option("Where a table's images lie, if not beside it.", "FOLDER")
     image_column: Text | None = option("A table's column of images, if unclear.", "NAME")
+    encoding: Text | None = option("A table's encoding, such as cp1250.", "NAME")
+
+
+class ReadingOptions(TableOptions):
     label_column: Text | None = option(
         "A table's column of labels, if unclear; or its columns of findings.", "NAME|A,B"
     )
@@ -50,7 +56,6 @@ class ReadingOptions(Options):
         "What divides a table into train and test, if unclear.", "NAME|folders|none"
     )
     class_level: Count | None = option("Which level of folders is the classes, from 1.", "N")
-    encoding: Text | None = option("A table's encoding, such as cp1250.", "NAME")
     frame: FrameOption = None
     masks: Masks | None = option("What to do with segmentation masks.")
     keep_class: Names | None = option("A doubtful label is one class.", "NAME", repeated=True)
@@ -83,6 +88,7 @@ class Reading(ReadingOptions):
     group_by: str | None = None
     for_scoring: bool = False  # then an outline gives all its tiles, however large it is
     skip_unreadable: Flag = False
+    to_predict: bool = False  # then a table needs no labels, and each of its rows stays
     multi_label: Flag = False
     known_findings: list[str] = Field(default_factory=list)  # those that "No Finding" alone denies
     choices: list[str] = Field(default_factory=list)

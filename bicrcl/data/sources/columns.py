@@ -54,7 +54,8 @@ def is_header(cells: Sequence[str], reading: Reading) -> bool:
     wanted = IMAGE_NAMES if reading.image_column is None else [plain(reading.image_column)]
     if any(cell.lower().endswith(tuple(SUFFIXES)) for cell in cells):
         return False  # a row, though another of its cells says "image"
-    return sum(map(bool, cells)) > 1 and any(plain(cell) in wanted for cell in cells)
+    wide = reading.to_predict or sum(map(bool, cells)) > 1
+    return wide and any(plain(cell) in wanted for cell in cells)
 
 
 def find_column(
@@ -74,6 +75,8 @@ def find_column(
 
 
 def image_column(table: Table, reading: Reading) -> int:
+    if reading.image_column is None and len(table.header) == 1:
+        return 0
     if reading.image_column is None:
         named = [at for at in table.held if plain(table.header[at]) in IMAGE_NAMES]
         if len(named) == 1 or table.image is not None:

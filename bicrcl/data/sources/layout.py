@@ -19,7 +19,7 @@ from bicrcl.data.grouping import Grouping
 from bicrcl.data.imageset import Entry
 from bicrcl.data.options import Reading
 from bicrcl.data.sources.columns import part_of
-from bicrcl.data.sources.tables import read_table
+from bicrcl.data.sources.tables import TABLES, read_table
 from bicrcl.data.sources.unpacking import Scratch
 from bicrcl.errors import BicrclError
 from bicrcl.images import looks_like_an_image
@@ -29,7 +29,6 @@ from bicrcl.utils.progress import log
 
 # Roboflow's, Hugging Face's and FiftyOne's.
 LABEL_FILES = ("_classes.csv", "metadata.csv", "metadata.jsonl", "metadata.parquet", "labels.json")
-TABLES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")
 NEEDS_A_TABLE = (
     "gives each image one class, and so does not say which other findings it lacks; with "
     "--multi-label, DATA is a table with a row such as `a.png,Effusion|Mass` under `image,labels`"

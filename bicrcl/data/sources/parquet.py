@@ -72,11 +72,10 @@ def parquet_table(path: Path, reading: Reading, finder: Finder, scratch: Scratch
                 named = "|".join(names.get(n, n) for n in cell.split("|")) if names else cell
                 cells.append(sys.intern(named))
             columns.append(cells)
-        if not columns:
+        if not (columns or reading.to_predict):
             raise BicrclError("has no column of labels")
-        rows = [
-            (n, [HELD] * len(held) + [*row]) for n, row in enumerate(zip(*columns, strict=True), 1)
-        ]
+        columns = [[HELD] * count] * len(held) + columns
+        rows = [(n, [*row]) for n, row in enumerate(zip(*columns, strict=True), 1)]
     stacks: Any = {
         at: ImageColumn(path, name, reading.one_frame, finder, scratch)
         for at, name in enumerate(held)

@@ -24,8 +24,8 @@ MAX_UNPACKED_BYTES = 2**30
 MAX_ROWS, MAX_COLUMNS = 2**20, 2**14  # Excel's own
 MAX_CELLS = 2**27
 NO_HEADER = (
-    "no header row names a column of images, such as 'image' or 'image_id', beside others; "
-    "add one, or use --image-column NAME and --label-column NAME"
+    "no header row names a column of images, such as 'image' or 'image_id', beside any "
+    "labels; add one, or name that column with --image-column NAME"
 )
 _END_OF_PATH = re.compile(f"({'|'.join(map(re.escape, SUFFIXES))})\\s", re.I)
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")

@@ -23,6 +23,9 @@ from bicrcl.utils.blame import blaming
 from bicrcl.utils.progress import log
 from bicrcl.utils.text import read_text
 
+TABLES = (".csv", ".tsv", ".xlsx", ".jsonl", ".json", ".parquet")
+UNASKED = "?"  # the label of a row that is to be predicted
+
 
 def read_table(path: Path, reading: Reading, scratch: Scratch | None = None) -> list[Entry]:
     """Relative paths start at `reading.images`, or else beside the file."""
@@ -56,7 +59,7 @@ def read_table(path: Path, reading: Reading, scratch: Scratch | None = None) -> 
 
 def entries_of(table: Table, reading: Reading, finder: Finder, where: object) -> list[Entry]:
     """Its rows, each with its image found. A row that names a folder gives one for each image."""
-    found, problems, missing, blank = [], [], {}, []
+    found, problems, missing, blank = [], [], dict[str, Entry](), []
     with _naming(where):
         rows = [(line, _tile(row, finder) or row) for line, row in _entries(table, reading)]
         names = {r.image for _, r in rows if isinstance(r.image, str) and r.label != NO_LABEL}
@@ -65,7 +68,10 @@ def entries_of(table: Table, reading: Reading, finder: Finder, where: object) ->
             if entry.group is not None and entry.group.casefold() in MISSING:
                 blank.append(line)
                 entry = entry._replace(group="")
-            if not (image := entry.image) or not entry.label:
+            gaps = len(missing)
+            if not (image := entry.image) and reading.to_predict:
+                missing[image := f"(line {line} names no image)"] = entry
+            elif not image or not entry.label:
                 problems.append(f"line {line}: expected an image and a label")
             elif isinstance(image, Sample) or entry.label == NO_LABEL:
                 found.append(entry)
@@ -82,6 +88,10 @@ def entries_of(table: Table, reading: Reading, finder: Finder, where: object) ->
                 found += (entry._replace(image=file) for file in inside)
             else:
                 missing[f"line {line}: {places[0]} holds no images"] = entry
+            if reading.to_predict and len(missing) > gaps:  # its answer will be the error
+                found.append(entry._replace(image=str(finder.root / str(image))))
+        if reading.to_predict and len(missing) < len(found):
+            missing = {}
         _check_rows(problems, missing, found, reading)
     reading.leave_out(where, [*missing], "not found")
     if blank:
@@ -107,7 +117,7 @@ def _check_rows(
 ) -> None:
     if problems or (missing and not (found and reading.skip_unreadable)):
         way = "mend or remove them"
-        if not problems and not found:
+        if not problems and (reading.to_predict or not found):
             way = "--images names the folder that holds the images"
         elif not problems:
             way += ", or train with --skip-unreadable"
@@ -138,12 +148,13 @@ def _naming(where: object) -> Iterator[None]:
 def _entries(table: Table, reading: Reading) -> Iterator[tuple[int, Entry]]:
     if not table.rows:
         raise BicrclError("lists no images")
+    asking = reading.to_predict
     image, group = columns.image_column(table, reading), columns.group_column(table, reading)
-    labels = None if reading.multi_label else columns.label_column(table, reading)
-    part = columns.part_column(table, reading, {image, labels})
+    labels = None if reading.multi_label or asking else columns.label_column(table, reading)
+    part = None if asking else columns.part_column(table, reading, {image, labels})
     reading.note(f"images from column {table.header[image]!r}")
     reader = finding_reader if reading.multi_label else columns.label_reader
-    label_of = reader(table, reading, {image, group, part})
+    label_of = (lambda _: UNASKED) if asking else reader(table, reading, {image, group, part})
     parts, labelled = {}, {"all", "train"}  # a challenge's test rows come without their labels
     if part is not None:
         parts = _parts(table, part)
