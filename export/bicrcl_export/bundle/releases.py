@@ -191,7 +191,8 @@ def _describe(version: Version, earlier: list[TaskRecord]) -> dict[str, Any]:
         return {"error": str(error)}
     written = datetime.fromtimestamp(int(version.manifest_path.stat().st_mtime), UTC).isoformat()
     made = manifest.provenance or Provenance(written, *news(earlier, manifest.tasks))
-    fields = ("classes", "precision", "learners", "target", "device", "engines", "screening")
+    fields = {"classes", "precision", "learners", "target", "device", "engines"}
+    fields |= {"screening", "thresholds"}
     row = {key: value for key, value in asdict(manifest).items() if key in fields}
     row |= {"time": made.time, "learnt": made.learnt, "forgot": made.forgot}
     row["run"] = made.run and os.path.relpath((version.bundle / made.run).resolve())

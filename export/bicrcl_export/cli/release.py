@@ -97,6 +97,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 def _origin(row: dict[str, Any]) -> str:
     learnt, run = row["learnt"], row["run"] or "a run that is not on record"
-    did = [f"learnt {sum(learnt.values()):,} images: {tally(learnt)}"] * bool(learnt)
+    what = "findings" if row["thresholds"] else f"{sum(learnt.values()):,} images"
+    did = [f"learnt {what}: {tally(learnt)}"] * bool(learnt)
     did += [f"forgot {row['forgot']:,} images"] * bool(row["forgot"])
     return for_terminal(f"{row['version']}: from {run}; {'; '.join(did) or 'learnt nothing new'}")

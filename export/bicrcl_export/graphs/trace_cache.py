@@ -49,14 +49,23 @@ def graph_of(
     classes: int = 0,
     **constants: Tensor,
 ) -> ir.Model:
-    """`inputs` are examples. Those that `constants` names become part of the graph."""
+    """`inputs` are examples. Those that `constants` names become part of the graph.
+
+    Given `classes`, one trace serves any number of them. Else the examples' number is the graph's.
+    """
+    axes = {
+        name: {
+            axis: title for axis, title in OPEN_AXES[name].items() if classes or title != CLASSES
+        }
+        for name in inputs
+    }
     weights = dict(module.eval().named_parameters(remove_duplicate=False))
     tensors = weights | dict(module.named_buffers(remove_duplicate=False))
-    path = trace_folder() / f"{_layout_digest(module, tensors, outputs, inputs)}.trace"
+    path = trace_folder() / f"{_layout_digest(module, tensors, [outputs, axes], inputs)}.trace"
     try:
         content = without_checksum(path.read_bytes())
     except (OSError, ValueError):
-        content = ir.to_proto(_trace(module, tensors, outputs, inputs)).SerializeToString()
+        content = ir.to_proto(_trace(module, tensors, outputs, inputs, axes)).SerializeToString()
         with contextlib.suppress(OSError):  # it only saves time
             path.parent.mkdir(parents=True, exist_ok=True)
             replace_file(path, with_checksum(content), path.parent)
@@ -71,7 +80,11 @@ def trace_folder() -> Path:
 
 
 def _trace(
-    module: nn.Module, tensors: dict[str, Tensor], outputs: list[str], inputs: dict[str, Tensor]
+    module: nn.Module,
+    tensors: dict[str, Tensor],
+    outputs: list[str],
+    inputs: dict[str, Tensor],
+    axes: dict[str, dict[int, str]],
 ) -> ir.Model:
     with quiet_exporter():
         program = torch.onnx.export(
@@ -79,7 +92,7 @@ def _trace(
             kwargs=inputs,
             input_names=list(inputs),
             output_names=outputs,
-            dynamic_shapes={name: OPEN_AXES[name] for name in inputs},
+            dynamic_shapes=axes,
             opset_version=OPSET,
             dynamo=True,
             optimize=False,
@@ -113,7 +126,7 @@ def _fill(graph: ir.Graph, tensors: dict[str, Tensor], classes: int) -> None:
 
 
 def _layout_digest(
-    module: nn.Module, tensors: dict[str, Tensor], outputs: list[str], inputs: dict[str, Tensor]
+    module: nn.Module, tensors: dict[str, Tensor], ends: object, inputs: dict[str, Tensor]
 ) -> str:
     """Of all that tracing depends on."""
     layers = [
@@ -122,7 +135,7 @@ def _layout_digest(
     ]
     aliases = {id(tensor): name for name, tensor in tensors.items()}
     shapes = [(n, t.shape, t.dtype, aliases.get(id(t))) for n, t in (tensors | inputs).items()]
-    return hashlib.sha256(repr([_code_digest(), layers, shapes, outputs]).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr([_code_digest(), layers, shapes, ends]).encode()).hexdigest()[:32]
 
 
 @cache

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import torch
 
 from bicrcl.nn.encoder import Encoder
-from bicrcl.nn.fusion import Fusion
+from bicrcl.nn.fusion import FindingsFusion, Fusion
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.nn.network import Network
 from bicrcl.nn.ranges import Ranges
@@ -60,7 +60,9 @@ def write_heads(
         stored = "fp16" if backend.int8 == "qdq" else precision
         _store_small(model.graph.initializers["projection"], stored)
     _save(model, version, "heads")
-    inputs = {"logits": torch.zeros(3, 2, 5)}
+    # Findings have values of their own in the fusion, and so a trace for each number of them.
+    example, classes = (classes, 0) if isinstance(fusion, FindingsFusion) else (5, classes)
+    inputs = {"logits": torch.zeros(3, 2, example)}
     _save(graph_of(fusion, ["probabilities", "disagreement"], inputs, classes), version, "fusion")
 
 

@@ -46,7 +46,11 @@ class CachingBundle(Bundle):
                 write_manifest(self._file, {"model": self._model, "answers": known})
         blank = self._no_answers()
         table = np.array([known[name] for name in ids], np.float32)
-        return replace(blank, images=images, scores=Scores.from_table(table)) if ids else blank
+        return (
+            replace(blank, images=images, scores=Scores.from_table(table, self.thresholds))
+            if ids
+            else blank
+        )
 
     def _read(self) -> dict[str, list[float]]:
         with suppress(BicrclError), manifest(self._file) as content:

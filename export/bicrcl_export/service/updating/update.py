@@ -17,6 +17,7 @@ from bicrcl.data.options import Data, LessonOptions, at_scale
 from bicrcl.data.receipts import images_to_forget
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole
+from bicrcl.data.targets import Findings
 from bicrcl.errors import BicrclError, CheckFailed, listing, naming_missing_packages
 from bicrcl.evaluation.comparison import RELABEL
 from bicrcl.evaluation.options import Request as Examination
@@ -24,7 +25,6 @@ from bicrcl.evaluation.scoring import under_current_names
 from bicrcl.history.holdings import Holdings, id_of
 from bicrcl.history.lineage import still_held
 from bicrcl.run.options import DataOptions
-from bicrcl.run.scenario import ScenarioBuilder
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.provenance import stored_run
@@ -108,16 +108,18 @@ def _stage(
     export = _export_request(live.manifest, reference, asked)
     export, stored = settled(export, space.bundle)
     progress(STEPS[0])
-    images = _reference_images(reference, export.group_by, reading, live.manifest)
+    labels = reading | {"multi_label": bool(live.manifest.thresholds)}
+    labels |= {"known_findings": live.manifest.classes}
+    images = _reference_images(reference, export.group_by, labels, live.manifest)
     forgetting = (
-        None if asked.forget is None else read_whole(images_to_forget(asked.forget, reading))
+        None if asked.forget is None else read_whole(images_to_forget(asked.forget, labels))
     )
 
     from bicrcl.run.model import Model  # a wrong call is refused before PyTorch is imported
 
     model = Model.open(run.folder, asked.device, backbone=asked.backbone)
     lesson = DataOptions(**asked.given(LessonOptions) | reading, holdout=0)
-    builder = None if data is None else ScenarioBuilder(data, lesson, model.config.seed)
+    builder = None if data is None else model.lesson(data, lesson)
     progress(STEPS[1])
     admit = _admission(space, run.holdings, images, forgetting, bool(asked.restore_withdrawn))
     if forgetting is not None:
@@ -167,10 +169,12 @@ def _admission(
         if sample.key in reserved:
             return "reference images, which are never learnt"
         held = live.label(sample)
-        if sample.key in going:
-            gone = held == label
-        else:
+        if sample.key not in going:
             gone = not held and id_of(sample.key).hex() in earlier
+        elif isinstance(label, Findings) and isinstance(held, Findings):
+            gone = not label.clashes(held)  # a table may have gained a finding, or lost one
+        else:
+            gone = held == label
         return "forgotten images; --restore-withdrawn learns them again" * (gone and not restore)
 
     def admit(images: ImageSet) -> ImageSet:
