@@ -4,7 +4,7 @@ import torch
 
 import bicrcl
 from bicrcl.config import Config
-from bicrcl.nn.fusion import Fusion
+from bicrcl.nn.fusion import FindingsFusion, Fusion
 from bicrcl.nn.heads import AnalyticHeads
 from bicrcl.runtime.backends import REFERENCE
 from bicrcl.runtime.sessions import Session
@@ -75,3 +75,16 @@ def test_a_cache_that_cannot_be_written_only_costs_time(traced, tmp_path):
     (tmp_path / "cache").touch()
     fused()
     assert len(traced) == 1
+
+
+def test_a_fusion_of_findings_is_traced_once_for_each_number_of_them(traced, tmp_path):
+    heads = AnalyticHeads(8, 8, Config(projection=16), torch.Generator())
+    for number, findings in enumerate((3, 3, 1)):
+        fusion, logits = FindingsFusion(0.1), torch.randn(4, 2, findings)
+        fusion.threshold, fusion.calibrated = torch.rand(findings, 1), torch.rand(findings) + 0.1
+        fusion.offset = number * torch.randn(findings)  # zeros at first, which must not be traced
+        heads.weights = torch.randn(2, 16, findings)
+        write_heads(heads, fusion, version := Version(tmp_path, "m", number), "fp32", REFERENCE)
+        found = Session(version.graph("fusion"), 1).run({"logits": logits.numpy()})
+        torch.testing.assert_close([*map(torch.tensor, found)], [*fusion(logits)])
+    assert [type(module) for module in traced] == [AnalyticHeads, FindingsFusion, FindingsFusion]
