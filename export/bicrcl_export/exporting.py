@@ -44,6 +44,7 @@ def export_model(
     threshold, images = threshold_for(model, asked, live), None
     if asked.check is not None and (asked.sensitivity or not by_update):
         reading = at_scale(asked.reading(), model.tile_microns)
+        reading |= {"multi_label": model.multi_label, "known_findings": model.classes}
         dataset = read_dataset(asked.check, group_by=asked.group_by, argument="--check", **reading)
         images = images_to_check(dataset, model)
     if not model.network.heads.familiarity.sensitivity:

@@ -146,7 +146,7 @@ def _stage(
     versions = live.sibling(made["version"]), live
     new, old = (cached(cast(Bundle, load(str(v), device=asked.device))) for v in versions)
     gate = new.evaluate(images, old, group_by=export.group_by, report=asked.report, **asked.gate())
-    result |= {key: made[key] for key in ("version", "screening", "threshold_basis")}
+    result |= {key: made[key] for key in ("version", "screening", "thresholds", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
     return result | {"live": False, "run": str(folder), "gate": gate}
 
@@ -194,7 +194,7 @@ def _export_request(live: Manifest, reference: Data, asked: UpdateOptions) -> Re
     about: dict[str, Any] = {"positive": asked.positive, "sensitivity": asked.sensitivity}
     if (old := live.screening) and not live.threshold_basis:
         about["aggregate"] = old.aggregate
-        if asked.sensitivity is None:
+        if asked.sensitivity is None and old.threshold is not None:
             log.info("Keeping the threshold %g; --sensitivity sets one anew", old.threshold)
             about["threshold"] = old.threshold
         about["group_by"] = asked.group_by if old.aggregate else None
