@@ -17,7 +17,7 @@ from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.series import grouped_rows
 from bicrcl.archive.sources import files_in
 from bicrcl.decisions.answers import with_frame
-from bicrcl.decisions.drift import Sums, summary
+from bicrcl.decisions.drift import Sums
 from bicrcl.decisions.groups import group_predictions
 from bicrcl.errors import BicrclError
 from bicrcl.runtime.bundle import Bundle
@@ -111,7 +111,7 @@ class Archive:
         for path in self._parts.paths():
             rows = self._parts.read(path, [])
             sums, passed_over = sums + rows.sums, passed_over + len(rows.passed_over)
-        return summary(sums, self._rule.blank, self.model.tasks, self.model.profile, passed_over)
+        return self.model.summary_of(sums, self._rule.blank, passed_over)
 
     def groups(self) -> Iterator[dict[str, Any]]:
         """One answer for each group in the folder, by name, as `--group-by` prints."""

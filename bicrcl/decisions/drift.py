@@ -14,7 +14,6 @@ import numpy as np
 
 if TYPE_CHECKING:
     from bicrcl.decisions.answers import Batch
-    from bicrcl.history.records import TaskRecord
 
 LEAST_IMAGES = 10
 LEAST_HIDDEN = 10  # images of a class or a task, so that no mean in a profile is one patient's
@@ -189,17 +188,20 @@ def many_are_flagged(flagged: int, images: int) -> bool:
 def summary(
     sums: Sums,
     model: "Batch",
-    tasks: "list[TaskRecord]",
+    learnt: dict[str, int],
+    total: int,
     profile: Profile | None,
     passed_over: int,
 ) -> dict[str, Any]:
-    """What `--summary` prints. `model` is any of the batches, and has learnt `tasks`."""
-    from bicrcl.history.records import image_counts, total_images
+    """What `--summary` prints. `model` is any of the batches.
+
+    `learnt` has the images of each class or finding, out of the `total` that it was trained on.
+    """
     from bicrcl.metrics.classification import share
 
     count, warnings = sums.images, [*sums.alarms(profile).values()]
     shift, limit = sums.shift(profile) or (None, None)
-    learnt, total, labels = image_counts(tasks), total_images(tasks), Counter(sums.labels)
+    labels = Counter(sums.labels)
     return {
         "images": count,
         "failed": sums.failed,
