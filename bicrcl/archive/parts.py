@@ -6,7 +6,6 @@ import os
 import re
 import time
 import zlib
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
@@ -19,10 +18,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bicrcl.archive.rows import HIDDEN, Rows, Settings
-from bicrcl.archive.sources import MISSING, UNKNOWN, File, Frames, from_text, has_changed
+from bicrcl.archive.sources import MISSING, File, Frames, from_text, has_changed
 from bicrcl.data.folders import entries
 from bicrcl.decisions.drift import Sums
 from bicrcl.errors import BicrclError
+from bicrcl.migrations import upgraded_part
 from bicrcl.utils.blame import blaming
 from bicrcl.utils.checksums import manifest, write_manifest
 from bicrcl.utils.storage import LOCK, replace_file, writable_folder
@@ -106,10 +106,13 @@ class Parts:
                 notes = json.loads(part.schema_arrow.metadata[NOTES])
                 table = part.read(columns, use_threads=False).replace_schema_metadata()
             total = np.frombuffer(base64.b64decode(notes["sums"].pop("total")), "<f8")
-            if isinstance(passed_over := notes["passed_over"], list):  # from before stamps
-                passed_over = dict.fromkeys(passed_over, UNKNOWN)
-            table = _with_hidden(table, notes) if "path" in table.column_names else table
-            rows = Rows(table, Sums(**notes["sums"], total=total), passed_over)
+            named = "path" in table.column_names
+            notes = upgraded_part(notes, table["path"] if named else [])
+            if named:
+                hidden = np.frombuffer(zlib.decompress(base64.b64decode(notes["hidden"])), "<i8")
+                for name, column in zip(HIDDEN, hidden.reshape(len(HIDDEN), -1), strict=True):
+                    table = table.append_column(name, pa.array(column))
+            rows = Rows(table, Sums(**notes["sums"], total=total), notes["passed_over"])
             stored = Settings(**notes["settings"])
             if stored.with_pattern_of(self.settings) == self.settings:
                 return replace(rows, group_by=stored.group_by)
@@ -198,14 +201,3 @@ class Parts:
     def _numbered(self) -> dict[int, Path]:
         found = ((PART.fullmatch(path.name), path) for path in self.folder.iterdir())
         return {int(name[1]): path for name, path in found if name}
-
-
-def _with_hidden(table: pa.Table, notes: dict[str, Any]) -> pa.Table:
-    if "hidden" in notes:
-        hidden = np.frombuffer(zlib.decompress(base64.b64decode(notes["hidden"])), "<i8")
-    else:  # a part from before stamps has all the frames of its files
-        counts = Counter(paths := table["path"].to_pylist())
-        hidden = np.array([[counts[path], UNKNOWN, 0] for path in paths], np.int64).T
-    for name, column in zip(HIDDEN, hidden.reshape(len(HIDDEN), len(table)), strict=True):
-        table = table.append_column(name, pa.array(column))
-    return table
