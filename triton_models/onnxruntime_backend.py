@@ -2,7 +2,8 @@
 
 `bicrcl-serve` installs it, so that one repository loads there and in NVIDIA's container. It
 refuses the configs that the native backend refuses, and takes the same settings from them. Unlike
-that, it lets an instance use the cores of the others while they are idle.
+that, it lets an instance use the cores of the others while they are idle, and goes on to the graphs
+that a config's parameter `then` lists.
 """
 
 import fcntl
@@ -23,9 +24,26 @@ TYPES = {"float": "fp32", "float16": "fp16", "double": "fp64"}  # the others are
 CALM = 3  # passes in a row that an instance must have begun alone, to take the others' cores
 
 
+class Chain:
+    """Graphs in a row. Each takes its inputs by name, from those of the first and from outputs."""
+
+    def __init__(self, paths: list[Path], options: onnxruntime.SessionOptions) -> None:
+        self.sessions = [onnxruntime.InferenceSession(path, options, PROVIDERS) for path in paths]
+
+    def run(self, tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for session in self.sessions:
+            names = [tensor.name for tensor in session.get_outputs()]
+            given = {tensor.name: tensors[tensor.name] for tensor in session.get_inputs()}
+            tensors = tensors | dict(zip(names, session.run(names, given), strict=True))
+        return tensors
+
+
+def parameters(config: Config) -> dict[str, str]:
+    return {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
+
+
 def session_options(config: Config) -> onnxruntime.SessionOptions:
-    given = {key: value["string_value"] for key, value in config.get("parameters", {}).items()}
-    options = onnxruntime.SessionOptions()
+    given, options = parameters(config), onnxruntime.SessionOptions()
     options.log_severity_level = 3
     level = LEVELS.get(config["optimization"].get("graph", {}).get("level"), "ORT_ENABLE_ALL")
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
@@ -41,11 +59,13 @@ def session_options(config: Config) -> onnxruntime.SessionOptions:
     return options
 
 
-def check_tensors(config: Config, session: onnxruntime.InferenceSession) -> None:
+def check_tensors(config: Config, chain: Chain) -> None:
     """An input may be narrower than the graph's. An output must be exactly the graph's."""
-    if (stated := len(config["input"])) != (needed := len(session.get_inputs())):
+    inputs = chain.sessions[0].get_inputs()
+    outputs = [tensor for session in chain.sessions for tensor in session.get_outputs()]
+    if (stated := len(config["input"])) != (needed := len(inputs)):
         raise ValueError(f"the configuration expects {stated} inputs, the model provides {needed}")
-    for kind, tensors in (("input", session.get_inputs()), ("output", session.get_outputs())):
+    for kind, tensors in (("input", inputs), ("output", outputs)):
         graph = {tensor.name: tensor for tensor in tensors}
         for declared in config[kind]:
             if declared["name"] not in graph:
@@ -75,16 +95,17 @@ class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         config = json.loads(args["model_config"])
         path = Path(pb_utils.get_model_dir(), config["default_model_filename"] or "model.onnx")
+        paths = [path, *json.loads(parameters(config).get("then", "[]"))]
         onnxruntime.disable_telemetry_events()
         try:
             options = session_options(config)
-            self.session = self.wide = onnxruntime.InferenceSession(path, options, PROVIDERS)
+            self.narrow = self.wide = Chain(paths, options)
             if (instances := sum(group["count"] for group in config["instance_group"])) > 1:
                 options.intra_op_num_threads *= instances
                 # Its threads must not spin against the next step.
                 options.add_session_config_entry("session.force_spinning_stop", "1")
-                self.wide = onnxruntime.InferenceSession(path, options, PROVIDERS)
-            check_tensors(config, self.session)
+                self.wide = Chain(paths, options)
+            check_tensors(config, self.narrow)
         except ValueError as error:
             raise pb_utils.TritonModelException(f"model '{config['name']}', {error}") from None
         self.outputs = [tensor["name"] for tensor in config["output"]]
@@ -113,6 +134,7 @@ class TritonPythonModel:
             self.calm = 0
         fcntl.flock(self.lock, fcntl.LOCK_SH)
         try:
-            return (self.wide if self.calm >= CALM else self.session).run(self.outputs, batch)
+            tensors = (self.wide if self.calm >= CALM else self.narrow).run(batch)
+            return [tensors[name] for name in self.outputs]
         finally:
             fcntl.flock(self.lock, fcntl.LOCK_UN)

@@ -31,8 +31,6 @@ PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 NEWEST_PYTHON = (3, 12)  # NumPy 1 has no wheel for a later one
 IN_CONTAINER = Path("/opt/tritonserver")
 INTERPRETER = Path("env", "bin", "python")
-# The wheel has no backend for a GPU, but would warn at length that it finds none.
-QUIET = ("--allow-gpu-metrics=false", "--allow-vertex-ai=false", "--log-warning=false")
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Triton:
     home: Path  # holds bin/ and backends/
     environment: dict[str, str]
     gpus: int = 0  # that it can use
-    flags: tuple[str, ...] = ()
+    stand_in: bool = False  # whether its ONNX Runtime backend is ours, in Python
 
 
 def installed_triton(home: Path) -> Triton:
@@ -66,6 +64,8 @@ def _environment(root: Path) -> dict[str, str]:
     libraries = sysconfig.get_config_var("LIBDIR")
     for name, first in (("PATH", (root / INTERPRETER).parent), ("LD_LIBRARY_PATH", libraries)):
         variables[name] = os.pathsep.join(filter(None, [str(first), variables.get(name)]))
+    # With the weights in huge pages, the CPU spends less time on finding their addresses.
+    variables.setdefault("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1")
     # The steps multiply only small matrices, after which BLAS's other threads would spin.
     return variables | {"OPENBLAS_NUM_THREADS": "1"}
 
@@ -93,7 +93,7 @@ def ensure_triton(install: bool = True) -> Triton:
     cache = cache_folder()
     name = "-".join([SERVER_WHEEL, f"python{platform.python_version()}", *pins]).replace("==", "")
     root = cache.resolve() / name
-    triton = Triton(root / "server" / "pytriton" / "tritonserver", _environment(root), 0, QUIET)
+    triton = Triton(root / "server" / "pytriton" / "tritonserver", _environment(root), 0, True)
     if not install and not (root / "complete").exists():
         raise BicrclError("no Triton is installed")
     with blaming(f"{cache}: cannot set up Triton", advice="set XDG_CACHE_HOME"):

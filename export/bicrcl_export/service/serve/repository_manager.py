@@ -9,6 +9,7 @@ import contextlib
 import copy
 import fnmatch
 import io
+import json
 import shutil
 import time
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from PIL import Image
 from bicrcl.errors import BicrclError, CheckFailed
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.client import Client, Refused
-from bicrcl.runtime.manifest import Manifest
+from bicrcl.runtime.manifest import GRAPHS, Manifest
 from bicrcl.runtime.versions import Version
 from bicrcl.utils.progress import log
 from bicrcl_export.bundle.configs import (
@@ -45,6 +46,7 @@ POLL_SECONDS = 1
 NOTICE_SECONDS = 4 * POLL_SECONDS
 DRAIN_SECONDS = 60  # a version that has answered nothing for this long has no request left
 PROVEN = ("features", "logits")  # what the proof must see, beside the public outputs
+JOINED = ("heads", "fusion")  # the graphs that the encoder's step can go on to
 
 
 @dataclass
@@ -66,8 +68,11 @@ def polling(seconds: float) -> Iterator[None]:
 class RepositoryManager:
     """With no `gpus`, a bundle that was made for one gets configs for the CPU."""
 
-    def __init__(self, root: Path, client: Client, gpus: int, decoders: int | None) -> None:
+    def __init__(
+        self, root: Path, client: Client, gpus: int, decoders: int | None, stand_in: bool = False
+    ) -> None:
         self.root, self.client, self.gpus, self.decoders = root, client, gpus, decoders
+        self.stand_in = stand_in
         self.repository = root / "triton"  # as in a bundle, so that a copy can be opened as one
         self.repository.mkdir()
         self.gpu_pool = False  # whether Triton may keep what passes between steps on the GPU
@@ -156,11 +161,15 @@ class RepositoryManager:
             stored = stored_configs(version, manifest).items()
             configs = {m: self._config(version, manifest, m, read_config(p)) for m, p in stored}
             renew_steps(draft, manifest)
-            for step in manifest.steps:
+            (copied := self.copy_of(version)).shelf.mkdir(parents=True, exist_ok=True)
+            if self.stand_in and _can_join(configs, version, self._here(manifest)):
+                for step in JOINED:  # before Triton finds the encoder, which needs them
+                    draft.folder(step).rename(copied.shelf / version.step(step))
+                _join(configs, copied)
+            for step in filter(configs.__contains__, manifest.steps):
                 (draft.folder(step) / "config.pbtxt").write_bytes(as_bytes(configs[step]))
                 draft.folder(step).rename(self.repository / version.step(step))
-            (manifests := self.root / "versions").mkdir(exist_ok=True)
-            draft.manifest_path.replace(manifests / draft.manifest_path.name)
+            draft.manifest_path.replace(copied.manifest_path)
         except BicrclError:
             version.verify()  # names the bundle's file, where the first error names the copy
             raise
@@ -170,15 +179,20 @@ class RepositoryManager:
             shutil.rmtree(draft.bundle, ignore_errors=True)
         self._configs[version.number] = configs
 
-    def _config(self, version: Version, manifest: Manifest, model: str, config: Any) -> Any:
-        """A step's or an entry's. One that is as export wrote it is sized for this machine."""
+    def _here(self, manifest: Manifest) -> Manifest:
+        """As if the version had been exported for this machine."""
         here = replace(manifest, cores=None)
         if self.decoders:
             here = replace(here, options=here.options | {"decoders": self.decoders})
-        if recast := manifest.device == "cuda" and not self.gpus:
+        if manifest.device == "cuda" and not self.gpus:
             here = replace(here, device="cpu", engines=None)
+        return here
+
+    def _config(self, version: Version, manifest: Manifest, model: str, config: Any) -> Any:
+        """A step's or an entry's. One that is as export wrote it is sized for this machine."""
+        here = self._here(manifest)
         mend(config, model, version, manifest)
-        if recast or config == parse(render(model, version, manifest)):
+        if here.device != manifest.device or config == parse(render(model, version, manifest)):
             config = parse(render(model, version, here))
             if self.gpu_pool and here.device == "cuda" and model in ("fusion", "labels"):
                 # The heads' outputs stay on the GPU. A step on the CPU would fetch them on the null
@@ -294,6 +308,29 @@ class RepositoryManager:
         for folder in sorted(self.repository.glob(version.step("*")), reverse=True):
             with contextlib.suppress(OSError):
                 shutil.rmtree(folder.rename(self.root / folder.name))
+        shutil.rmtree(self.copy_of(version).shelf, ignore_errors=True)
+
+
+def _can_join(configs: dict[str, Any], version: Version, here: Manifest) -> bool:
+    """A cascade calls each graph itself, and whoever tuned a graph's step wants that step."""
+    untouched = (configs[step] == parse(render(step, version, here)) for step in GRAPHS)
+    return "cascade" not in configs and all(untouched)
+
+
+def _join(configs: dict[str, Any], copied: Version) -> None:
+    """Let the encoder's step run the heads and the fusion too, from the copy's shelf.
+
+    With the stand-in each step is a process, and to reach one costs more than those graphs do.
+    """
+    encoder = configs["encoder"]
+    encoder.parameters["then"].string_value = json.dumps([str(copied.graph(s)) for s in JOINED])
+    for step in JOINED:
+        encoder.output.extend(configs.pop(step).output)
+        for entry in entries(copied.name):
+            steps = configs[entry].ensemble_scheduling.step
+            named = {each.model_name: each for each in steps}
+            named[encoder.name].output_map.update(named[copied.step(step)].output_map)
+            steps.remove(named[copied.step(step)])
 
 
 def _trial(version: Version, entry: str) -> str:

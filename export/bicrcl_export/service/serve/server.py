@@ -41,6 +41,8 @@ PREFIX = "bicrcl-serve-"
 SHARED_MEMORY = Path("/dev/shm")
 RELAY = "bicrcl_export.service.serve.relay"
 RELAYED = ("http", "grpc")
+# The Triton from PyPI has no backend for a GPU, but would warn at length that it finds none.
+QUIET = ("--allow-gpu-metrics=false", "--allow-vertex-ai=false", "--log-warning=false")
 
 
 @dataclass(frozen=True)
@@ -181,7 +183,7 @@ def _started(
         while set(private.ports.values()) & set(address.ports.values()):
             private = Address.free()
         client = Client(f"http://{private.of('http')}/v2/models/{version.name}")
-        manager = RepositoryManager(root, client, triton.gpus, decoders)
+        manager = RepositoryManager(root, client, triton.gpus, decoders, triton.stand_in)
         manager.place(version)
         if not triton.gpus:
             log.info(
@@ -247,7 +249,7 @@ def _command(
         f"--backend-config=shm-region-prefix-name={manager.root.name}-",
         "--disable-auto-complete-config",
         "--log-info=false",
-        *triton.flags,
+        *QUIET * triton.stand_in,
     ]
     if not manager.gpu_pool:
         # With no pool, what passes between steps lies in pinned memory. From the GPU's, a CPU step

@@ -435,7 +435,7 @@ def test_the_bench_sweeps_concurrency(ports, data):
         (4, 30, 0),
     ]
     steps = report["results"][0]["steps"]
-    assert set(steps) == {"decode", "encoder", "heads", "fusion", "labels"}
+    assert set(steps) == {"decode", "encoder", "labels", *["heads", "fusion"] * bool(TRITON_FLAGS)}
     assert steps["encoder"]["mean_batch"] == 2 and steps["encoder"]["compute_ms"] > 0
 
 

@@ -191,6 +191,7 @@ def test_a_restart_falls_back_and_old_versions_are_unloaded(staged, caplog, monk
                 server.manager.retire_idle()
                 server.manager.client.call("models/bicrcl_encoder_v1")
                 time.sleep(0.1)
+        assert not server.manager.copy_of(second.sibling(1)).shelf.exists()
         assert bicrcl.load(server.manager.client.url).classes[-1] == "gnu"
 
 
@@ -233,6 +234,30 @@ def test_only_untouched_configs_are_sized_for_the_serving_machine(staged, tmp_pa
     path = version.folder("encoder") / "config.pbtxt"
     path.write_text(re.sub(r'string_value: "\d+"', 'string_value: "7"', path.read_text()))
     assert served(tmp_path / "tuned") == (read_config(path).instance_group[0].count, "7")
+
+
+@pytest.mark.parametrize(
+    ("stand_in", "number", "tuned", "joined"),
+    [
+        (True, 1, None, True),
+        (False, 1, None, False),
+        (True, 2, None, False),  # a cascade
+        (True, 1, "encoder", False),
+        (True, 1, "fusion", False),
+    ],
+)
+def test_the_stand_in_runs_untouched_graphs_in_one_step(
+    staged, tmp_path, stand_in, number, tuned, joined
+):
+    version = Version.find(f"{staged}@{number}")
+    if tuned:
+        path = version.folder(tuned) / "config.pbtxt"
+        path.write_text(path.read_text().replace("max_batch_size: 64", "max_batch_size: 8"))
+    manager = RepositoryManager(tmp_path, Client("http://127.0.0.1:1"), 0, None, stand_in)
+    manager.place(version)
+    for step in ("heads", "fusion"):
+        assert (manager.repository / version.step(step)).exists() != joined
+    manager.copy_of(version).verify()
 
 
 def for_tensorrt(version):
