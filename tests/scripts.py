@@ -13,9 +13,9 @@ from serving import TRITON_FLAGS
 from support import ROOT, free_ports
 
 
-def shell_blocks(page):
-    """All but the first, which installs."""
-    return re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / page).read_text())[1:]
+def shell_blocks(page, first=1):
+    """Usually all but the first, which installs."""
+    return re.findall(r"(?ms)^```sh\n(.*?)^```", (ROOT / page).read_text())[first:]
 
 
 def run_script(script, folder, *path, **variables):
