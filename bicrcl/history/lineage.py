@@ -105,7 +105,9 @@ class News(NamedTuple):
 
 
 def news(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> News:
-    learnt = sum((Counter(task.images) for task in _only_in(new, old)), Counter[str]())
+    learnt = Counter[str]()
+    for task in _only_in(new, old):  # a finding may have been labelled, and only as absent
+        learnt.update(+Counter(task.images) if task.added_images is None else task.images)
     return News(dict(learnt), still_held(new, old))
 
 
@@ -115,7 +117,7 @@ def lacking_images(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> int:
     A run that began afresh may have learnt the same images, so then only the counts can tell.
     """
     if len(_only_in(old, new)) < len(old):
-        return sum(news(new, old).learnt.values())
+        return sum(task.size for task in _only_in(old, new))
     return (Counter(image_counts(old)) - Counter(image_counts(new))).total()
 
 
