@@ -16,6 +16,7 @@ from bicrcl.archive.parts import begun_with, open_parts
 from bicrcl.archive.rows import Rows, Settings
 from bicrcl.archive.series import grouped_rows
 from bicrcl.archive.sources import files_in
+from bicrcl.data.grouping import ListedGroups
 from bicrcl.decisions.answers import with_frame
 from bicrcl.decisions.drift import Sums
 from bicrcl.decisions.groups import group_predictions
@@ -65,13 +66,15 @@ class Archive:
         self._settings = Settings(model.checksum, asked.frame, asked.group_by, *referral)
         self.unread_folders = self._not_images = self._warnings = 0
 
-    def label(self, paths: Iterable[str], device: str = "auto") -> "Archive":
+    def label(
+        self, paths: Iterable[str], device: str = "auto", column: ListedGroups | None = None
+    ) -> "Archive":
         """Give a row to each of these images that has none yet. `device` is for Ray's workers."""
-        if pattern := self._settings.pattern:
+        if pattern := None if column else self._settings.pattern:
             pattern.check(file.path for file in files_in(paths, self._unreadable))
         with ExitStack() as stack:
             parts = self._parts = stack.enter_context(open_parts(self.folder, self._settings))
-            parts.regroup()
+            parts.regroup(column)
             workers = stack.enter_context(closing(self._workers(parts.base, device)))
             if again := parts.take_back(failures=bool(self._asked.retry)):
                 log.info("%d files have changed or failed, and get new rows", len(again))
@@ -88,7 +91,7 @@ class Archive:
                 rounds = backlog.rounds(workers.largest_chunk, workers.count)
                 for rows in chain.from_iterable(map(workers.stream, rounds)):
                     backlog.returned(rows.rest)
-                    parts.add(rows.grouped(pattern, parts.base))
+                    parts.add(rows.grouped(column or pattern, parts.base))
                     self._report(rows)
                     bar.total = backlog.length if backlog.complete else None
                     bar.update(rows.files)

@@ -20,6 +20,7 @@ import pyarrow.parquet as pq
 from bicrcl.archive.rows import HIDDEN, Rows, Settings
 from bicrcl.archive.sources import MISSING, File, Frames, from_text, has_changed
 from bicrcl.data.folders import entries
+from bicrcl.data.grouping import Grouping
 from bicrcl.decisions.drift import Sums
 from bicrcl.errors import BicrclError
 from bicrcl.migrations import upgraded_part
@@ -163,11 +164,13 @@ class Parts:
                 files += (from_text(f) for f in again if f in changed or stamps[f] != MISSING)
         return files
 
-    def regroup(self) -> None:
-        """Bring the parts that another pattern grouped up to date, each in one step."""
-        for path in self.paths() if self.settings.pattern else ():
-            if self.read(path, []).group_by != self.settings.group_by:
-                self.write(path, self.read(path).grouped(self.settings.pattern, self.base))
+    def regroup(self, column: Grouping | None = None) -> None:
+        """Bring the parts that another pattern or table grouped up to date, each in one step."""
+        for path in self.paths() if (grouping := column or self.settings.pattern) else ():
+            if not (same := self.read(path, []).group_by == self.settings.group_by) or column:
+                new = (old := self.read(path)).grouped(grouping, self.base, keep=same)
+                if not (same and new.table["group"].equals(old.table["group"])):
+                    self.write(path, new)
 
     def add(self, rows: Rows) -> None:
         if len(rows.table) or rows.passed_over:

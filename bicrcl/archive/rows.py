@@ -89,11 +89,16 @@ class Rows:
         """Of the rows' files. Relative ones start from `base`."""
         return [os.path.join(base, from_text(p)) for p in self.table["path"].to_pylist()]  # noqa: PTH118
 
-    def grouped(self, pattern: Grouping | None, base: str) -> "Rows":
-        """A file in which the pattern finds nothing is in no group, and must not stop the job."""
+    def grouped(self, pattern: Grouping | None, base: str, keep: bool = False) -> "Rows":
+        """A file in which the pattern finds nothing is in no group, and must not stop the job.
+
+        With `keep`, it stays in the group that it has.
+        """
         if pattern is None:
             return self
         names = [name and as_text(name) for name in pattern.find(self.paths(base))]
+        if keep:
+            names = [a or b for a, b in zip(names, self.table["group"].to_pylist(), strict=True)]
         column, values = self.table.column_names.index("group"), pa.array(names, pa.string())
         return replace(self, table=self.table.set_column(column, "group", values))
 

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from bicrcl.data.folders import Finder, files_under, visible
+from bicrcl.data.sample import Sample
 from bicrcl.errors import BicrclError
 from bicrcl.utils.blame import blaming
 from bicrcl.utils.validation import local
@@ -59,6 +60,7 @@ def paths_in(images: Any, list_file: str | os.PathLike[str] | None) -> Iterator[
 
 
 def _as_path(image: object) -> str:
+    image = image.file if isinstance(image, Sample) and image.is_file else image  # a table's row
     if not isinstance(image, str | os.PathLike) or "\0" in (path := os.fsdecode(image)):
         raise BicrclError(
             f"an archive's images are given by their paths, not {reprlib.repr(image)}"

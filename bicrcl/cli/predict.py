@@ -31,7 +31,7 @@ app = common.new_app()
 def main(
     model: common.ModelArgument,
     paths: Annotated[
-        list[str] | None, Argument(metavar="[PATH...]", help="Images, or folders.")
+        list[str] | None, Argument(metavar="[PATH...]", help="Images, folders, or one table.")
     ] = None,
     list_file: Annotated[
         str | None, Option("--list", metavar="FILE|-", help="More of those, one a line.")
@@ -74,14 +74,17 @@ def main(
     if out is not None and as_csv and group_by is None:
         raise BicrclError("--out writes Parquet and prints a summary; leave out --csv")
 
+    from bicrcl.data.datasets import is_table
+
+    data: Any = paths or ()
+    if len(data) == 1 and list_file is None and is_table(data[0]):
+        (data,) = data
     answers: Iterable[Any]
     archive = None
     if out is not None:
         options |= job.given() | groups.given() | loading.given()
         try:
-            archive = bicrcl.label_archive(
-                model, paths or (), out=out, list_file=list_file, **options
-            )
+            archive = bicrcl.label_archive(model, data, out=out, list_file=list_file, **options)
         except KeyboardInterrupt:
             log.info("Interrupted; the same command goes on where it stopped")
             raise
@@ -92,9 +95,11 @@ def main(
         from bicrcl.archive.sources import paths_in
         from bicrcl.data.folders import expand_folder
 
-        # The folders that are named are checked before the first answer. A list is a stream.
-        named = [file for path in paths or () for file in expand_folder(path)]
-        files, predictor = paths_in(named, list_file), bicrcl.load(model, **loading.given())
+        files = data
+        if not is_table(data):
+            # The folders that are named are checked before the first answer. A list is a stream.
+            files = paths_in([file for path in data for file in expand_folder(path)], list_file)
+        predictor = bicrcl.load(model, **loading.given())
         options["pass_over"] = True
         if summary and group_by is not None:
             answers = predictor.summarise_groups(files, group_by, **options)

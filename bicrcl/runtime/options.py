@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
-from bicrcl.data.options import FrameOption
+from bicrcl.data.options import FrameOption, TableOptions
 from bicrcl.decisions.options import BatchSizeOption, ReferralOptions
 from bicrcl.errors import BicrclError
 from bicrcl.utils.hardware import Device, Precision
@@ -36,7 +36,7 @@ class Rule(NamedTuple):
     blank: "Batch"  # it has no rows, but says what answers, and with which threshold
 
 
-class AnswerOptions(ReferralOptions):
+class AnswerOptions(TableOptions, ReferralOptions):
     """The flags of `bicrcl-predict` that every way of asking takes."""
 
     batch_size: BatchSizeOption = None

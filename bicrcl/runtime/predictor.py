@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from bicrcl.data.loading import Decoded, decode_ahead, pixel_batches
-from bicrcl.data.options import Data, Frames
+from bicrcl.data.options import Data, Frames, TableOptions
 from bicrcl.data.sample import Sample, path_of
 from bicrcl.decisions.answers import Batch, Prediction
 from bicrcl.decisions.drift import Profile, Sums, summary
@@ -38,7 +38,8 @@ from bicrcl.utils.validation import BatchSize, PathLike, Text, checked
 class Predictor(ABC):
     """An image is a path, a file's content, a PIL image, an array or a tensor.
 
-    A folder stands for the images in it. `options` are the fields of `PredictionOptions`.
+    A folder stands for the images in it, and a table or a DataFrame for those of its rows.
+    `options` are the fields of `PredictionOptions`, and `table` those of `TableOptions`.
     """
 
     classes: list[str]
@@ -83,30 +84,32 @@ class Predictor(ABC):
         return None
 
     @checked
-    def predict(self, images: Any, batch_size: Any = None, **options: Any) -> list[Prediction]:
+    def predict(self, data: Any, batch_size: Any = None, **options: Any) -> list[Prediction]:
         """One answer for each image, in order. An unreadable one gets an `error`."""
-        return list(self.stream(images, batch_size, **options))
+        return list(self.stream(data, batch_size, **options))
 
     @checked
-    def stream(self, images: Any, batch_size: Any = None, **options: Any) -> Iterator[Prediction]:
+    def stream(self, data: Any, batch_size: Any = None, **options: Any) -> Iterator[Prediction]:
         """As `predict`, but holds only a few batches in memory."""
         asked = PredictionOptions(batch_size=batch_size, **options)
-        pictures = Pictures(images, asked.frame, bool(asked.pass_over))
+        pictures = Pictures(data, asked.frame, bool(asked.pass_over), **asked.given(TableOptions))
         # A wrong call is refused now, and not when the first batch is asked for.
-        batches = self._batches_as_asked(pictures, asked, asked.rule(self._no_answers()))
+        batches = self._batches_as_asked(iter(pictures), asked, asked.rule(self._no_answers()))
         return chain.from_iterable(batch.predictions() for batch in batches)
 
     @checked
     def predict_groups(
-        self, images: Any, groups: Groups, aggregate: Text | None = None, **options: Any
+        self, data: Any, groups: Groups, aggregate: Text | None = None, **options: Any
     ) -> list[dict[str, Any]]:
         """One answer for each patient or slide, as `bicrcl-predict --group-by` prints.
 
-        `groups` has each image's group, or is a DICOM keyword, or a pattern to find in its path.
+        `groups` has each image's group, or is a column, a DICOM keyword, or a pattern in its path.
         """
         asked = ReportOptions(**options)
         rule = asked.rule(self._no_answers(), aggregate, grouped=True)
-        pictures, names = Pictures(images, asked.frame, True).grouped(groups, self.classes)
+        pictures, names = Pictures(data, asked.frame, True, **asked.given(TableOptions)).grouped(
+            groups, self.classes
+        )
         if asked.dicom_sr is not None:
             from bicrcl.runtime.dicom_sr import Reports  # it needs an extra
 
@@ -116,18 +119,20 @@ class Predictor(ABC):
         return answers if asked.dicom_sr is None else reports.write(batch, answers)
 
     @checked
-    def summarise(self, images: Any, **options: Any) -> dict[str, Any]:
+    def summarise(self, data: Any, **options: Any) -> dict[str, Any]:
         """How these images compare with the training images, as `--summary` prints."""
         asked = PredictionOptions(**options)
-        pictures = Pictures(images, asked.frame, True)
+        pictures = Pictures(data, asked.frame, True, **asked.given(TableOptions))
         return self._summary(pictures, asked) | {"passed_over": pictures.passed_over}
 
     @checked
-    def summarise_groups(self, images: Any, groups: Groups, **options: Any) -> list[dict[str, Any]]:
+    def summarise_groups(self, data: Any, groups: Groups, **options: Any) -> list[dict[str, Any]]:
         """A summary for each site. `groups` are as for `predict_groups`."""
         asked = PredictionOptions(**options)
         # With no classes to look for, a site may be the folder that all the images share.
-        pictures, names = Pictures(images, asked.frame, True).grouped(groups, [])
+        pictures, names = Pictures(data, asked.frame, True, **asked.given(TableOptions)).grouped(
+            groups, []
+        )
         return [
             {"group": name} | self._summary([pictures[row] for row in rows], asked)
             for name, rows in members(names).items()
@@ -135,21 +140,27 @@ class Predictor(ABC):
 
     @checked
     def explain(
-        self, images: Any, target: Text | None = None, *, frame: Frames | None = None
+        self, data: Any, target: Text | None = None, *, frame: Frames | None = None, **table: Any
     ) -> np.ndarray:
         """Heat maps [N, size, size]: above 0 where an image speaks for `target`, or its label.
 
         With no `target`, a model of findings gives a map for each: [N, findings, size, size].
         """
-        target = self._known(target)
-        return np.array([self._heat_map(image, target) for image in Pictures(images, frame)])
+        target, pictures = self._known(target), Pictures(data, frame, **table)
+        return np.array([self._heat_map(image, target) for image in pictures])
 
     @checked
     def predict_proba(
-        self, images: Any, batch_size: BatchSize | None = None, *, frame: Frames | None = None
+        self,
+        data: Any,
+        batch_size: BatchSize | None = None,
+        *,
+        frame: Frames | None = None,
+        **table: Any,
     ) -> np.ndarray:
         """[N, classes], in the order of `classes`. An unreadable image is an error."""
-        found = [scores.probabilities for scores in self._all_scores(images, batch_size, frame)]
+        pictures = Pictures(data, frame, **table)
+        found = [scores.probabilities for scores in self._all_scores(pictures, batch_size)]
         return np.concatenate(found or [np.zeros((0, len(self.classes)))], dtype=np.float32)
 
     @checked
@@ -233,11 +244,9 @@ class Predictor(ABC):
             raise BicrclError("--target says what a heat map is for, so it needs --explain FOLDER")
         return batches
 
-    def _all_scores(
-        self, images: Any, batch_size: int | None, frame: Frames | None
-    ) -> Iterator[Scores]:
+    def _all_scores(self, pictures: Pictures, batch_size: int | None) -> Iterator[Scores]:
         done = 0
-        for batch in self._batches(Pictures(images, frame), batch_size):
+        for batch in self._batches(pictures, batch_size):
             for row, cause in batch.errors.items():
                 raise BicrclError(f"{path_of(batch.images[row]) or f'image {done + row}'}: {cause}")
             if batch.classes != self.classes:
@@ -257,10 +266,16 @@ class LocalPredictor(Predictor):
 
     @checked
     def embed(
-        self, images: Any, batch_size: BatchSize | None = None, *, frame: Frames | None = None
+        self,
+        data: Any,
+        batch_size: BatchSize | None = None,
+        *,
+        frame: Frames | None = None,
+        **table: Any,
     ) -> np.ndarray:
         """[N, features]: the conservative learner's φ. An unreadable image is an error."""
-        found = [scores.features for scores in self._all_scores(images, batch_size, frame)]
+        pictures = Pictures(data, frame, **table)
+        found = [scores.features for scores in self._all_scores(pictures, batch_size)]
         blank = np.zeros((1, self.image_size, self.image_size, 3), np.uint8)
         return np.concatenate(found or [self.scores(blank).features[:0]])
 

@@ -33,14 +33,14 @@ def test_a_folder_with_no_image_is_refused(model, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "missing a required argument: 'images'"),
-        ({"images": [], "batchsize": 2}, "did you mean 'batch_size'"),
-        ({"images": [], "batch_size": "2"}, "batch_size must be a whole number"),
-        ({"images": [], "batch_size": 0}, "at least 1"),
-        ({"images": [], "frame": 1.5}, "frame must be a whole number"),
-        ({"images": None}, "not NoneType"),
-        ({"images": {"a.png": "ant"}}, "not dict"),
-        ({"images": io.BytesIO(b"a\nb")}, "not BytesIO"),
+        ({}, "missing a required argument: 'data'"),
+        ({"data": [], "batchsize": 2}, "did you mean 'batch_size'"),
+        ({"data": [], "batch_size": "2"}, "batch_size must be a whole number"),
+        ({"data": [], "batch_size": 0}, "at least 1"),
+        ({"data": [], "frame": 1.5}, "frame must be a whole number"),
+        ({"data": None}, "not NoneType"),
+        ({"data": {"a.png": "ant"}}, "not dict"),
+        ({"data": io.BytesIO(b"a\nb")}, "not BytesIO"),
     ],
 )
 def test_a_wrong_call_is_explained_at_once(model, verb, options, message):
