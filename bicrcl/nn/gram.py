@@ -6,20 +6,24 @@ a small task, and those of both learners, thus all come from one Cholesky factor
 """
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from bicrcl.errors import BicrclError
 
 BAND = 384  # rows of the matrix in one tensor. It is part of the file format
 RECENT = 256  # rows, beyond which it is quicker to factorise again
 GONE = 0.05  # the share of a direction that may be left by rounding alone
+ROUGH = 1e-4  # the relative error of a solution that is only compared with others
+FEW = 32  # columns, up to which a solve takes as long as reading the factorisation
 Solver = Callable[[Tensor], Tensor]  # columns → (a matrix + βI)⁻¹ columns
 
 
@@ -31,8 +35,10 @@ class Unsolvable(BicrclError):
 class _Factorisation:
     """The last one of a settled part. All the copies that have that part share it."""
 
-    made_for: object = None
     solver: Solver | None = None
+    ridge: float = 0
+    other: object = None  # that of the part which was added to it
+    rough: bool = False  # whether it has fewer digits than the sums
 
 
 class Gram(ABC):
@@ -51,7 +57,7 @@ class Gram(ABC):
 
     def settle(self) -> None:
         """Take in the recent rows. The settled part is made anew, and shared with no copy."""
-        self._last.made_for = self._last.solver = None  # its memory is needed
+        self._last.solver = None  # its memory is needed
         rows = self.recent
         self._changed()
         self._take_in(rows)
@@ -65,24 +71,38 @@ class Gram(ABC):
         return self._times(columns) + self.recent.T @ (self.recent @ columns)
 
     def solve(self, cross: Tensor, ridge: float, other: Self | None = None) -> Tensor:
-        """(this + other + βI)⁻¹ cross."""
-        parts, last = [self] if other is None else [self, other], self._last
-        if last.made_for != (wanted := (ridge, other and other._last)):
-            last.made_for = last.solver = None  # so that there are never two
-            last.solver, last.made_for = self._solver(parts, ridge), wanted
-        assert last.solver
-        rows = torch.cat([part.recent for part in parts])
-        solved = last.solver(torch.cat([cross, rows.T], 1))
-        solved, moved = solved.split([cross.shape[1], len(rows)], 1)
-        if len(rows):
-            inner = rows @ moved
-            inner.diagonal().add_(1)
-            solved = solved - moved @ torch.linalg.solve(inner, rows @ solved)
+        """(this + other + βI)⁻¹ cross. Iterative refinement makes a rough solution exact."""
+        cross, inverse = cross.to(self.recent), self._inverse(ridge, other, cross.shape[1])
+        solved = step = inverse(cross)
+        # Each step leaves the square of its own relative size.
+        while self._last.rough and step.norm() > ROUGH * solved.norm():
+            found = self @ solved + (other @ solved if other else 0) + ridge * solved
+            solved = solved + (step := inverse(cross - found))
         return solved.double()
 
-    def solve_roughly(self, cross: Tensor, ridge: float) -> Tensor:
-        """For a head that is only compared with others."""
-        return self.solve(cross, ridge)
+    def solve_roughly(self, cross: Tensor, ridge: float, other: Self | None = None) -> Tensor:
+        """For scores that are only compared with others."""
+        return self._inverse(ridge, other, cross.shape[1])(cross.to(self.recent)).double()
+
+    def _inverse(self, ridge: float, other: Self | None, columns: int) -> Solver:
+        """The last factorisation serves if it is for this β, or for one that is near enough."""
+        parts, last = [self] if other is None else [self, other], self._last
+        steps = math.inf
+        if last.solver and last.other is (other and other._last):
+            steps = _steps(ridge / last.ridge)
+        rough = self._may_round(parts, ridge)
+        quicker = rough and last.rough and 8 * steps * max(columns, FEW) < self.recent.shape[1]
+        if steps and not quicker:
+            last.solver = None  # so that there are never two
+            last.solver = self._solver(parts, ridge, torch.float32 if rough else self.recent.dtype)
+            last.ridge, last.other, last.rough = ridge, other and other._last, rough
+        assert last.solver
+        solver = _with_rows(last.solver, torch.cat([part.recent for part in parts]))
+        return solver if ridge == last.ridge else partial(_shifted, solver, last.ridge, ridge)
+
+    def _may_round(self, parts: Sequence[Self], ridge: float) -> bool:
+        """Whether to factorise their sum in float32."""
+        return False
 
     def _changed(self) -> None:
         Gram.__init__(self, self.recent)
@@ -102,7 +122,7 @@ class Gram(ABC):
     def _times(self, columns: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def _solver(self, parts: Sequence[Self], ridge: float) -> Solver:
+    def _solver(self, parts: Sequence[Self], ridge: float, dtype: torch.dtype) -> Solver:
         """For the sum of `parts`."""
 
 
@@ -133,13 +153,9 @@ class DenseGram(Gram):
                 band.addmm_(*_halves(rows, band), alpha=-1)
         return rows
 
-    def solve_roughly(self, cross: Tensor, ridge: float) -> Tensor:
-        """float32 will often do."""
-        if self.trace >= 1e6 * ridge:
-            return self.solve(cross, ridge)
-        rows = self.recent.float()
-        bands = [band.to(rows.dtype, copy=True).addmm_(*_halves(rows, band)) for band in self.bands]
-        return _substitute(_cholesky(bands, ridge), cross.float()).double()
+    def _may_round(self, parts: Sequence["DenseGram"], ridge: float) -> bool:
+        """That takes half the time and memory, and will do unless β is tiny."""
+        return self.recent.dtype == torch.float64 and sum(p.trace for p in parts) < 1e6 * ridge
 
     def _take_in(self, rows: Tensor) -> None:
         self.bands = bands = list(self.bands)
@@ -157,10 +173,13 @@ class DenseGram(Gram):
             product[:start].addmm_(band[:, :start].T, columns[start:end])
         return product
 
-    def _solver(self, parts: Sequence["DenseGram"], ridge: float) -> Solver:
-        alike = zip(*(part.bands for part in parts), strict=True)
-        bands = [first + rest[0] if rest else first.clone() for first, *rest in alike]
-        return partial(_substitute, _cholesky(bands, ridge))
+    def _solver(self, parts: Sequence["DenseGram"], ridge: float, dtype: torch.dtype) -> Solver:
+        bands = [band.to(dtype, copy=True) for band in self.bands]
+        for other in parts[1:]:
+            for ours, theirs in zip(bands, other.bands, strict=True):
+                ours += theirs.to(dtype)
+        factor = _cholesky(bands, ridge)
+        return lambda columns: _substitute(factor, columns.to(dtype)).to(columns.dtype)
 
 
 class FactoredGram(Gram):
@@ -172,9 +191,20 @@ class FactoredGram(Gram):
 
     def pack(self) -> Tensor:
         """The triangular factor, which tells no more of any one image than HᵀH does."""
-        rows = torch.cat([self.rows, self.recent])
-        # The first columns decide the rotation, and a product is far quicker than a wide QR.
-        return (torch.linalg.qr(rows[:, : len(rows)]).Q.T @ rows).triu_().cpu()
+        upper, below = self.rows, self.recent
+        if upper[:, : len(upper)].tril(-1).any():
+            upper, below = upper[:0], torch.cat([upper, below])
+        factor = upper.new_zeros(len(upper) + len(below), upper.shape[1])
+        # Rows that are triangular already need only be mixed with those below, a few at a time.
+        start = 0
+        for some in [*filter(len, upper.split(RECENT // 4)), upper[:0]]:
+            rows = torch.cat([some[:, start:], below])
+            done = len(some) or len(rows)
+            # The first columns decide the rotation, and a product is far quicker than a wide QR.
+            rows = torch.linalg.qr(rows[:, :done], "complete").Q.T @ rows
+            factor[start : start + done, start:], below = rows[:done], rows[done:, done:]
+            start += done
+        return factor.triu_().cpu()
 
     def dense(self) -> DenseGram:
         gram = DenseGram.zeros(self.rows)
@@ -191,7 +221,7 @@ class FactoredGram(Gram):
         if not len(rows) or not len(self.rows) + len(self.recent):
             return rows
         self.settle()
-        factor = _cholesky([self.kernel.clone()], 1e-12 * self.trace)
+        factor = _cholesky(_kernel([self.rows]), 1e-12 * self.trace)
         mixes = _substitute(factor, self.rows @ rows.T)
         found = mixes.T @ self.rows
         identity = torch.eye(len(mixes), dtype=mixes.dtype, device=mixes.device)
@@ -201,31 +231,68 @@ class FactoredGram(Gram):
         self._changed()
         return found
 
-    @cached_property
-    def kernel(self) -> Tensor:
-        return self.rows @ self.rows.T
-
-    def _changed(self) -> None:
-        super()._changed()
-        vars(self).pop("kernel", None)
-
     def _take_in(self, rows: Tensor) -> None:
         self.rows = torch.cat([self.rows, rows])
 
     def _trace(self) -> Tensor:
-        return self.rows.norm() ** 2
+        return self.rows.flatten() @ self.rows.flatten()
 
     def _times(self, columns: Tensor) -> Tensor:
         return self.rows.T @ (self.rows @ columns)
 
-    def _solver(self, parts: Sequence["FactoredGram"], ridge: float) -> Solver:
+    def _solver(self, parts: Sequence["FactoredGram"], ridge: float, dtype: torch.dtype) -> Solver:
         """By Woodbury's identity, which leaves a system with one row for each image."""
-        rows, kernel = self.rows, self.kernel.clone()
-        for other in parts[1:]:
-            mixed, rows = other.rows @ rows.T, torch.cat([rows, other.rows])
-            kernel = torch.cat([torch.cat([kernel, mixed]), torch.cat([mixed.T, other.kernel])], 1)
-        factor = _cholesky([kernel], ridge)
-        return lambda columns: (columns - rows.T @ _substitute(factor, rows @ columns)) / ridge
+        rows = [part.rows for part in parts]
+        factor = _cholesky(_kernel(rows), ridge)
+
+        def solver(columns: Tensor) -> Tensor:
+            mixes = _substitute(factor, torch.cat([own @ columns for own in rows]))
+            for own, mix in zip(rows, mixes.split([*map(len, rows)]), strict=True):
+                columns = columns.addmm(own.T, mix, alpha=-1)
+            return columns / ridge
+
+        return solver
+
+
+# By a factor's rows. A task unpacks the stored sums more than once, and solves them for several β.
+_kernels = WeakTensorKeyDictionary()
+
+
+def _kernel(parts: list[Tensor]) -> list[Tensor]:
+    """The bands of RRᵀ, where R is these rows one below another."""
+    bands = []
+    for at, rows in enumerate(parts):
+        if rows not in _kernels:
+            starts = range(0, len(rows), BAND)
+            _kernels[rows] = [rows[s : s + BAND] @ rows[: s + BAND].T for s in starts]
+        for some, own in zip(rows.split(BAND), _kernels[rows], strict=False):
+            bands.append(torch.cat([*(some @ above.T for above in parts[:at]), own], 1))
+    return bands
+
+
+def _with_rows(solver: Solver, rows: Tensor) -> Solver:
+    """For the matrix plus rowsᵀ rows, by Woodbury's identity."""
+    if not len(rows):
+        return solver
+    moved = solver(rows.T)
+    inner = rows @ moved
+    inner.diagonal().add_(1)
+    return lambda x: (solved := solver(x)) - moved @ torch.linalg.solve(inner, rows @ solved)
+
+
+def _steps(ratio: float) -> int:
+    """How many `_shifted` takes, for a β that is so many times the solver's."""
+    gain = abs(math.sqrt(ratio) - 1) / (math.sqrt(ratio) + 1)
+    return math.ceil(math.log(ROUGH, gain)) if gain else 0
+
+
+def _shifted(solver: Solver, own: float, ridge: float, columns: Tensor) -> Tensor:
+    """For β = `ridge`, from the solver for its `own`, by Chebyshev's iteration."""
+    ratio, solved = ridge / own, torch.zeros_like(columns)
+    for step in range(steps := _steps(ratio)):
+        node = (ratio + 1 + abs(ratio - 1) * math.cos(math.pi * (step + 0.5) / steps)) / 2
+        solved += (solver(columns - (ridge - own) * solved) - solved) / node
+    return solved
 
 
 def _start(band: Tensor) -> int:

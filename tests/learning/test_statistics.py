@@ -176,3 +176,23 @@ def test_a_row_that_comes_back_slightly_changed_leaves_nothing_in_a_factor():
     gram.remove(rows[:1].bfloat16().double())
     assert len(gram.rows) == 5
     torch.testing.assert_close(gram.rows.T @ gram.rows, rows[1:].T @ rows[1:], atol=0.02, rtol=0)
+
+
+def test_one_factorisation_in_float32_solves_exactly_for_the_nearby_betas(monkeypatch):
+    rows = torch.randn(300, 2400, generator=torch.Generator().manual_seed(0)).double() + 1
+    gram, made, factorise = DenseGram.zeros(rows), [], DenseGram._solver
+    monkeypatch.setattr(DenseGram, "_solver", lambda *a: made.append(a[-1]) or factorise(*a))
+    gram.add(rows[:280])
+    gram.add(rows[280:])
+    for beta in (800.0, 200.0, 3200.0, 1e-3):
+        expected = rows.T @ torch.linalg.inv(rows @ rows.T + beta * torch.eye(300).double())[:, :3]
+        for solve, error in ((gram.solve_roughly, 1e-3), (gram.solve, 1e-7 if beta > 1 else 1e-5)):
+            assert (solve(rows[:3].T, beta) - expected).norm() < error * expected.norm()
+    assert made == [torch.float32, torch.float64]
+
+
+def test_a_stored_factor_takes_more_rows_as_if_it_had_got_them_all_at_once():
+    rows = torch.randn(170, 400, generator=torch.Generator().manual_seed(0)).double()
+    gram = FactoredGram(FactoredGram(rows[:150]).pack())
+    gram.add(rows[150:])
+    torch.testing.assert_close(gram.pack().abs(), FactoredGram(rows).pack().abs())
