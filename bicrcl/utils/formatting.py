@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from functools import lru_cache
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -72,6 +73,11 @@ def table(rows: Sequence[Sequence[object]]) -> str:
 
 def fill(template: Path, values: Mapping[str, Any], **filters: Callable[..., str]) -> str:
     """A missing value is an error. In HTML, every value is escaped."""
+    return _compiled(template, **filters).render(values)
+
+
+@lru_cache(maxsize=32)
+def _compiled(template: Path, **filters: Callable[..., str]) -> Any:
     import jinja2  # predicting starts sooner without it
 
     environment = jinja2.Environment(
@@ -82,4 +88,4 @@ def fill(template: Path, values: Mapping[str, Any], **filters: Callable[..., str
         trim_blocks=True,
     )
     environment.filters.update(filters, number=number)
-    return environment.get_template(template.name).render(values)
+    return environment.get_template(template.name)
