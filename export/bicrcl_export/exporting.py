@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from bicrcl.data.datasets import read_dataset
 from bicrcl.data.options import at_scale
 from bicrcl.history.lineage import news
 from bicrcl.run.model import Model
+from bicrcl.run.run import Run
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import Manifest, Provenance
 from bicrcl.runtime.versions import Version
@@ -35,10 +37,12 @@ def export_model(
     out: Path,
     asked: Request,
     options: Options,
-    by_update: bool = False,
-    scorer: Callable[[Bundle], Bundle] = lambda bundle: bundle,
+    saving: Future[Run] | None = None,
+    scorer: Callable[[Bundle], Any] = lambda bundle: bundle,
 ) -> dict[str, Any]:
-    """An update gates the version afterwards, so its `check` images only set the threshold."""
+    """An update is `saving` the run meanwhile. It gates the version afterwards, so its `check`
+    images only set the threshold."""
+    by_update = saving is not None
     model, options = model.on_cpu(), options.on(torch.cuda.is_available())
     live = Version.find(out).manifest if asked.update else None
     threshold, images = threshold_for(model, asked, live), None
@@ -78,7 +82,7 @@ def export_model(
     with releases.new_version(out, options.name, bool(asked.update)) as (version, scratch):
         chosen = choose(scratch, version.number)
         build_if_possible(chosen)
-        provenance = _provenance(model, out, live, by_update)
+        provenance = _provenance(saving.result() if saving else model.run, out, live, by_update)
         chosen.save_manifest(replace(chosen.manifest, provenance=provenance))
         releases.adopt(chosen, version)
         if not asked.update:
@@ -92,9 +96,9 @@ def export_model(
         return asdict(version.manifest) | {"version": version.number}
 
 
-def _provenance(model: Model, bundle: Path, live: Manifest | None, by_update: bool) -> Provenance:
+def _provenance(run: Run, bundle: Path, live: Manifest | None, by_update: bool) -> Provenance:
     path = None
-    if folder := model.run.folder:
+    if folder := run.folder:
         path = Path(os.path.relpath(folder.resolve(), bundle.resolve())).as_posix()
-    learnt, forgot = news(live.tasks if live else [], model.tasks)
-    return Provenance(now(), learnt, forgot, path, model.run.checksum, by_update)
+    learnt, forgot = news(live.tasks if live else [], run.state.tasks)
+    return Provenance(now(), learnt, forgot, path, run.checksum, by_update)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,35 +23,33 @@ from bicrcl.runtime.manifest import GRAPHS
 from bicrcl.utils.checksums import manifest, write_manifest
 
 
-class CachingBundle(Bundle):
-    """`bundle`, with a file of its answers in `folder`."""
+class CachingScorer:
+    """It stands for `bundle` in an evaluation, with a file of its answers in `folder`."""
 
     def __init__(self, bundle: Bundle, folder: Path) -> None:
-        vars(self).update(vars(bundle))
-        self._file, made = folder / f"{self.number}.json", self.manifest
+        self._bundle, self._file, made = bundle, folder / f"{bundle.number}.json", bundle.manifest
         # All that its scores depend on. Its threshold is set later, and changes none of them.
         graphs = [made.sha256[step] for step in GRAPHS], made.learners, made.margin, made.engines
-        self._model = tag_of(graphs, self.decoding, self.runtime, self.device, __version__)
+        self._model = tag_of(graphs, bundle.decoding, bundle.runtime, bundle.device, __version__)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bundle, name)
 
     def answer_all(self, images: Sequence[Sample], batch_size: int | None) -> Batch:
         """The images have been scanned, and so have their keys."""
         ids = [derived(image.key + image.file_hash, b"answer", 16).hex() for image in images]
         known = self._read()
-        if new := {name: x for name, x in zip(ids, images, strict=True) if name not in known}:
-            batch = super().answer_all([*new.values()], batch_size)
-            if batch.errors:  # a file has changed since it was scanned
-                return super().answer_all(images, batch_size)
+        new = {name: x for name, x in zip(ids, images, strict=True) if name not in known}
+        batch = self._bundle.answer_all([*new.values()], batch_size)
+        if batch.errors or not ids:  # a file may have changed since it was scanned
+            return self._bundle.answer_all(images, batch_size)
+        if new:
             known |= zip(new, batch.scores.table().tolist(), strict=True)
             with suppress(OSError):  # it only saves time
                 self._file.parent.mkdir(exist_ok=True)
                 write_manifest(self._file, {"model": self._model, "answers": known})
-        blank = self._no_answers()
         table = np.array([known[name] for name in ids], np.float32)
-        return (
-            replace(blank, images=images, scores=Scores.from_table(table, self.thresholds))
-            if ids
-            else blank
-        )
+        return replace(batch, images=images, scores=Scores.from_table(table, self.thresholds))
 
     def _read(self) -> dict[str, list[float]]:
         with suppress(BicrclError), manifest(self._file) as content:

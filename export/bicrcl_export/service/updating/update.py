@@ -6,7 +6,9 @@ or killed has made by then is a staged version or a spare run, which a later one
 
 from collections import Counter
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Any, cast
 
@@ -21,6 +23,7 @@ from bicrcl.data.targets import Findings
 from bicrcl.errors import BicrclError, CheckFailed, listing, naming_missing_packages
 from bicrcl.evaluation.comparison import RELABEL
 from bicrcl.evaluation.options import Request as Examination
+from bicrcl.evaluation.request import examine
 from bicrcl.evaluation.scoring import under_current_names
 from bicrcl.history.holdings import Holdings, id_of
 from bicrcl.history.lineage import still_held
@@ -28,13 +31,14 @@ from bicrcl.run.options import DataOptions
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.provenance import stored_run
+from bicrcl.runtime.verdicts import record_verdict
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import keep_apart
 from bicrcl.utils.validation import PathLike, checked
 from bicrcl_export.api import settled
 from bicrcl_export.bundle import releases
 from bicrcl_export.options import Request
-from bicrcl_export.service.updating.answers import CachingBundle
+from bicrcl_export.service.updating.answers import CachingScorer
 from bicrcl_export.service.updating.options import UpdateOptions
 from bicrcl_export.service.updating.workspace import Workspace
 
@@ -111,11 +115,13 @@ def _stage(
     labels = reading | {"multi_label": bool(live.manifest.thresholds)}
     labels |= {"known_findings": live.manifest.classes}
     images = _reference_images(reference, export.group_by, labels, live.manifest)
-    forgetting = (
-        None if asked.forget is None else read_whole(images_to_forget(asked.forget, labels))
-    )
+    forgetting = None if asked.forget is None else images_to_forget(asked.forget, labels)
+    with ThreadPoolExecutor(1) as meanwhile:  # only now, so that a wrong call is refused at once
+        meanwhile.submit(import_module, "bicrcl.run.model")  # which keeps just one core busy
+        images = read_whole(images)
+        forgetting = None if forgetting is None else read_whole(forgetting)
 
-    from bicrcl.run.model import Model  # a wrong call is refused before PyTorch is imported
+    from bicrcl.run.model import Model
 
     model = Model.open(run.folder, asked.device, backbone=asked.backbone)
     lesson = DataOptions(**asked.given(LessonOptions) | reading, holdout=0)
@@ -131,21 +137,20 @@ def _stage(
     result: Result = {"version": live.number, "live": True, "before": live.number, "gate": None}
     if model.run.folder:  # it is still the stored run
         return result | {"run": str(run.folder), "learnt": {}, "forgot": 0}
-    # Only runs that updates made share files, as the user may shred or overwrite any other.
-    model.run.save(folder := space.new_run(), report=False, linking=space.runs)
-    model.commit(model.run.stored_in(folder))
     progress(STEPS[2])
-
-    from bicrcl_export.exporting import export_model  # after learning's peak of memory
-
-    cached = partial(CachingBundle, folder=space.answers)
+    cached = partial(CachingScorer, folder=space.answers)
     export = export.model_copy(update={"check": images})
-    made = export_model(model, space.bundle, export, stored, by_update=True, scorer=cached)
-    del model
+    with ThreadPoolExecutor(1) as meanwhile:
+        saving = meanwhile.submit(space.save, model.run, folder := space.new_run())
+        from bicrcl_export.exporting import export_model  # after learning's peak of memory
+
+        made = export_model(model, space.bundle, export, stored, saving, cached)
+    del model, saving
     progress(STEPS[3])
     versions = live.sibling(made["version"]), live
     new, old = (cached(cast(Bundle, load(str(v), device=asked.device))) for v in versions)
-    gate = new.evaluate(images, old, group_by=export.group_by, report=asked.report, **asked.gate())
+    examination = Examination(group_by=export.group_by, report=asked.report, **asked.gate())
+    record_verdict(new.version, new.checksum, old, gate := examine(new, old, images, examination))
     result |= {key: made[key] for key in ("version", "screening", "thresholds", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
     return result | {"live": False, "run": str(folder), "gate": gate}
@@ -210,7 +215,7 @@ def _reference_images(
     images = under_current_names(dataset.part("test"), live)
     if not images.of(live.classes):
         known_images(images, live.classes, dataset.path)  # which says what is wrong
-    return read_whole(images)
+    return images
 
 
 def _refusal(result: Result) -> str:

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import filelock
 
@@ -21,6 +22,9 @@ from bicrcl.utils.text import read_text
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.admission import withdrawn_images
 from bicrcl_export.bundle.locking import recover_if_possible
+
+if TYPE_CHECKING:
+    from bicrcl.run.run import Run
 
 DATABASE = "review.sqlite"  # the review page's
 FORGOTTEN = "forgotten.txt"
@@ -71,6 +75,11 @@ class Workspace:
         """Named for the time, so that a name in a log or a backup means one run."""
         time = f"{datetime.now(UTC):%Y-%m-%d-%H%M%S}"
         return next(path for path in numbered_paths(self.runs, time, "") if not path.exists())
+
+    def save(self, run: "Run", folder: Path) -> "Run":
+        """Only runs that updates made share files, as the user may shred or overwrite any other."""
+        run.save(folder, report=False, linking=self.runs)
+        return run.stored_in(folder)
 
     def forgotten(self) -> set[str]:
         """The ids of the images that updates have forgotten, in hex. No run keeps those."""
