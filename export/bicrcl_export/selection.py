@@ -173,12 +173,14 @@ class Selector:
         return Version(self.scratch / folder, self.options.name, self.number)
 
     def _describe(self, candidate: Candidate) -> Manifest:
-        model, options = self.model, self.options
+        model, options, thresholds = self.model, self.options, self.model.thresholds
+        if thresholds and self.screening:
+            thresholds = self.screening.thresholds(model.classes, thresholds)
         facts = {
             "format": FORMAT,
             "bicrcl": __version__,
             "classes": model.classes,
-            "thresholds": model.thresholds,
+            "thresholds": thresholds,
             "tile_microns": model.tile_microns,
             "feature_width": model.network.encoder.width,
             "margin": MARGIN,
