@@ -65,8 +65,8 @@ def _curves(sums: Statistics, trial: Tensor, prevalence: Tensor) -> tuple[Tensor
     within = (variance - shares.prod(1) * found.square()).maximum(floor)
     # Ridge's logit estimates the probability less the prevalence, shrunk by the share of unknown
     # labels. That gives a gap too, which counts for more where few held-out images are positive.
-    known = sums.mass.sum(0).view(-1, 2).sum(1) / sums.total.sum()
-    expected = (variance / (known * prevalence * (1 - prevalence)).clamp_min(1e-9)).clamp_max(1)
+    expected = variance / (sums.labelled * prevalence * (1 - prevalence)).clamp_min(1e-9)
+    expected = expected.clamp_max(1)
     evidence = (DOUBT * expected).square() * mass.sum(1) * shares.prod(1) / within
     gap = expected.lerp(found, evidence / (1 + evidence)).maximum(LEAST_GAP * within.sqrt())
     return mean + (0.5 - shares[:, 0]) * gap, gap, within.sqrt()

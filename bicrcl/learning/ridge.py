@@ -90,7 +90,7 @@ def fit_heads(
     increments = {name: added.pop(name).pack() for name in sorted(added)}
     near = state.tasks[-2].ridge[0] if len(state.tasks) > 1 else None
     ridges, trials = choose_ridges(sums, config, near)
-    weights = solve_heads(sums, ridges, config)
+    weights, trials = _with_borrowing(sums, solve_heads(sums, ridges, config), trials)
     sums = {name: learnt for name, learnt in sums.items() if name in kept}  # frees the other
     held_out = _score_held_out(table, trials, classes)
     conservative = sums["conservative"]
@@ -138,6 +138,16 @@ def solve_heads(statistics: dict[str, Statistics], ridges: list[float], config: 
     return torch.stack([solved[0], solved[-1]]).float()
 
 
+def _with_borrowing(
+    statistics: dict[str, Statistics], weights: Tensor, trials: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    if not statistics["conservative"].multi_label:
+        return weights, trials
+    mixes = [*map(Statistics.borrowing, statistics.values(), trials)]
+    weights = weights @ torch.stack([mixes[0], mixes[-1]]).float()
+    return weights, [*map(torch.matmul, trials, mixes)]
+
+
 def balanced(sums: Statistics, head: Tensor, config: Config, folds: slice = slice(None)) -> Tensor:
     return head @ sums.balancing(head, folds) if config.balance_classes == "means" else head
 
@@ -146,7 +156,8 @@ def refit(network: Network, state: RunState, sums: dict[str, Statistics], config
     """Take sums that have changed with no new task, and all that follows from them."""
     last = state.tasks[-1]
     last.ridge, trials = choose_ridges(sums, config, last.ridge[0])
-    network.heads.weights = solve_heads(sums, last.ridge, config)
+    weights = solve_heads(sums, last.ridge, config)
+    network.heads.weights, trials = _with_borrowing(sums, weights, trials)
     if config.radical_statistics == "transferred":  # its own rows of the last task are not kept
         forward_transfer(*map(network.encoder.adapter, (CONSERVATIVE, RADICAL)))
         network.heads.drift = torch.zeros_like(network.heads.drift)

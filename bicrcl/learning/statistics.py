@@ -15,6 +15,7 @@ from bicrcl.nn.gram import DenseGram, FactoredGram, Gram, Unsolvable
 
 FIT, HELD_OUT = 0, 1  # the folds: the docs' fit part and calibration part
 FACTORED_SHARE = 0.4  # rows to each unit of h, up to which a factor is the quicker form
+BORROWED = (0, 0.5, 1)  # the strengths that `Statistics.borrowing` chooses from
 MULTI_LABEL = "multi_label"  # among packed sums, if they are of findings
 Packed = Mapping[str, Tensor]  # `Statistics` as they are stored: smaller, and never changed
 
@@ -138,6 +139,11 @@ class Statistics:
         return present / (present + absent).clamp_min(1e-30)
 
     @property
+    def labelled(self) -> Tensor:
+        """[findings]: the share of all images that are labelled for each."""
+        return self.mass.sum(0).view(-1, 2).sum(1) / self.total.sum()
+
+    @property
     def aims(self) -> Tensor:
         """HᵀY of each fold, [2, width, classes], where Y is as `Targets.wanted` gives it."""
         if not self.multi_label:
@@ -164,6 +170,22 @@ class Statistics:
         system = ((usual - mass) / mass.square())[:, None] * (sums.T @ head)
         system.diagonal().add_(1)
         return torch.linalg.solve(system, torch.diag(usual / mass))
+
+    def borrowing(self, trial: Tensor) -> Tensor:
+        """[findings, findings]. After a head, it lets a finding with few labels lean on the rest.
+
+        Diseases often look alike. So the findings' mean logit is added to each, in proportion to
+        its unknown labels, and only as far as that helps the `trial` head on the held-out fold.
+        """
+        products, shares = trial.T @ (self.gram[HELD_OUT] @ trial), self.labelled
+        sizes = products.diagonal().clamp_min(1e-30).sqrt()
+        loan = torch.outer(shares / shares.sum() / sizes, (1 - shares) * sizes)
+        mixes = torch.eye(len(loan)).to(loan) + loan.new_tensor(BORROWED)[:, None, None] * loan
+        mixes *= sizes / (mixes * (products @ mixes)).sum(1, keepdim=True).clamp_min(1e-30).sqrt()
+        fits = (mixes * (trial.T @ self.aims[HELD_OUT])).sum(1)
+        # Without both sides among the held-out images, nothing can show that it helps.
+        best = fits.argmax(0) * (self.mass[HELD_OUT].view(-1, 2) > 0).all(1)
+        return mixes[best, :, torch.arange(len(loan))].T
 
     @property
     def typical_eigenvalue(self) -> float:

@@ -121,6 +121,19 @@ def test_probabilities_are_true_and_the_threshold_is_near_the_best_f1(labelled):
         assert f1[0] > max(f1) - 0.015
 
 
+@pytest.mark.parametrize("alike", [True, False])
+def test_a_finding_with_few_labels_borrows_only_from_one_that_is_like_it(alike):
+    random = np.random.default_rng(0)
+    hidden = torch.tensor(random.normal(size=(3000, 200)))
+    values = (hidden.numpy()[:, [0, 0 if alike else 1]] + random.normal(size=(3000, 2)) > 0) * 1
+    values[400:, 1] = -1
+    sums = Statistics.empty(200, CPU, multi_label=True)
+    sums.grow(2)
+    sums.add(hidden, Targets(values), torch.ones(3000), torch.arange(3000) % 2)
+    mix = sums.borrowing(sums.trial_head(300.0))
+    assert mix[:, 0].tolist() == pytest.approx([1, 0]) and bool(mix[0, 1] > 0) == alike
+
+
 @pytest.mark.parametrize("preset", ["fast", "paper"])
 def test_later_findings_are_learnt_and_the_old_ones_stay(train, preset):
     settings = {"preset": preset, "depth": "all", "multi_label": True}

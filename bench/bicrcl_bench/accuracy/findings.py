@@ -93,7 +93,7 @@ def _aurocs(model: Model, test: ImageSet) -> tuple[Aurocs, Aurocs]:
 def _of(scores: np.ndarray, names: list[str], test: ImageSet) -> Aurocs:
     columns = zip(names, scores.T, test.targets(names).T, strict=True)
     areas = {n: auroc(s[y != UNKNOWN], y[y != UNKNOWN] == PRESENT) for n, s, y in columns}
-    return {name: area for name, area in areas.items() if area is not None}
+    return {name: 100 * area for name, area in areas.items() if area is not None}
 
 
 def _row(name: str, history: list[Aurocs]) -> Row:
