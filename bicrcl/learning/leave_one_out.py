@@ -26,7 +26,7 @@ def left_out_logits(
 ) -> Tensor:
     """Each row's logits from the head that `sums` would give without all the rows of its owner."""
     columns = torch.cat([hidden.T, sums.aims.sum(0)], 1)
-    solved = sums.gram[FIT].solve(columns, ridge, sums.gram[HELD_OUT])
+    solved = sums.gram[FIT].solve_roughly(columns, ridge, sums.gram[HELD_OUT])
     solved, head = solved[:, : len(hidden)], solved[:, len(hidden) :]
     prevalence = sums.prevalence.cpu().numpy() if sums.multi_label else None
     targets = head.new_tensor(rows.targets.wanted(head.shape[1], prevalence))
@@ -98,7 +98,7 @@ def learning_curves(
     own = hidden.new_tensor(targets.matrix(classes))
     kernel, prior = hidden @ hidden.T / ridge, torch.zeros_like(own)
     if earlier is not None:
-        solved = earlier.gram[FIT].solve(hidden.T, ridge, earlier.gram[HELD_OUT])
+        solved = earlier.gram[FIT].solve_roughly(hidden.T, ridge, earlier.gram[HELD_OUT])
         kernel, prior = hidden @ solved, solved.T @ earlier.cross.sum(0)
     noisy, residual = kernel + torch.diag(1 / weights), own - prior
     counts, ranks = own.sum(0), (own.cumsum(0) * own).sum(1).long() - 1

@@ -205,23 +205,23 @@ class Statistics:
         """The β with the least squared error on the held-out fold, and `trial_head` at that β.
 
         The error has one valley in practice, so this walks to its floor from `near`, in steps
-        of four, rather than solve for every β. A `likely` β only saves time: its step is solved in
-        full, which leaves the factorisation that the head needs.
+        of four, rather than solve for every β. A `likely` β only saves time: its step is solved
+        first, which leaves the factorisation that its neighbours and the head need.
         """
         scale = self.typical_eigenvalue
         steps, gram, aims = range(-8, 9), self.gram[FIT], self.aims
-        in_full = likely and round(math.log(likely / scale, 4))
 
         @cache
         def explained(step: int) -> float:
             """‖Y‖² - ‖Y - HW‖²."""
-            solve = gram.solve if step == in_full else gram.solve_roughly
             try:
-                w = solve(aims[FIT], scale * 4.0**step)
+                w = gram.solve_roughly(aims[FIT], scale * 4.0**step)
             except Unsolvable:  # β is lost in the rounding
                 return -math.inf
             return float((w * (2 * aims[HELD_OUT] - self.gram[HELD_OUT] @ w)).sum())
 
+        if likely:
+            explained(round(math.log(likely / scale, 4)))
         step = max(0 if near is None else min(round(math.log(near / scale, 4)), 0), steps[0])
         while explained(step) == -math.inf and step + 1 in steps:
             step += 1
