@@ -76,7 +76,7 @@ def load_pair(new: str, old: str | None, asked: LoadOptions) -> tuple[Any, Any]:
 @checked
 def label_archive(
     model: Any,
-    images: Any = (),
+    data: Any = (),
     *,
     out: PathLike,
     list_file: PathLike | None = None,
@@ -84,8 +84,8 @@ def label_archive(
 ) -> "Archive":
     """Write a row for each image to the folder `out`, or go on with that, as `--out` does.
 
-    `model` is a run or a bundle, or its path. `images` is a path, a folder or any iterable of
-    those. The options are the flags of `bicrcl-predict`, such as `frame`, `group_by` or `ray`.
+    `model` is a run or a bundle, or its path. `data` is a path, a folder, any iterable of those,
+    or a table. The options are the flags of `bicrcl-predict`, such as `frame`, `group_by` or `ray`.
     """
     if os.name != "posix":
         raise BicrclError("--out needs Linux or macOS; on Windows, run it under WSL")
@@ -94,14 +94,19 @@ def label_archive(
     from bicrcl.archive.job import Archive, model_to_go_on_with
     from bicrcl.archive.options import ArchiveOptions
     from bicrcl.archive.sources import paths_in
+    from bicrcl.data.datasets import read_rows
+    from bicrcl.data.grouping import ListedGroups
 
-    asked, paths = ArchiveOptions(**options), paths_in(images, list_file)
+    asked = ArchiveOptions(**options)
+    images, groups = read_rows(data, asked, asked.frame, asked.group_by)
+    paths = paths_in(images, list_file)
+    column = ListedGroups.of(str(asked.group_by), map(str, images), groups) if groups else None
     if isinstance(model, str | os.PathLike):
         here = {"device": "cpu"} if asked.ray else {}
         model = load(model_to_go_on_with(model, Path(out)), **asked.given(LoadOptions) | here)
     elif asked.needs_a_run or (asked.device != "auto" and not asked.ray):
         raise BicrclError("a loaded model has its device, precision and backbone; give its path")
-    return Archive(model, Path(out), asked).label(paths, asked.device)
+    return Archive(model, Path(out), asked).label(paths, asked.device, column)
 
 
 def _open(path: Location, asked: LoadOptions) -> "Model | Bundle | TritonPredictor":
