@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -84,6 +84,9 @@ def padded(rows: int) -> int:
 
 class Engine:
     """One engine, with pinned and device memory for its largest batch. `path` is for messages."""
+
+    def __reduce__(self) -> NoReturn:
+        raise BicrclError(f"{self._path}: an engine cannot be pickled; load it in each process")
 
     def __init__(self, trt: Any, path: Path, plan: bytes) -> None:
         cuda.enter_context()

@@ -1,16 +1,24 @@
 """One ONNX graph on ONNX Runtime."""
 
 import contextlib
+import ctypes
+import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from os import PathLike
+from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import onnxruntime
 
+from bicrcl.utils.hardware import cores
+
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_SESSIONS: WeakSet["Session"] = WeakSet()
 
 
 class LoadError(ValueError):
@@ -44,10 +52,19 @@ class Session:
     def __init__(
         self, graph: PathLike[str] | bytes, cores: int, gpu: bool = False, split: bool = False
     ) -> None:
-        self._graph, self._cores, self._gpu = graph, cores, gpu
-        self._pool = ThreadPoolExecutor(cores) if split and not gpu else None
+        self._graph, self._cores, self._gpu, self._split = graph, cores, gpu, split and not gpu
+        self._start()
+        _SESSIONS.add(self)
+
+    def _start(self) -> None:
+        self._pool, self._lock = ThreadPoolExecutor(self._cores), threading.Lock()
         self._open: dict[int, onnxruntime.InferenceSession] = {}
-        self._lock = threading.Lock()
+        self._loader: threading.Thread | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle holds the graph itself, so it answers alike whatever becomes of the folder."""
+        graph = self._graph if isinstance(self._graph, bytes) else Path(self._graph).read_bytes()
+        return _unpickled, (graph, self._gpu, self._split)
 
     def open_meanwhile(self) -> None:
         """Load it in the background. If that fails, `run` will fail too, and say why."""
@@ -56,11 +73,12 @@ class Session:
             with contextlib.suppress(LoadError):
                 self._session(self._cores)
 
-        threading.Thread(target=load).start()
+        self._loader = threading.Thread(target=load)
+        self._loader.start()
 
     def run(self, inputs: dict[str, np.ndarray]) -> list[np.ndarray]:
         rows = len(next(iter(inputs.values())))
-        if self._pool is None or rows < self._cores:
+        if not self._split or rows < self._cores:
             return self._session(self._cores).run(None, inputs)
         session = self._session(1)
         singles = ({name: value[[row]] for name, value in inputs.items()} for row in range(rows))
@@ -88,3 +106,26 @@ class Session:
             return onnxruntime.InferenceSession(self._graph, options, [CPU])
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             raise LoadError(str(error)) from error
+
+
+@lru_cache(3)  # one bundle's graphs: a pool of processes sends them again with every call
+def _unpickled(graph: bytes, gpu: bool, split: bool) -> Session:
+    return Session(graph, cores(), gpu, split)
+
+
+def _before_fork() -> None:
+    """A child would wait for ever for the locks that a loader held in ONNX Runtime."""
+    for loader in filter(None, [session._loader for session in _SESSIONS]):
+        loader.join()
+
+
+def _after_fork() -> None:
+    """A child has none of its parent's threads, so it opens the graphs again. It never frees the
+    parent's, not even at its exit, since that would wait for those threads."""
+    for session in _SESSIONS:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object([*session._open.values()]))
+        session._start()
+
+
+if sys.platform != "win32":
+    os.register_at_fork(before=_before_fork, after_in_child=_after_fork)

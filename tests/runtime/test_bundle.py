@@ -2,9 +2,12 @@
 
 import gc
 import os
+import pickle
 import shutil
 import subprocess
+import sys
 from contextlib import nullcontext
+from itertools import product
 from unittest.mock import Mock
 
 import numpy as np
@@ -41,8 +44,39 @@ def test_a_loaded_model_answers_as_the_version_that_it_verified(
         monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=OSError(28, "No space")))
     model = bicrcl.load(staged)
     change(staged)
-    for batch in (pixels[:1], pixels):  # each opens the encoder in its own way
-        np.testing.assert_array_equal(model.scores(batch).logits, reference.scores(batch).logits)
+    for one, batch in product((model, pickle.loads(pickle.dumps(model))), (pixels[:1], pixels)):
+        # Each size of batch opens the encoder in its own way.
+        np.testing.assert_array_equal(one.scores(batch).logits, reference.scores(batch).logits)
+
+
+IN_PROCESSES = """
+import multiprocessing, os, shutil, sys
+import bicrcl, joblib
+
+def inherited(batch):
+    return model.predict(batch)
+
+if __name__ == "__main__":
+    model, batches = bicrcl.load(sys.argv[1]), [sys.argv[2:3], sys.argv[2:]]
+    shutil.rmtree(sys.argv[1])
+    found = []
+    for _ in ("while it is loading", "once it has threads"):
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            found += [pool.map(inherited, batches), pool.map(model.predict, batches)]
+        expected = [*map(model.predict, batches)]
+    if not os.fork():  # as a web server's worker does, this one ends in the ordinary way
+        sys.exit([*map(inherited, batches)] != expected)
+    assert os.wait()[1] == 0
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        found.append(pool.map(model.predict, batches))
+    found.append(joblib.Parallel(2)(map(joblib.delayed(model.predict), batches)))
+    assert found == [expected] * 6
+"""
+
+
+def test_a_loaded_model_answers_in_other_processes(staged, files, tmp_path):
+    (script := tmp_path / "script.py").write_text(IN_PROCESSES)
+    subprocess.run([sys.executable, script, staged, *files], check=True, timeout=300)
 
 
 def test_a_model_takes_its_copies_with_it(bundle):
