@@ -27,6 +27,7 @@ def export(run: Any, out: PathLike, **options: Any) -> dict[str, Any]:
     from bicrcl.run.model import Model
     from bicrcl_export.exporting import export_model
 
+    run = getattr(run, "model_", run)  # of a fitted BiCRCLClassifier
     if isinstance(run, str | os.PathLike):
         run = Model.open(run, "cpu", backbone=asked.backbone)
     elif not isinstance(run, Model):
