@@ -31,6 +31,7 @@ MAY_IMPORT = {
         "learning": f"{BASE} images data decisions metrics history nn",
         "corrections": f"{BASE} data history nn learning",
         "run": f"{BASE} slides data decisions history runtime evaluation nn learning corrections",
+        "estimator": f"{BASE} api data decisions runtime run",
     },
     "bicrcl_export": {
         "options": "",
