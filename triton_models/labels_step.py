@@ -1,6 +1,7 @@
-"""Triton step: scores → the label (Eq. 12) and its flags, with this version's class names."""
+"""Triton step: scores → the label (Eq. 12) or the findings, and the flags."""
 
 import json
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +12,19 @@ from counters import Counters  # these three too
 from drift import Profile
 from sites import Seen, site_of
 
-VARYING = ("confidence", "probabilities", "disagreement", "unfamiliarity", "error")
+VARYING = ("confidence", "findings", "probabilities", "disagreement", "unfamiliarity", "error")
+WIPED = ("label", "confidence", "findings", "probabilities", "unfamiliar")  # text times 0 is empty
 
 
 def _strings(texts: Any) -> np.ndarray:
     return np.array([text.encode(errors="replace") for text in texts], object)
 
 
-def _seen(
-    sites: list[str], batch: dict[str, np.ndarray], outputs: dict[str, np.ndarray]
-) -> list[Seen]:
-    """Not the unreadable ones, nor the single pixel with which our client asks for the classes."""
-    pixels = batch["size"].prod(1).tolist()
-    images = map(Seen, sites, batch["features"][:, 0], outputs["unfamiliar"][:, 0], pixels)
-    scored = (outputs["confidence"][:, 0] > 0).tolist()  # which NaN is not
-    return [image for image, ok in zip(images, scored, strict=True) if ok and image.pixels != 1]
-
-
 class TritonPythonModel:
     def initialize(self, args: dict[str, str]) -> None:
         settings = json.loads(Path(__file__).with_name("settings.json").read_text())
         self.classes, self.version = _strings(settings["classes"]), settings["version"]
+        self.thresholds = settings["thresholds"] and np.array(settings["thresholds"], np.float64)
         self.declared = [output["name"] for output in json.loads(args["model_config"])["output"]]
         self.made: dict[tuple[str, object], Any] = {}
         self.screening = screening = settings["screening"]
@@ -40,7 +33,7 @@ class TritonPythonModel:
             self.reasons, self.stated = _strings(rules.REASONS), json.dumps(screening).encode()
         stored = Path(__file__).parents[1] / "1" / "profile.npz"  # a mended step is in folder 2
         profile = Profile(**np.load(stored)) if stored.exists() else None
-        self.counters = Counters(settings["name"], self.version, settings["classes"], profile)
+        self.counters = Counters(settings, profile)
 
     def finalize(self) -> None:
         self.counters.close()
@@ -50,13 +43,15 @@ class TritonPythonModel:
         parts = [self._inputs(request) for request in requests]
         batch = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
         outputs = self._outputs(batch)
+        scored = finite = np.isfinite(batch["probabilities"]).all(1)
         if self.screening:
             outputs |= self._referrals(outputs, batch["cause"])
-        finite = np.isfinite(batch["probabilities"]).all(1).tolist()
+            scored = finite & (batch["cause"][:, 0] == b"")
         named = zip(map(site_of, requests), parts, strict=True)
         sites = [site for site, part in named for _ in part["logits"]]
-        seen = _seen(sites, batch, outputs)
-        self.counters.note(outputs["probabilities"], outputs["unfamiliar"], outputs["refer"], seen)
+        flags, pixels = outputs["unfamiliar"][:, 0], batch["size"].prod(1).tolist()
+        seen = [*compress(map(Seen, sites, batch["features"][:, 0], flags, pixels), scored)]
+        self.counters.note(seen, batch["probabilities"][scored], int(outputs["refer"].sum()))
         responses, end = [], 0
         for part in parts:
             rows = slice(end, end := end + len(part["logits"]))
@@ -87,18 +82,21 @@ class TritonPythonModel:
     def _outputs(self, batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
         logits, count = batch["logits"], len(batch["logits"])
         unfamiliarity = batch.get("unfamiliarity", np.zeros((count, 1), np.float32))
-        decisions = rules.decide(batch["probabilities"], unfamiliarity[:, 0])
-        return {
+        if multi_label := self.thresholds is not None:
+            findings = rules.found(batch["probabilities"], self.thresholds)
+            verdict = {"findings": findings, "thresholds": self.thresholds[None].repeat(count, 0)}
+        else:
+            label, confidence, _ = rules.decide(batch["probabilities"], unfamiliarity[:, 0])
+            verdict = {"label": self.classes[label][:, None], "confidence": confidence[:, None]}
+        return verdict | {
             "probabilities": batch["probabilities"],
             "disagreement": batch["disagreement"],
             "unfamiliarity": unfamiliarity,
-            "label": self.classes[decisions.label][:, None],
-            "confidence": decisions.confidence[:, None],
             "classes": self.classes[None].repeat(count, 0),
             "version": np.full((count, 1), self.version, np.int32),
             "radical_ran": batch.get("radical_ran", np.full((count, 1), logits.shape[1] > 1)),
-            "unfamiliar": decisions.unfamiliar[:, None],
-            "learners_differ": rules.learners_differ(logits)[:, None],
+            "unfamiliar": rules.is_unfamiliar(unfamiliarity),
+            "learners_differ": rules.learners_differ(logits, multi_label)[:, None],
             "refer": np.zeros((count, 1), bool),
         }
 
@@ -106,14 +104,12 @@ class TritonPythonModel:
         self, outputs: dict[str, np.ndarray], cause: np.ndarray
     ) -> dict[str, np.ndarray]:
         """A blank image stood in for each unreadable one, and its scores are wiped here."""
-        read, risks = cause == b"", rules.risk(outputs["probabilities"], self.positive)[:, None]
+        read = cause == b""
+        risks = rules.risk(outputs["probabilities"], self.positive, self.thresholds)[:, None]
         reason = rules.referral(risks, outputs["unfamiliar"], self.screening["threshold"])
         reason = np.where(read, reason, rules.UNREADABLE)
         return {
-            **{
-                name: outputs[name] * read for name in ("probabilities", "confidence", "unfamiliar")
-            },
-            "label": np.where(read, outputs["label"], b""),
+            **{name: outputs[name] * read for name in WIPED if name in outputs},
             "refer": reason != rules.CLEARED,
             "refer_reason": self.reasons[reason],
             "error": cause,

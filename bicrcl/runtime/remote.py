@@ -32,8 +32,12 @@ MOST_BYTES = 16 * 2**20  # of a request that holds several files
 PAUSES = (0.5, 1, 2, 4, 8)  # seconds before each new try at an overloaded server
 
 
+def _thresholds_in(found: dict[str, np.ndarray]) -> list[float] | None:
+    return found["thresholds"][0].tolist() if "thresholds" in found else None
+
+
 class TritonPredictor(Predictor):
-    """Made by `bicrcl.load`. `classes`, `number` and `screening` are the server's at the time."""
+    """Made by `bicrcl.load`. Its classes, number and thresholds are the server's at the time."""
 
     def __init__(self, url: str) -> None:
         self.client, self.batch_size = Client(url), 4
@@ -47,6 +51,7 @@ class TritonPredictor(Predictor):
                 f"{error}; name the model as {self.client.url}/v2/models/NAME"
             ) from error
         self.classes, self.number, self.screening = self._model_in(found)
+        self.thresholds = _thresholds_in(found)
 
     @cached_property
     def image_size(self) -> int:  # type: ignore[override]
@@ -143,7 +148,8 @@ class TritonPredictor(Predictor):
                 continue
             absent = np.zeros((len(rows), 1))  # not every version gives them all
             figures = {name: found.get(name, absent)[:, 0] for name in FIGURES}
-            scores = Scores(found["probabilities"].astype(np.float32), **figures)
+            probabilities = found["probabilities"].astype(np.float32)
+            scores = Scores(probabilities, **figures, thresholds=_thresholds_in(found))
             causes = found["error"][:, 0].tolist() if "error" in found else [""] * len(rows)
             errors |= {row: cause for row, cause in zip(rows, causes, strict=True) if cause}
             scores = scores.take(np.array([not cause for cause in causes]))

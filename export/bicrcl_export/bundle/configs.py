@@ -113,6 +113,7 @@ def render(model: str, version: Version, manifest: Manifest) -> str:
         "tile_microns": manifest.tile_microns,
         "decoding": _decoding(manifest),
         "classes": len(manifest.classes),
+        "multi_label": manifest.thresholds is not None,
         "feature_width": manifest.feature_width,
         "cascade": manifest.learners == "cascade",
         "always_run": len(manifest.always_run),

@@ -58,6 +58,7 @@ def _python_steps(version: Version, manifest: Manifest) -> dict[str, Files]:
             "labels",
             deciding | counting | {"drift.py": Path(drift.__file__)},
             classes=manifest.classes,  # the user's text, so it goes in JSON and never in a config
+            thresholds=manifest.thresholds,
             version=version.number,
             name=version.name,
             screening=manifest.screening and asdict(manifest.screening),
@@ -65,7 +66,8 @@ def _python_steps(version: Version, manifest: Manifest) -> dict[str, Files]:
     }
     if "cascade" in manifest.steps:
         called = {step: version.step(step) for step in ("encoder", "heads")}
-        steps["cascade"] = _files("cascade", deciding, **called, margin=manifest.margin)
+        rule = {"margin": manifest.margin, "multi_label": manifest.thresholds is not None}
+        steps["cascade"] = _files("cascade", deciding, **called, **rule)
     return steps
 
 

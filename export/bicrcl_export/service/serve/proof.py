@@ -16,7 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from bicrcl.config import MAX_BATCH_SIZE
-from bicrcl.decisions.rules import cascade
+from bicrcl.decisions import rules
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import CheckFailed
 from bicrcl.runtime.bundle import Bundle
@@ -161,7 +161,8 @@ class Proof:
             logits, *more = model.run("heads", features=features, learner=learner)
             unfamiliarity = more[0] if more else unfamiliarity
         elif isinstance(model, Bundle):
-            _, ran = cascade(served[:, :1], lambda some: served[some, 1:], model.manifest.margin)
+            rule = model.manifest.margin, model.multi_label
+            _, ran = rules.cascade(served[:, :1], lambda some: served[some, 1:], *rule)
             logits = np.where(ran[:, None, None], logits, logits[:, :1])
             yield "radical_ran", ran[:, None], 0
         yield "logits", logits, tolerance
@@ -174,9 +175,12 @@ class Proof:
             names = np.array([name.encode(errors="replace").decode() for name in model.classes])
             yield "label", names[found["probabilities"].argmax(1), None], 0
             yield "confidence", found["probabilities"].max(1, keepdims=True).astype(float), 1e-6
+            if (thresholds := model.thresholds) is not None:
+                yield "thresholds", np.tile(thresholds, (len(rows), 1)), 1e-12
+                yield "findings", rules.found(found["probabilities"], thresholds), 0
             yield "version", np.full((len(rows), 1), model.version.number), 0
             if model.screening and "refer_reason" in found:
-                scores = Scores.of(served, *(found[name] for name in SCORES))
+                scores = Scores.of(served, *(found[name] for name in SCORES), thresholds=thresholds)
                 yield "refer", model.screening.reasons(model.classes, scores)[:, None] > 0, 0
 
 

@@ -115,6 +115,21 @@ def test_each_later_step_is_checked_on_what_the_server_had(proofs, name):
         proof.run(lambda pixels: ask(pixels, name))
 
 
+@pytest.mark.parametrize("name", ["findings", "thresholds"])
+def test_findings_are_checked_against_the_version_s_thresholds(findings_bundle, name):
+    model = bicrcl.load(findings_bundle, device="cpu")
+
+    def ask(pixels, wrong=None):
+        found, scores = answer_of(model, pixels), model.scores(pixels)
+        found |= {"probabilities": scores.probabilities, "findings": scores.answered}
+        found["thresholds"] = np.tile(model.thresholds, (len(pixels), 1))
+        return found | ({wrong: (1 - found[wrong]).astype(found[wrong].dtype)} if wrong else {})
+
+    (proof := Proof(model, "int8")).run(ask)
+    with pytest.raises(CheckFailed, match=name):
+        proof.run(lambda pixels: ask(pixels, name))
+
+
 def test_a_server_that_rounds_otherwise_passes(run, bundle):
     """Its features are off by as much as export lets each precision be."""
     model, random = bicrcl.load(bundle, device="cpu"), np.random.default_rng(0)
