@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import chain, groupby
 from typing import Any, Literal, cast
 
@@ -14,6 +14,7 @@ from bicrcl.data.sources.objects import from_tensor, is_tensor
 from bicrcl.data.views import KINDS, View, changed
 from bicrcl.errors import BicrclError
 from bicrcl.images import AS_STORED, Decoding, ImageError, ImageLike, decode, picture_of, simd
+from bicrcl.images.intensity import Warn
 from bicrcl.slides.slide import Slide
 from bicrcl.utils.formatting import for_terminal
 from bicrcl.utils.iterators import map_ahead
@@ -88,11 +89,20 @@ def image_of(
     """
     if not isinstance(sample, Sample):
         return from_tensor(sample) if is_tensor(sample) else sample, None
-    image, frame = _source(sample, side, decoding)
-    if _at_full_size(sample.view):
-        own = np.array(picture_of(image, frame, decoding=decoding))
-        return changed(own, sample.view, full_size=True), None
+    ((_, image, frame),) = _at_full_size([sample], side, decoding)
     return image, frame
+
+
+def _at_full_size(
+    views: Sequence[Sample], side: int, decoding: Decoding, warn: Warn = None
+) -> Iterator[tuple[View, ImageLike, int | None]]:
+    """Each set of changes that they make to one image's own pixels, the result, and its frame."""
+    image, frame = _source(views[0], side, decoding)
+    distinct = dict.fromkeys(_full_size_changes(sample.view) for sample in views)
+    if any(distinct):
+        image, frame = np.array(picture_of(image, frame, warn, decoding)), None
+    for changes in distinct:
+        yield changes, changed(cast(np.ndarray, image), changes, full_size=True), frame
 
 
 def _source(sample: Sample, side: int, decoding: Decoding) -> tuple[ImageLike, int | None]:
@@ -122,24 +132,19 @@ def _try_decode(
     try:
         if not isinstance(first, Sample):
             return [decode(image_of(first)[0], size, decoding, tell)]
-        own = [sample.view for sample in cast(Sequence[Sample], views)]
-        image, frame = _source(first, size, decoding)
-        if any(map(_at_full_size, own)):
-            image, frame = np.array(picture_of(image, frame, tell, decoding)), None
-
-        @cache
-        def resized(changes: View) -> np.ndarray:
-            pixels = changed(cast(np.ndarray, image), changes, full_size=True)
-            if first.slide:
-                return _resized(pixels, size, decoding)
-            return decode(pixels, size, decoding, tell, frame)
-
-        return [changed(resized(_at_full_size(view)), view) for view in own]
+        own = cast(Sequence[Sample], views)
+        resized = {
+            changes: _resized(cast(np.ndarray, image), size, decoding)
+            if first.slide
+            else decode(image, size, decoding, tell, frame)
+            for changes, image, frame in _at_full_size(own, size, decoding, tell)
+        }
+        return [changed(resized[_full_size_changes(one.view)], one.view) for one in own]
     except ImageError as error:  # its traceback holds the whole image
         return [type(error)(str(error))] * len(views)
 
 
-def _at_full_size(view: View) -> View:
+def _full_size_changes(view: View) -> View:
     return tuple(change for change in view if KINDS[change.kind].full_size)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .memory import strips
 
-IN_CACHE = 2**19  # pixels
+IN_CACHE = 2**18  # pixels
 
 
 def halvings(shape: tuple[int, ...], least_side: int | None) -> int:

@@ -17,6 +17,7 @@ from PIL import Image
 from pydicom import pixels, uid
 
 import bicrcl
+from bicrcl.decisions.rules import answered
 from bicrcl.images import picture_of
 from bicrcl_bench.speed.archive_jobs import COMMAND
 from bicrcl_bench.speed.options import DecodingOptions
@@ -57,9 +58,15 @@ def measure_decoding(bundle: str, asked: DecodingOptions) -> dict[str, Any]:
         rows.append(row | {"gain": found["whole"] / found["python"]})
         if asked.images and (kind, size) in [(PLAIN, RADIOGRAPH), ("JPEG", PHOTOGRAPH)]:
             files = (_enlarged(source, kind, size, noise) for source in sources)
-            same = [model.predict(f)[0]["label"] == whole.predict(f)[0]["label"] for f in files]
+            same = [_share_alike(model, whole, content) for content in files]
             rows[-1] |= {"same_labels": 100 * float(np.mean(same)), "compared": len(same)}
     return {"cpu": describe_cpu(), "files": rows}
+
+
+def _share_alike(model: Any, other: Any, file: bytes) -> float:
+    """Of an image's labels. With several findings, the decision on each is a label."""
+    alike = np.equal(*(answered(m.predict_proba(file), m.thresholds) for m in (model, other)))
+    return float(alike.mean() if model.multi_label else alike.all())
 
 
 def _enlarged(source: str | bytes, kind: str, size: tuple[int, int], noise: np.ndarray) -> bytes:
