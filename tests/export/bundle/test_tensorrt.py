@@ -19,6 +19,7 @@ from bicrcl.runtime.versions import Version
 from bicrcl_export import export
 from bicrcl_export.bundle import builder
 from bicrcl_export.bundle.configs import write_configs
+from bicrcl_export.graphs.tracing import write_heads
 from support import assert_configs_fit, command, logit_error, write_timm_backbone
 
 trt = pytest.importorskip("tensorrt_rtx", reason="needs bicrcl[tensorrt-rtx]")
@@ -62,6 +63,13 @@ def test_every_graph_builds_for_an_a100(bundles, files, precision, tmp_path, mon
     assert (tmp_path / "bicrcl" / f"tensorrt_rtx-{trt.__version__}-sm80.timing").exists()
     limit = {"fp32": 1e-4, "fp16": 3e-3, "int8": 0.03}[precision]
     assert logit_error(model, bicrcl.load(bundle, device="cpu"), files) < limit
+
+
+def test_the_heads_and_the_fusion_of_findings_build_too(findings_run, tmp_path):
+    network, version = bicrcl.load(findings_run, device="cpu").network, Version(tmp_path, "any", 1)
+    write_heads(network.heads, network.fusion, version, "fp16", TensorRT())
+    for step in ("heads", "fusion"):
+        assert len(build(trt, version.graph(step), 2, 80)) > 1000
 
 
 def test_softmax_stays_in_fp32_and_int8_is_symmetric(bundles):
