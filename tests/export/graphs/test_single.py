@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from itertools import compress
 
 import numpy as np
 import onnx
@@ -10,6 +11,7 @@ import onnxruntime
 import pytest
 
 import bicrcl
+import bicrcl_export
 from bicrcl.images import decode
 from support import SIZE, command
 
@@ -49,3 +51,21 @@ def test_one_file_answers_as_the_run_does(paper_run, files, tmp_path, precision,
         "already exists"
         in command("bicrcl-export", paper_run, "--single", "--out", file, status=2).stderr
     )
+
+
+def test_one_file_answers_findings_and_refers_on_the_positive_ones(
+    findings_run, findings, tmp_path
+):
+    asked, file = {"positive": "bee,dog", "threshold": 0.4}, tmp_path / "model.onnx"
+    bicrcl_export.export(findings_run, file, single=True, precision="fp32", **asked)
+    onnx.checker.check_model(file)
+    model, session = bicrcl.load(findings_run), onnxruntime.InferenceSession(file)
+    facts = session.get_modelmeta().custom_metadata_map
+    ant, _, cat, _ = model.thresholds
+    assert json.loads(facts["thresholds"]) == [ant, 0.4, cat, 0.4]
+    answers = model.predict(sorted(findings.glob("test*.png")), **asked)
+    pixels = np.stack([decode(answer["path"], SIZE) for answer in answers])
+    found, reasons = session.run(["findings", "refer_reason"], {"pixels": pixels})
+    assert [[*compress(model.classes, row)] for row in found] == [a["findings"] for a in answers]
+    words = [json.loads(facts["refer_reasons"])[reason] or None for reason in reasons[:, 0]]
+    assert words == [a["refer_reason"] for a in answers] and {None, "threshold"} <= {*words}
