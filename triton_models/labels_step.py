@@ -92,7 +92,7 @@ class TritonPythonModel:
             "probabilities": batch["probabilities"],
             "disagreement": batch["disagreement"],
             "unfamiliarity": unfamiliarity,
-            "classes": self.classes[None].repeat(count, 0),
+            "finding_names" if multi_label else "classes": self.classes[None].repeat(count, 0),
             "version": np.full((count, 1), self.version, np.int32),
             "radical_ran": batch.get("radical_ran", np.full((count, 1), logits.shape[1] > 1)),
             "unfamiliar": rules.is_unfamiliar(unfamiliarity),

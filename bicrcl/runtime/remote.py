@@ -94,7 +94,8 @@ class TritonPredictor(Predictor):
                 f"{self.client.url}: its version would clear images that it cannot judge; start "
                 "it again with this release's bicrcl-serve, or after `bicrcl-release BUNDLE mend`"
             )
-        return found["classes"][0].tolist(), int(found["version"][0, 0]), screening
+        names = found["finding_names" if "findings" in found else "classes"]
+        return names[0].tolist(), int(found["version"][0, 0]), screening
 
     def _batches(self, images: Iterable[Any], size: int | None) -> Iterator[Batch]:
         size = min(size or self.batch_size, MAX_BATCH_SIZE)

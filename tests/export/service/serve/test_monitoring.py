@@ -96,7 +96,7 @@ def assert_gives_and_counts_the_findings(ports, bundle, files):
     masks = [[name in r["findings"] for name in local.classes] for r in expected]
     assert response.as_numpy("findings").tolist() == masks
     assert response.as_numpy("thresholds").tolist() == [local.thresholds] * len(files)
-    assert response.as_numpy("label") is None
+    assert response.as_numpy("label") is response.as_numpy("classes") is None
     counts = Counter(name for r in expected for name in r["findings"] or ["(none)"])
     assert counts["(none)"] and counts.total() > len(files)
     for name in [*local.classes, "(none)"]:
