@@ -174,17 +174,21 @@ def _image_set(images: Any, labels: Any, reading: Reading) -> ImageSet:
     images = images if getattr(images, "ndim", 1) > 1 else list(images)
     if len(images) != len(labels):
         raise BicrclError(f"there are {len(images)} images, but {len(labels)} labels")
-    held = HeldImages(images.__getitem__)
-    samples = [_sample(image, held, index) for index, image in enumerate(images)]
     titles = [*map(str, getattr(labels, "columns", ()))]
     values = labels.to_numpy() if titles else labels
-    return _not_empty(ImageSet(samples, _labels(values, titles, reading)))
+    return _not_empty(ImageSet(samples_of(images), _labels(values, titles, reading)))
+
+
+def samples_of(images: Any) -> list[Sample]:
+    held = HeldImages(images.__getitem__)
+    return [_sample(image, held, index) for index, image in enumerate(images)]
 
 
 def _sample(image: Any, held: HeldImages, index: int) -> Sample:
     if isinstance(image, Image.Image):
         image.load()  # several threads may read it at once
-    return as_sample(image) if isinstance(image, str | os.PathLike) else Sample(held, index)
+    named = isinstance(image, str | os.PathLike | Sample)
+    return as_sample(image) if named else Sample(held, index)
 
 
 def _labels(values: Iterable[Any], titles: list[str], reading: Reading) -> list[str]:
