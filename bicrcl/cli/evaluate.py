@@ -15,6 +15,7 @@ from bicrcl.runtime.options import LoadOptions
 from bicrcl.utils.formatting import for_terminal, natural, number, ranged, table
 from bicrcl.utils.storage import check_output_file
 
+AT_THRESHOLD = ("sensitivity", "specificity")
 SCREENING = {
     "sensitivity": "sensitivity",
     "specificity": "specificity",
@@ -60,7 +61,8 @@ def main(
     print(json.dumps(result) if as_json else _describe(result))
     problems = []
     if failed := [f"{image['path']}: {image['error']}" for image in result["failed"]]:
-        problems.append(f"the accuracy leaves out images that cannot be read:{listing(failed)}")
+        figure = "AUROC" if "multi_label" in result else "accuracy"
+        problems.append(f"the {figure} leaves out images that cannot be read:{listing(failed)}")
     if comparison and comparison["problems"]:
         problems.append(f"the update does not pass:{listing(comparison['problems'])}")
         problems += [f"next:{listing(comparison['advice'])}"] * bool(comparison["advice"])
@@ -77,20 +79,10 @@ def _list_suspects(model: Any, data: Path, reading: dict[str, Any], file: Path) 
 
 
 def _describe(result: dict[str, Any]) -> str:
-    figures, unit = (
-        ("sensitivity", "specificity", "f1"),
-        "groups" if "groups" in result else "images",
-    )
-    rows = [
-        [name, c["images"], *(number(c[figure]) for figure in figures), number(c["auroc"], 3)]
-        for name, c in sorted(result["per_class"].items(), key=lambda item: natural(item[0]))
-    ]
-    lines = [
-        table([["class", unit, "sensitivity", "specificity", "F1", "AUROC"], *rows]),
-        f"{result[unit]} {unit}: accuracy {number(result['accuracy'])}, "
-        f"balanced accuracy {number(result['balanced_accuracy'])}, "
-        f"expected calibration error {number(result['ece'], 3)}",
-    ]
+    unit = "groups" if "groups" in result else "images"
+    lines = (_findings if "multi_label" in result else _classes)(result, unit)
+    if "by_image" in result:
+        lines = [*_findings(result["by_image"], "images"), "", *lines]
     if result["learnt"]:
         lines.append(f"The model has learnt {result['learnt']} of DATA's images")
         lines[-1] += (
@@ -104,7 +96,7 @@ def _describe(result: dict[str, Any]) -> str:
                 f"(AUROC {number(flags['auroc'], 3)})"
             )
     if "screening" in result:
-        lines += ["", *_screening(result["screening"], unit)]
+        lines += ["", *_screening(result["screening"], unit, "multi_label" in result)]
     if "robustness" in result:
         lines += ["", *_robustness(result["robustness"])]
     if "against" in result:
@@ -112,29 +104,78 @@ def _describe(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _robustness(found: dict[str, Any]) -> list[str]:
-    keys = ("accuracy", "balanced_accuracy", "loss", "same_labels")
-    named = {"none": found["clean"], **found["changes"]}
-    rows = [[name, *(number(row.get(key)) for key in keys)] for name, row in named.items()]
+def _in_order(rows: dict[str, Any]) -> list[tuple[str, Any]]:
+    return sorted(rows.items(), key=lambda item: natural(item[0]))
+
+
+def _classes(result: dict[str, Any], unit: str) -> list[str]:
+    figures = ("sensitivity", "specificity", "f1")
+    rows = [
+        [name, c["images"], *(number(c[figure]) for figure in figures), number(c["auroc"], 3)]
+        for name, c in _in_order(result["per_class"])
+    ]
     return [
-        table([["change", "accuracy", "balanced accuracy", "loss", "same labels, %"], *rows]),
-        f"Mean loss over the changes: {number(found['mean_loss'])} points of balanced accuracy",
+        table([["class", unit, "sensitivity", "specificity", "F1", "AUROC"], *rows]),
+        f"{result[unit]} {unit}: accuracy {number(result['accuracy'])}, "
+        f"balanced accuracy {number(result['balanced_accuracy'])}, "
+        f"expected calibration error {number(result['ece'], 3)}",
     ]
 
 
-def _screening(found: dict[str, Any], unit: str) -> list[str]:
+def _findings(result: dict[str, Any], unit: str) -> list[str]:
+    rows = [["finding", "with", "without", "AUROC", "ECE", "threshold", *AT_THRESHOLD]]
+    for name, c in _in_order(result["per_class"]):
+        rows.append([name, c["positives"], c["negatives"], ranged(c, "auroc", 3)])
+        rows[-1] += [number(c["ece"], 3), f"{c['threshold']:.3g}"]
+        rows[-1] += [ranged(c, figure, 0) for figure in AT_THRESHOLD]
+    independent = f"{result['patients']} groups" if result["patients"] else unit
+    return [
+        table(rows),
+        f"{result[unit]} {unit}: mean AUROC {ranged(result, 'mean_auroc', 3)}, "
+        f"mean calibration error (ECE) {number(result['mean_ece'], 3)}",
+        f"Ranges are 95% intervals, which take the {independent} to be independent"
+        + "; --group-by names the patients" * (independent == "images"),
+    ]
+
+
+def _robustness(found: dict[str, Any]) -> list[str]:
+    named, several = {"none": found["clean"], **found["changes"]}, "mean_auroc" in found["clean"]
+    titles = ["mean AUROC"] if several else ["accuracy", "balanced accuracy"]
+    rows = [["change", *titles, "loss", "same labels, %"]]
+    for name, row in named.items():
+        rows.append([name, *(number(row[key], 2 + several) for key in found["clean"])])
+        rows[-1] += [number(row.get(key)) for key in ("loss", "same_labels")]
+    return [
+        table(rows),
+        f"Mean loss over the changes: {number(found['mean_loss'])} points of {titles[-1]}",
+    ]
+
+
+def referral_rule(screening: dict[str, Any], several: bool) -> str:
+    names, threshold = for_terminal(" or ".join(screening["positive"])), screening["threshold"]
+    if several:
+        return f"{names} reaches {'its threshold' if threshold is None else threshold}"
+    return f"P({names}) is at least {threshold}"
+
+
+def _screening(found: dict[str, Any], unit: str, several: bool) -> list[str]:
     threshold, aggregate = found["threshold"], found["aggregate"]
     where = f" as a group's {aggregate}" if aggregate else " in any image of a group"
     rows = [[name, ranged(found, key)] for key, name in SCREENING.items()]
     lines = [
-        f"Refer where P({for_terminal(' or '.join(found['positive']))}) is at least {threshold}"
+        f"Refer where {referral_rule(found, several)}"
         f"{where * (unit == 'groups')}: "
         f"{found['positives']} positive and {found['negatives']} negative {unit}",
         table([["", "% (95% interval)"], *rows]),
         "An unfamiliar image counts as certainly positive, and an unreadable one is referred.",
         "The predictive values hold only for this share of positives.",
     ]
-    if found["optimistic"]:
+    if found["optimistic"] and several:
+        lines.append(
+            f"These figures are optimistic, since the same {unit} set the thresholds. "
+            "bicrcl-export --sensitivity stores them; score that bundle on others."
+        )
+    elif found["optimistic"]:
         lines.append(
             f"These figures are optimistic, since the same {unit} set the threshold. "
             f"Check it on others with --threshold {threshold}"
@@ -149,17 +190,19 @@ def describe_comparison(result: dict[str, Any]) -> list[str]:
 
     update, keys = result["against"], ("before", "after", "change")
     unit = "groups" if "groups" in result else "images"
-    named = sorted(update["per_class"].items(), key=lambda item: natural(item[0]))
+    named, figure = _in_order(update["per_class"]), update["figures"]["per_class"]
     named.append(("all classes", update["overall"]))
-    named += [(f"refer: {figure}", row) for figure, row in update.get("refer", {}).items()]
+    named += [(f"refer: {name}", row) for name, row in update.get("refer", {}).items()]
     rows = [[name, row["images"], *(ranged(row, key) for key in keys)] for name, row in named]
-    lines = [table([["recall (95% interval)", unit, *keys], *rows])]
+    lines = [table([[f"{figure} (95% interval)", unit, *keys], *rows])]
     for name in update["new_classes"]:
         row = result["per_class"][name]
-        found = f"recall {ranged(row, 'sensitivity')} on {row['images']} {unit}"
-        lines.append(f"New class {for_terminal(name)}: {found if row['images'] else 'not tested'}")
+        count = row.get("positives", row["images"])
+        found = f"recall {ranged(row, 'sensitivity')} on {count} {unit}"
+        lines.append(f"New class {for_terminal(name)}: {found if count else 'not tested'}")
     if names := update["retired_classes"]:
         lines.append(f"Retired classes:{listing(names)}")
-    turned = [f"{i['path']}: {i['label']}, now {i['predicted']}" for i in update["right_to_wrong"]]
-    lines.append(f"Right before and wrong now: {len(turned)}{listing(turned)}")
+    if (cases := update.get("right_to_wrong")) is not None:
+        turned = [f"{i['path']}: {i['label']}, now {i['predicted']}" for i in cases]
+        lines.append(f"Right before and wrong now: {len(turned)}{listing(turned)}")
     return [*lines, *map(for_terminal, in_words(update, unit))]

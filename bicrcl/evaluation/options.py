@@ -13,7 +13,9 @@ ReportOption = Annotated[PathLike | None, option("Write a report.", "FILE.html")
 
 
 class GateOptions(Options):
-    margin: Points | None = option("The recall that a class may lose; else 5.", "POINTS")
+    margin: Points | None = option(
+        "The recall that a class may lose, else 5; or a finding's AUROC, else 2.", "POINTS"
+    )
     allow_missing: Flag = option("Let the gate pass a class that has no image.")
     new_recall: Percent | None = option("The recall that a new class must reach.", "PERCENT")
 

@@ -1,6 +1,5 @@
 """One call of `bicrcl-eval`, or of a model's `evaluate`: all that it finds."""
 
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from bicrcl.data.options import Data, at_scale
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Aggregate, Screening, chosen_screening, positive_classes
 from bicrcl.errors import BicrclError, CheckFailed
-from bicrcl.evaluation.comparison import Gate
+from bicrcl.evaluation.comparison import Gate, gate_for
 from bicrcl.evaluation.options import Request
 from bicrcl.evaluation.robustness import robustness
 from bicrcl.evaluation.scoring import (
@@ -23,7 +22,7 @@ from bicrcl.evaluation.scoring import (
     run_over,
     under_current_names,
 )
-from bicrcl.evaluation.screening import assess_screening
+from bicrcl.evaluation.screening import assess_screening, thresholds_for
 from bicrcl.history.holdings import StoredRun, are_learnt, without
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import write_output_file
@@ -32,9 +31,18 @@ from bicrcl.utils.storage import write_output_file
 def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> dict[str, Any]:
     """What `bicrcl-eval --json` prints."""
     request.check(old is not None)
+    several = model.multi_label
+    gate = None if old is None else gate_for(old, model, **request.gate())
     positive, screening = _screening(model, request)
     reading = at_scale(request.reading(), model.tile_microns)
-    dataset = read_dataset(data, group_by=request.group_by, for_scoring=True, **reading)
+    dataset = read_dataset(
+        data,
+        group_by=request.group_by,
+        for_scoring=True,
+        multi_label=several,
+        known_findings=model.classes,
+        **reading,
+    )
     if (
         old
         and dataset.part("test").samples[0].slide
@@ -48,26 +56,36 @@ def examine(model: Scorer, old: Scorer | None, data: Data, request: Request) -> 
         log.info("%s: left out %s", dataset.path, dataset.reading.account()[1])
     images = under_current_names(dataset.part("test"), model)
     images, learnt = _unlearnt(images, dataset.path, model, old, request)
-    scored = single = evaluate(model, images, dataset.path, request.batch_size)
-    aggregate = Aggregate.parse(request.aggregate or (screening and screening.aggregate) or None)
+    scored = single = clean = evaluate(model, images, dataset.path, request.batch_size)
+    aggregate = Aggregate.parse(
+        request.aggregate or (screening and screening.aggregate) or None, several
+    )
     about: dict[str, Any] = {} if model.number is None else {"version": model.number}
-    about["learnt"] = None if learnt is None else learnt.total()
+    about["learnt"] = None if learnt is None else len(learnt)
     about["kept_learnt"] = bool(request.keep_learnt)
     if request.group_by is not None:
         scored, answers = single.by_group(aggregate, positive)
         about |= {"images": len(single.cases.of(model.classes))}
         about |= {"groups": len(scored.cases.of(model.classes))}
         about |= {"aggregate": str(aggregate), "by_group": answers}
-        if mixed := sum(answer["mixed"] for answer in answers):
+        if not several and (mixed := sum(answer["mixed"] for answer in answers)):
             rule = "commonest positive label, if any" if positive else "commonest label"
             log.warning("%d groups have several labels; each counts under its %s", mixed, rule)
-    result = scored.summary() | about
+    shown = scored
+    if screening and scored.scores.thresholds:
+        thresholds = screening.thresholds(model.classes, scored.scores.thresholds)
+        if request.sensitivity is not None:
+            thresholds = thresholds_for(scored, screening.positive, request.sensitivity)
+        shown, single = scored.at(thresholds), single.at(thresholds)
+    result = shown.summary() | about
+    if several and scored.grouped:  # a finding is read image by image, too
+        result["by_image"] = single.summary()
     if screening:
-        result["screening"] = assess_screening(scored, screening, request.sensitivity)
+        result["screening"] = assess_screening(shown, screening, request.sensitivity)
     if request.robustness:
-        result["robustness"] = _robustness(model, single, request.batch_size)
-    if old is not None:
-        gate = Gate(old, model, learnt=learnt or {}, **request.gate())
+        result["robustness"] = _robustness(model, clean, request.batch_size)
+    if gate:
+        gate.learnt = learnt.counts if learnt else {}
         result["against"] = gate.compare(
             _before(gate, scored, positive, aggregate, request), scored
         )
@@ -97,8 +115,8 @@ def _robustness(model: Scorer, clean: Evaluation, batch_size: int | None) -> dic
 
 def _unlearnt(
     images: ImageSet, name: Path, model: Scorer, old: Scorer | None, request: Request
-) -> tuple[ImageSet, Counter[str] | None]:
-    """Those to score, and how many of each class have been learnt, if that can be told."""
+) -> tuple[ImageSet, ImageSet | None]:
+    """Those to score, and those that have been learnt, if that can be told."""
     holdings = model.holdings
     if request.run is not None:
         if not (run := StoredRun(Path(request.run))).has_history(model.tasks or run.tasks):
@@ -112,19 +130,19 @@ def _unlearnt(
         )
         return images, None
     learnt = are_learnt(images, *filter(None, [holdings, old.holdings if old else None]))
-    counts = Counter(np.array(images.labels)[learnt].tolist())
+    held = images.take(np.flatnonzero(learnt))
     if request.keep_learnt:
-        log.warning("%s: the model has learnt %d of these images", name, counts.total())
-        return images, counts
-    if counts and learnt[np.isin(images.labels, model.classes)].all():
-        cause = f"{name}: {counts.total()} images have been learnt, which leaves none to"
+        log.warning("%s: the model has learnt %d of these images", name, len(held))
+        return images, held
+    if held and learnt[are_of(images, model.classes)].all():
+        cause = f"{name}: {len(held)} images have been learnt, which leaves none to"
         if old:
             raise CheckFailed(
                 f"{cause} judge on. Judge on images that were never learnt, or take these out "
                 "of the run again with --forget"
             )
         raise BicrclError(f"{cause} score. Give others, or pass --keep-learnt to score these")
-    return without(images, learnt, name), counts
+    return without(images, learnt, name), held
 
 
 def _screening(model: Scorer, request: Request) -> tuple[list[str], Screening | None]:
@@ -132,7 +150,11 @@ def _screening(model: Scorer, request: Request) -> tuple[list[str], Screening | 
     own = model.screening
     positive = own.positive if own else []
     if request.positive is not None:
-        positive = positive_classes(request.positive, model.classes)
+        positive = positive_classes(request.positive, model.classes, model.multi_label)
+    if model.multi_label:
+        positive = positive or model.classes * (request.sensitivity is not None)
+        screening = chosen_screening(own, positive, request.threshold, None, model.classes)
+        return positive, screening
     if not positive and (request.sensitivity, request.threshold) != (None, None):
         raise BicrclError("--sensitivity and --threshold need --positive A,B: the classes to refer")
     if request.sensitivity is not None:

@@ -10,7 +10,6 @@ from bicrcl.data.changes import is_colour
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import decode_ahead
 from bicrcl.data.views import Change
-from bicrcl.decisions.rules import found
 from bicrcl.decisions.scores import Scores
 from bicrcl.images import Decoding
 from bicrcl.metrics.classification import (
@@ -48,15 +47,10 @@ def robustness(
     truth, clean = images.targets(classes), score(images, "clean")
     judged, scale = ("mean_auroc", 100) if images.multi_label else ("balanced_accuracy", 1)
 
-    def answers(scores: Scores) -> np.ndarray:
-        if scores.thresholds is None:
-            return scores.decisions.label
-        return found(scores.probabilities, np.array(scores.thresholds))
-
     def figures(scores: Scores) -> dict[str, Any]:
         if images.multi_label:
             return {"mean_auroc": mean_of(aurocs(scores.probabilities, truth))}
-        confusion = confusion_matrix(truth, answers(scores), len(classes))
+        confusion = confusion_matrix(truth, scores.decisions.label, len(classes))
         return {"accuracy": accuracy(confusion), "balanced_accuracy": balanced_accuracy(confusion)}
 
     before, rows = figures(clean), {}
@@ -65,7 +59,7 @@ def robustness(
             samples = [replace(sample, view=(change,)) for sample in images.samples]
             row = rows[name] = figures(scores := score(replace(images, samples=samples), name))
             row["loss"] = None if row[judged] is None else scale * (before[judged] - row[judged])
-            row["same_labels"] = 100 * float(np.mean(answers(scores) == answers(clean)))
+            row["same_labels"] = 100 * float((scores.answered == clean.answered).all(1).mean())
     mean_loss = mean_of(row["loss"] for row in rows.values())
     return {"images": len(images), "clean": before, "changes": rows, "mean_loss": mean_loss}
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from bicrcl.data.imageset import ImageSet, known_images
 from bicrcl.data.sample import path_of
-from bicrcl.decisions.answers import Batch
+from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Findings
+from bicrcl.decisions.answers import Batch, verdicts
 from bicrcl.decisions.groups import groups_of
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Aggregate, Screening
@@ -30,6 +31,9 @@ class Scorer(Classifier, Protocol):
     location: str | None  # the path or address that it was loaded from
     backbone: str | None
     checksum: str | None
+
+    @property
+    def multi_label(self) -> bool: ...
 
     @property
     def holdings(self) -> Holdings | None:
@@ -69,30 +73,49 @@ class Evaluation:
         scores = replace(self.batch.scores, unfamiliarity=0 * self.batch.scores.unfamiliarity)
         return replace(self, batch=replace(self.batch, scores=scores))
 
+    def at(self, thresholds: Sequence[float]) -> "Evaluation":
+        """As if its findings had these thresholds."""
+        scores = replace(self.batch.scores, thresholds=thresholds)
+        batch = replace(self.batch, scores=scores, screening=None)
+        return replace(self, batch=batch, scores=replace(self.scores, thresholds=thresholds))
+
+    def labelled(self, finding: str) -> tuple[np.ndarray, np.ndarray]:
+        """Its probability in each case that is labelled for it, and whether the case has it."""
+        truth = self.cases.targets([finding])[:, 0]
+        known = truth != UNKNOWN
+        return self.scores.probabilities[known, self.classes.index(finding)], truth[
+            known
+        ] == PRESENT
+
     def summary(self) -> dict[str, Any]:
         """The figures that `bicrcl-eval --json` always prints."""
-        index, labels = {name: i for i, name in enumerate(self.classes)}, self.cases.labels
-        truth = np.array([index.get(label, -1) for label in labels], np.int64)
-        unknown = Counter(label for label in labels if label not in index)
+        index, cases = {name: i for i, name in enumerate(self.classes)}, self.cases
+        if cases.multi_label:
+            truth = cases.targets(self.classes)
+        else:
+            truth = np.array([index.get(label, -1) for label in cases.labels], np.int64)
+        unknown = {name: count for name, count in cases.counts.items() if name not in index}
         failed = [
             {"path": path_of(self.batch.images[row]), "error": cause}
             for row, cause in sorted(self.batch.errors.items())
         ]
-        figures = assess(self.classes, truth, self.scores)
-        return figures | {"unknown_classes": dict(unknown), "failed": failed}
+        figures = assess(self.classes, truth, self.scores, cases.groups)
+        return figures | {"unknown_classes": unknown, "failed": failed}
 
     def by_group(
         self, aggregate: Aggregate, positive: list[str]
     ) -> tuple["Evaluation", list[dict[str, Any]]]:
         """Each group stands as one case under its name. Also returns each one's answer."""
-        answers, parts = [], [Scores.empty(len(self.classes))]
+        answers: list[dict[str, Any]] = []
+        parts = [Scores.empty(len(self.classes), self.scores.thresholds)]
         for group in groups_of(self.batch, self.given.groups or []):
             if not len(group.rows):
                 continue
             pooled, drivers = group.pool(self.classes, positive, aggregate)
             medians = {k: np.median(v, keepdims=True) for k, v in group.scores.figures.items()}
-            parts.append(Scores(pooled[None], **medians))
+            parts.append(Scores(pooled[None], **medians, thresholds=self.scores.thresholds))
             labels = [self.given.labels[row] for row in group.rows]
+            verdict = next(verdicts(self.classes, parts[-1]))
             answers.append(
                 {
                     "group": group.name,
@@ -100,11 +123,11 @@ class Evaluation:
                     "left_out": group.left_out,
                     "label": group_label(labels, positive),
                     "mixed": len(set(labels)) > 1,
-                    "predicted": self.classes[pooled.argmax()],
+                    "predicted": verdict.get("findings", verdict.get("label")),
                     "drivers": [str(self.given.samples[row]) for row in drivers],
                 }
             )
-        names, labels = ([str(answer[key]) for answer in answers] for key in ("group", "label"))
+        names, labels = ([answer[key] for answer in answers] for key in ("group", "label"))
         cases = ImageSet.of_files(names, labels)
         return replace(self, cases=cases, scores=Scores.join(parts), grouped=True), answers
 
@@ -116,8 +139,17 @@ def are_of(images: ImageSet, classes: Collection[str]) -> np.ndarray:
     return np.isin(images.labels, list(classes))
 
 
+def any_of(targets: np.ndarray, axis: int) -> np.ndarray:
+    """Present if any is, and absent only if all are: one that is unknown may be present."""
+    absent = np.where((targets == ABSENT).all(axis), ABSENT, UNKNOWN)
+    return np.where((targets == PRESENT).any(axis), PRESENT, absent)
+
+
 def group_label(labels: Sequence[str], positive: Sequence[str]) -> str:
-    """Its commonest positive label, or else its commonest."""
+    """Every finding of its images. Or its commonest positive label, or else its commonest."""
+    if findings := [label for label in labels if isinstance(label, Findings)]:
+        absent = frozenset.intersection(*(label.absent for label in findings))
+        return Findings(Findings.joined(findings).present, absent)
     counts = Counter(labels)
     return min(counts, key=lambda name: (name not in positive, -counts[name], name))
 
@@ -130,6 +162,10 @@ def under_current_names(images: ImageSet, model: Classifier) -> ImageSet:
             log.info("Scoring %s as %s, its new name", label, new)
             names[label] = str(new)
     labels = [names.get(label, label) for label in images.labels]
+    if names and images.multi_label:
+        now, targets = [names.get(x, x) for x in images.classes], images.targets(images.classes)
+        columns = {name: any_of(targets[:, np.equal(now, name)], 1) for name in now}
+        labels = [Findings.of(row, [*columns]) for row in zip(*columns.values(), strict=True)]
     return ImageSet(images.samples, labels, groups=images.groups)
 
 

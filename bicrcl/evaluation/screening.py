@@ -1,16 +1,18 @@
 """How well a threshold screens, and which one gives a wanted sensitivity."""
 
 import math
+import shlex
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet
+from bicrcl.data.targets import PRESENT, UNKNOWN
 from bicrcl.decisions.groups import groups_of, members
 from bicrcl.decisions.screening import Screening
-from bicrcl.errors import BicrclError
-from bicrcl.evaluation.scoring import Evaluation, group_label
+from bicrcl.errors import BicrclError, listing
+from bicrcl.evaluation.scoring import Evaluation, any_of, group_label
 from bicrcl.metrics.classification import ranking, shares
 from bicrcl.metrics.intervals import wilson
 
@@ -22,6 +24,13 @@ class Screened(NamedTuple):
 
     cases: ImageSet
     risks: np.ndarray
+
+    def truth(self, positive: list[str], classes: list[str]) -> tuple[np.ndarray, np.ndarray]:
+        """Masks of the cases that should be referred, and of those whose labels can tell."""
+        if self.cases.multi_label:
+            has = any_of(self.cases.targets(positive), 1)
+            return has == PRESENT, has != UNKNOWN
+        return np.isin(self.cases.labels, positive), np.isin(self.cases.labels, classes)
 
 
 def screened(evaluation: Evaluation, screening: Screening, positive: list[str]) -> Screened:
@@ -41,16 +50,21 @@ def screened(evaluation: Evaluation, screening: Screening, positive: list[str]) 
 def assess_screening(
     evaluation: Evaluation, screening: Screening, sensitivity: float | None
 ) -> dict[str, Any]:
-    """Over the cases of known classes. With a `sensitivity`, they choose the threshold too."""
-    cases, risks = screened(evaluation, screening, screening.positive)
-    known = np.isin(cases.labels, evaluation.classes)
-    risks, positive = risks[known], np.isin(cases.labels, screening.positive)[known]
-    if sensitivity is not None:
+    """Over the cases of known classes. With a `sensitivity`, they choose the threshold too.
+
+    Findings must have been given theirs, by `thresholds_for`.
+    """
+    found = screened(evaluation, screening, screening.positive)
+    positive, known = found.truth(screening.positive, evaluation.classes)
+    risks, positive, several = found.risks[known], positive[known], evaluation.scores.multi_label
+    if sensitivity is not None and not several:
         read = np.isfinite(risks)  # a broken file is no evidence that the model finds the disease
         threshold = threshold_for(risks[read], positive[read], sensitivity)
         screening = replace(screening, threshold=threshold)
     facts = {"wanted_sensitivity": sensitivity, "optimistic": sensitivity is not None}
-    figures = screening_figures(risks, risks >= screening.threshold, positive)
+    figures = screening_figures(risks, screening.refers(risks), positive)
+    if several:  # a count of findings ranks nothing
+        del figures["auroc"], figures["auroc_interval"]
     return asdict(screening) | facts | figures
 
 
@@ -68,20 +82,60 @@ def referral_outcomes(
     old, new = before.batch.screening, after.batch.screening
     assert old and new
     cases, risks = screened(before, old, positive)
-    was = dict(zip(cases.samples, (risks >= old.threshold).tolist(), strict=True))
-    cases, risks = screened(after, new, positive)
-    rows = [row for row, x in enumerate(cases.samples) if x in was and cases.labels[row] in classes]
-    cases, risks, threshold = cases.take(rows), risks[rows], new.threshold
-    truth = np.isin(cases.labels, positive)
-    if aim and 0 < (count := truth.sum()) < len(truth):
-        least = 100 * wilson(aim / 100 * count, count)[0]
-        threshold = max(threshold_for(risks, truth, least), threshold)
+    was = dict(zip(cases.samples, old.refers(risks).tolist(), strict=True))
+    if several := after.scores.multi_label:  # to refer a new finding too is no harm
+        new = replace(new, positive=[name for name in new.positive if name in positive])
+        if aim:
+            own = zip(after.classes, after.scores.thresholds or (), strict=True)
+            after = after.at([_lenient(*after.labelled(name), aim, at) for name, at in own])
+    found = screened(after, new, positive)
+    truth, known = found.truth(positive, classes)
+    rows = [row for row, case in enumerate(found.cases.samples) if case in was and known[row]]
+    cases, risks, truth = found.cases.take(rows), found.risks[rows], truth[rows]
+    if aim and not several:
+        new = replace(new, threshold=_lenient(risks, truth, aim, new.threshold or 0))
     earlier = np.array([was[case] for case in cases.samples], bool)
-    right = np.column_stack([earlier, risks >= threshold]) == truth[:, None]
+    right = np.column_stack([earlier, new.refers(risks)]) == truth[:, None]
     return {
         "sensitivity": [*map(tuple, right[truth].tolist())],
         "specificity": [*map(tuple, right[~truth].tolist())],
     }
+
+
+def _lenient(risks: np.ndarray, positive: np.ndarray, aim: float, threshold: float) -> float:
+    if not 0 < (count := positive.sum()) < len(positive):
+        return threshold
+    least = 100 * wilson(aim / 100 * count, count)[0]
+    return max(threshold_for(risks, positive, least), threshold)
+
+
+def thresholds_for(evaluation: Evaluation, positive: list[str], sensitivity: float) -> list[float]:
+    """Each finding's. The `positive` ones get that sensitivity, and the rest keep their own.
+
+    A threshold that finds k of these n positives finds, on average, k in n + 1 of other patients'.
+    So it is set for that share, which no threshold can bring to 95% with fewer than 19.
+    """
+    thresholds = dict(zip(evaluation.classes, evaluation.scores.thresholds or (), strict=True))
+    fewest, lacking = math.ceil(sensitivity / max(100 - sensitivity, 1) - 1e-9), {}
+    for name in positive:
+        probabilities, present = evaluation.labelled(name)
+        if (count := present.sum()) < fewest or present.all():
+            lacking[name] = f"{name}: {count} with it, {len(present) - count} without"
+        else:
+            level = min(sensitivity * (count + 1) / count, 100)
+            # Halfway down to the next negative, which costs nothing here and may find more.
+            kept = ~present | (probabilities >= threshold_for(probabilities, present, level))
+            thresholds[name] = threshold_for(probabilities[kept], present[kept], 100)
+    if lacking:
+        others = shlex.quote(",".join(name for name in positive if name not in lacking))
+        raise BicrclError(
+            f"a threshold for a sensitivity of {sensitivity:g} takes {fewest} "
+            f"{'groups' if evaluation.grouped else 'images'} with the finding, and some without:"
+            f"{listing([*lacking.values()])}\nAdd such images, or lower --sensitivity"
+            + f", or refer on the others alone with --positive {others}"
+            * (len(lacking) < len(positive))
+        )
+    return [*thresholds.values()]
 
 
 def threshold_for(risks: np.ndarray, positive: np.ndarray, sensitivity: float) -> float:

@@ -1,7 +1,7 @@
 """Is a fall in a share of right answers harm, or chance? Both models answered the same cases."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import count
 from statistics import NormalDist
 
@@ -16,6 +16,7 @@ class Fall:
     gained: int
     points: float  # what that comes to, in percent of the cases
     since: int | None = None  # the version from which it is counted
+    variance: float | None = None  # of the `points` of a figure that counts no cases, as an AUROC
 
     @classmethod
     def of(cls, lost: int, gained: int, cases: int, since: int | None = None) -> "Fall":
@@ -26,7 +27,8 @@ class Fall:
         if earlier is None or earlier.points <= 0:
             return self
         lost, gained = self.lost + earlier.lost, self.gained + earlier.gained
-        return replace(earlier, lost=lost, gained=gained, points=self.points + earlier.points)
+        variance = None if self.variance is None else self.variance + (earlier.variance or 0)
+        return Fall(lost, gained, self.points + earlier.points, earlier.since, variance)
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,15 @@ class Bar:
     margin: float  # points
     figures: int  # that are judged together
 
+    @property
+    def z(self) -> float:
+        return NormalDist().inv_cdf(1 - FALSE_ALARMS / self.figures)
+
     def is_harm(self, fall: Fall, cases: int) -> bool:
         """By McNemar's test. To lose most of the cases is harm, even if they are too few for it."""
-        z = NormalDist().inv_cdf(1 - FALSE_ALARMS / self.figures)
-        chance = z * math.sqrt(min(fall.lost + fall.gained, cases))
-        beyond_chance = fall.lost - fall.gained > chance or fall.points > 50
+        net, variance = fall.lost - fall.gained, min(fall.lost + fall.gained, cases)
+        size, spread = (net, variance) if fall.variance is None else (fall.points, fall.variance)
+        beyond_chance = size > self.z * math.sqrt(spread) or fall.points > 50
         return beyond_chance and fall.points > self.margin + 1e-9
 
     def least_harm(self, cases: int, gained: int) -> float | None:

@@ -9,7 +9,7 @@ import pytest
 import bicrcl
 from bicrcl.errors import BicrclError
 from bicrcl_export import export
-from support import command
+from support import CLASSES, command, findings_table
 
 
 def test_it_is_set_on_the_version_as_it_will_run(run, data, tmp_path):
@@ -84,3 +84,37 @@ def test_no_learnt_image_checks_a_bundle_or_sets_its_threshold(run, data, tmp_pa
 def test_wrong_calls_are_refused(options, message, run, tmp_path):
     with pytest.raises(BicrclError, match=message):
         export(run, tmp_path / "bundle", **options)
+
+
+def test_each_finding_gets_its_own_and_an_update_sets_them_again(findings_run, findings, tmp_path):
+    table, out = findings / "test.csv", tmp_path / "bundle"
+    flags = ["--out", out, "--check", table, "--precision", "fp32", "--sensitivity"]
+    assert "takes 19 images" in command("bicrcl-export", findings_run, *flags, 95, status=2).stderr
+    assert "75 in each finding" in command("bicrcl-export", findings_run, *flags, 75).stdout
+    bundle, run = bicrcl.load(out), bicrcl.load(findings_run)
+    assert bundle.thresholds != run.thresholds and bundle.screening.positive == run.classes
+    reached = bundle.evaluate(table)["per_class"]
+    for name, row in bundle.manifest.threshold_basis.findings.items():
+        assert row == {key: reached[name][key] for key in row} and row["sensitivity"] >= 75
+    assert "75% in each finding" in (out / "MODEL_CARD.md").read_text()
+
+    five = CLASSES[:5]
+    run.learn(findings_table(tmp_path / "more", five, 40, "more"))
+    with pytest.raises(BicrclError, match="Pass --check DATA to set it"):
+        export(run, out, update=True)
+    with pytest.raises(BicrclError, match=r"(?s)eel: 0 with it.*--positive ant,bee,cat,dog"):
+        export(run, out, update=True, check=table)
+    table = findings_table(tmp_path / "more", five, 40, "check")
+    made = export(run, out, update=True, stage=True, check=table)
+    assert [*made["threshold_basis"]["findings"]] == made["screening"]["positive"] == five
+    gate = command("bicrcl-eval", f"{out}@2", table, "--against", out).stdout
+    assert "New class eel" in gate and "refer: sensitivity" in gate and "Passed" in gate
+
+
+def test_findings_can_be_referred_at_the_runs_thresholds(findings_run, run, tmp_path):
+    out, model = tmp_path / "bundle", bicrcl.load(findings_run)
+    export(model, out, positive="cat", precision="fp32")
+    made = export(model, out, update=True)
+    assert (made["screening"]["positive"], made["thresholds"]) == (["cat"], model.thresholds)
+    with pytest.raises(BicrclError, match="cannot be compared"):
+        export(run, out, update=True)

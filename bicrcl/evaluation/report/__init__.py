@@ -4,6 +4,7 @@ import base64
 import io
 from collections.abc import Sequence
 from datetime import UTC, datetime
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from bicrcl.data.loading import decode_ahead
+from bicrcl.data.targets import PRESENT, UNKNOWN
 from bicrcl.evaluation.comparison import in_words
 from bicrcl.evaluation.report import charts
 from bicrcl.evaluation.scoring import Evaluation, Scorer
@@ -104,18 +106,26 @@ def render_report(
 
 def worst_mistakes(evaluation: Evaluation, count: int) -> list[dict[str, Any]]:
     """The most confident wrong answers on known classes, with thumbnails."""
-    images, predicted = evaluation.cases, evaluation.predicted
-    confidence = evaluation.scores.decisions.confidence
-    rows = [
-        row
-        for row in np.argsort(-confidence, kind="stable")
-        if images.labels[row] != predicted[row] and images.labels[row] in evaluation.classes
-    ][:count]
+    images, classes, scores = evaluation.cases, evaluation.classes, evaluation.scores
+    if images.multi_label:  # a mistake is as bad as its probability is far from the label
+        truth = images.targets(classes)
+        wrong = (truth != UNKNOWN) & (scores.answered != truth)
+        confidence = (wrong * abs(truth - scores.probabilities)).max(1)
+        mistaken = wrong.any(1)
+        labels, predicted = (
+            [", ".join(compress(classes, row)) or "no finding" for row in masks]
+            for masks in (truth == PRESENT, scores.answered)
+        )
+    else:
+        labels, predicted = [*images.labels], evaluation.predicted
+        confidence = scores.decisions.confidence
+        mistaken = np.not_equal(labels, predicted) & np.isin(labels, classes)
+    rows = [row for row in np.argsort(-confidence, kind="stable") if mistaken[row]][:count]
     decoded = decode_ahead([images.samples[row] for row in rows], THUMBNAIL, 8)
     return [
         {
             "path": str(images.samples[row]),
-            "label": images.labels[row],
+            "label": labels[row],
             "predicted": predicted[row],
             "confidence": float(confidence[row]),
             "jpeg": _jpeg(pixels),

@@ -6,8 +6,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from bicrcl.cli import common
+from bicrcl.cli.evaluate import AT_THRESHOLD, referral_rule
 from bicrcl.runtime.backends import builder_of
-from bicrcl.utils.formatting import for_terminal, number, table
+from bicrcl.utils.formatting import number, table
 from bicrcl_export.options import Request
 
 app = common.new_app()
@@ -54,17 +55,24 @@ def main(
 def describe_threshold(made: dict[str, Any]) -> list[str]:
     if not (screening := made["screening"]):
         return []
-    names = for_terminal(" or ".join(screening["positive"]))
     pooled = f"a group's {screening['aggregate']} of " if screening["aggregate"] else ""
-    lines = [f"It refers where {pooled}P({names}) is at least {screening['threshold']}"]
+    lines = [f"It refers where {pooled}{referral_rule(screening, bool(made.get('thresholds')))}"]
     if basis := made["threshold_basis"]:
+        each = " in each finding" * bool(basis["findings"])
         lines.append(
-            "That was set for a sensitivity of {wanted:g}, on {positives} positive and {negatives} "
-            "negative {unit}. On those it gives {sensitivity:.1f}, with a specificity of "
-            "{specificity:.1f}; expect less on others".format(
-                **basis, unit="groups" if basis["group_by"] else "images"
-            )
+            f"That was set for a sensitivity of {basis['wanted']:g}{each}, "
+            f"on {basis['positives']} positive and {basis['negatives']} negative "
+            f"{'groups' if basis['group_by'] else 'images'}. On those it gives "
+            f"{number(basis['sensitivity'], 1)}, with a specificity of "
+            f"{number(basis['specificity'], 1)}; expect less on others"
         )
+        rows = [["finding", "with", "without", "threshold", *AT_THRESHOLD]]
+        for name, row in basis["findings"].items():
+            rows.append(
+                [name, int(row["positives"]), int(row["negatives"]), f"{row['threshold']:.3g}"]
+            )
+            rows[-1] += [number(row[figure], 1) for figure in AT_THRESHOLD]
+        lines += [table(rows)] * bool(basis["findings"])
     return lines
 
 
@@ -106,14 +114,19 @@ def _describe_check(check: dict[str, Any]) -> str:
             for c in check["candidates"]
         ]
         lines.append(table([["candidate", "images/s", ""], *rows]))
+    several = "run_auroc" in data
+    own, whole, digits = ("auroc", "auroc", 3) if several else ("recall", "accuracy", 2)
+    title, sides = "AUROC" if several else own, ("run", "bundle")
     rows = [
-        [name, row["images"], number(row["run_recall"]), number(row["bundle_recall"])]
+        [name, row["images"], *(number(row[f"{side}_{own}"], digits) for side in sides)]
         for name, row in data["per_class"].items()
     ]
-    lines.append(table([["class", "images", "run's recall", "bundle's recall"], *rows]))
+    lines.append(table([["class", "images", *(f"{side}'s {title}" for side in sides)], *rows]))
+    before, after = (number(data[f"{side}_{whole}"], digits) for side in sides)
     lines.append(
-        f"Same label on {data['same_label']} of {data['images']} images; accuracy "
-        f"{data['run_accuracy']:.2f} for the run, {data['bundle_accuracy']:.2f} for the bundle; "
+        f"Same {'findings' if several else 'label'} on {data['same_label']} of {data['images']} "
+        f"images; {'mean AUROC' if several else whole} {before} for the run, "
+        f"{after} for the bundle; "
         f"the radical learner ran on {data['radical_ran']}\n"
         f"Unfamiliar: {data['run_unfamiliar']} for the run, "
         f"{data['bundle_unfamiliar']} for the bundle"
