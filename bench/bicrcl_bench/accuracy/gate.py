@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ import numpy as np
 import bicrcl
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.scanning import read_whole
+from bicrcl.data.targets import ABSENT, UNKNOWN, Findings
 from bicrcl.decisions.answers import Batch
 from bicrcl.decisions.scores import Scores
 from bicrcl.errors import BicrclError
-from bicrcl.evaluation.comparison import Gate
+from bicrcl.evaluation.comparison import gate_for
 from bicrcl.evaluation.scoring import Evaluation
 from bicrcl.learning.algorithm import learn_task
 from bicrcl.learning.features import FeatureExtractor
@@ -21,6 +23,7 @@ from bicrcl.learning.state import Context
 from bicrcl.run.model import Model
 
 LESSON, ONE_CLASS, FROM_A_SITE = 30, 25, 5  # images; the last is for each class
+FINDINGS_LESSON = 100  # images, since few of them have any one finding
 INCOMING = 150  # images, among which the most doubtful are picked; and the most of a class to draw
 Draw = Callable[[], ImageSet]
 
@@ -31,9 +34,20 @@ class Trial:
     def __init__(
         self, images: ImageSet, reference: int, learnt: int, seed: int, settings: dict[str, Any]
     ) -> None:
-        """Each class's first images are the `reference` ones."""
-        self.random, counts = np.random.RandomState(seed), Counter(images.labels)
-        ranks = images.ranks() - reference
+        self.random = np.random.RandomState(seed)
+        known = self._split(images, reference, learnt)
+        self.model, self.learnt = (
+            bicrcl.train(known, multi_label=known.multi_label, **settings),
+            len(known),
+        )
+        self._trunks: dict[Any, Any] = {}
+        self.before, self.drawn = (
+            self._answers(self.model, x) for x in (self.reference, self.pool)
+        )
+
+    def _split(self, images: ImageSet, reference: int, learnt: int) -> ImageSet:
+        """Each class's first images are the `reference` ones. Returns those to learn."""
+        counts, ranks = Counter(images.labels), images.ranks() - reference
         ends = np.array([min((counts[label] - reference) // 2, learnt) for label in images.labels])
         parts = (
             ranks < 0,
@@ -49,11 +63,7 @@ class Trial:
                 f"DATA needs {reference + 2} images of each class, and two classes of "
                 f"{reference + 2 * ONE_CLASS}; or lower --reference"
             )
-        self.model, self.learnt = bicrcl.train(known, **settings), len(known)
-        self._trunks: dict[Any, Any] = {}
-        self.before, self.drawn = (
-            self._answers(self.model, x) for x in (self.reference, self.pool)
-        )
+        return known
 
     def kinds(self) -> dict[str, Draw]:
         return {
@@ -74,7 +84,9 @@ class Trial:
         counts = Counter(refused=0, by_labels=0, by_reference=0)
         for _ in range(draws):
             new = self._taught(draw())
-            found = Gate(self.model, new).compare(self.before, self._answers(new, self.reference))
+            found = gate_for(self.model, new).compare(
+                self.before, self._answers(new, self.reference)
+            )
             counts["refused"] += not found["passed"]
             counts["by_labels"] += bool(found["contradicted"])
             counts["by_reference"] += len(found["problems"]) > len(found["contradicted"])
@@ -128,3 +140,35 @@ class Trial:
     def _all_wrong(self) -> ImageSet:
         images = self._any(self.pool, LESSON)
         return replace(images, labels=[*map(self._other, images.labels)])
+
+
+class FindingsTrial(Trial):
+    """`reference` and `learnt` are images for each finding, whatever they show."""
+
+    def _split(self, images: ImageSet, reference: int, learnt: int) -> ImageSet:
+        ends = np.cumsum([reference, learnt]) * len(images.classes)
+        if len(images) < (needed := ends[-1] + FINDINGS_LESSON):
+            raise BicrclError(f"DATA needs {needed} images; or lower --reference and --learnt")
+        parts = np.split(np.arange(len(images)), ends)
+        self.reference, known, self.pool = (read_whole(images.take(part)) for part in parts)
+        return known
+
+    def kinds(self) -> dict[str, Draw]:
+        """Each changes a lesson's targets, whose columns are in a random order."""
+        changes: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+            "honest": lambda y: y,
+            "honest, labelled for two findings": lambda y: y[:, :2],
+            "one finding, the wrong way round": lambda y: np.c_[
+                np.where(y[:, 0] == UNKNOWN, UNKNOWN, y[:, 0] == ABSENT), y[:, 1:]
+            ],
+            "two findings swapped": lambda y: np.c_[y[:, 1::-1], y[:, 2:]],
+            "the labels of other images": self.random.permutation,
+        }
+        return {name: partial(self._lesson, change) for name, change in changes.items()}
+
+    def _lesson(self, change: Callable[[np.ndarray], np.ndarray]) -> ImageSet:
+        images = self._any(self.pool, FINDINGS_LESSON)
+        names = self.random.permutation(self.model.classes).tolist()
+        return replace(
+            images, labels=[Findings.of(y, names) for y in change(images.targets(names))]
+        )

@@ -1,5 +1,7 @@
+from bicrcl.data.datasets import read_dataset
+from bicrcl_bench.accuracy.gate import FindingsTrial
 from bicrcl_bench.cli import text
-from support import CLASSES, QUICK, command, json_lines, write_classes
+from support import CLASSES, QUICK, command, findings_table, json_lines, write_classes
 
 
 def test_it_counts_refusals_of_each_kind(backbone, tmp_path):
@@ -16,3 +18,12 @@ def test_it_counts_refusals_of_each_kind(backbone, tmp_path):
     refused = {name: counts["refused"] for name, counts in found["lessons"].items()}
     assert len(refused) == 8 and refused == {name: 2 * ("honest" not in name) for name in refused}
     assert "lower --reference" in command("bicrcl-bench", "gate", site, status=2).stderr
+
+
+def test_it_teaches_lessons_of_several_findings(backbone, tmp_path):
+    images = read_dataset(findings_table(tmp_path, count=200), multi_label=True).part("train")
+    settings = QUICK | {"backbone": str(backbone), "epochs": 0}
+    trial = FindingsTrial(images, 10, 15, 0, settings)
+    assert (len(trial.reference), trial.learnt, len(trial.pool)) == (40, 60, 100)
+    refused = {name: trial.refusals(draw, 1)["refused"] for name, draw in trial.kinds().items()}
+    assert refused == {name: "honest" not in name for name in refused}
