@@ -87,12 +87,12 @@ class Desk:
             self.store.withdraw([case])
         self._tidy()
 
-    def doubted(self) -> list[Case]:
+    def doubted(self, ledger: Ledger) -> list[Case]:
         """The cases whose labels may have failed the last lesson, the most doubtful first."""
         lesson = next(reversed(self.store.lessons()), None)
         if not (lesson and lesson.outcome and (run := self.versions.run_from(lesson))):
             return []
-        ledger, blamed, found = self.teacher.ledger(), blamed_labels(lesson.outcome), {}
+        blamed, found = blamed_labels(lesson.outcome), {}
         for case in filter(None, map(self.inbox.case, self.store.cases)):
             label = run.holdings.label(case.sample())
             if label and label != ledger.label(case):

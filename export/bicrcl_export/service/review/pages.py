@@ -34,6 +34,7 @@ from bicrcl.run.scenario import FEW_IMAGES
 from bicrcl.utils.formatting import for_terminal
 from bicrcl_export.service.review import naming, pictures
 from bicrcl_export.service.review.desk import Desk
+from bicrcl_export.service.review.ledger import Ledger
 from bicrcl_export.service.review.store import ALONE, OWN, Case, Conflict
 from bicrcl_export.service.updating.update import STEPS
 
@@ -60,6 +61,11 @@ def _desk() -> Desk:
     return current_app.extensions["desk"]
 
 
+def _ledger() -> Ledger:
+    """Made once a request, since catching up goes through every case."""
+    return g.get("ledger") or g.setdefault("ledger", _desk().teacher.ledger())
+
+
 def _file_name(case: Case) -> str:
     frame = "" if case.frame is None else f", frame {case.frame}"
     return for_terminal(Path(case.path).name or "An image whose file is gone") + frame
@@ -80,7 +86,7 @@ def _summary() -> dict[str, Any]:
     step, lessons = desk.teacher.step, desk.store.lessons()
     live, due, standing = desk.inbox.view.model.number, 0, None
     with contextlib.suppress(BicrclError):  # the Teach page says why; the rest must stay usable
-        live, due = desk.versions.live.number, desk.teacher.plan(desk.teacher.ledger()).size
+        live, due = desk.versions.live.number, desk.teacher.plan(_ledger()).size
         standing = desk.versions.standing(lessons[-1]) if lessons and step is None else None
     counts = {"waiting": len(desk.inbox.waiting()), "unread": desk.inbox.unread, "due": due}
     return counts | {"live": live, "step": step, "standing": standing}
@@ -169,7 +175,7 @@ def queue() -> Page:
 
 @pages.get("/cases/<name>")
 def case(name: str) -> Page:
-    desk, ledger = _desk(), _desk().teacher.ledger()
+    desk, ledger = _desk(), _ledger()
     case = _case(name)
     view = None if case.is_withdrawn else desk.inbox.scoring(name)
     probabilities, unfamiliarity = view.pool.answer(name) if view else ({}, 0)
@@ -212,7 +218,7 @@ def similar(name: str) -> Page:
 
 @pages.get("/grid")
 def grid() -> Page:
-    desk, ledger = _desk(), _desk().teacher.ledger()
+    desk, ledger = _desk(), _ledger()
     cases = filter(None, map(desk.inbox.case, request.args.get("cases", "").split(".")))
     rows = [(case, desk.teacher.state(case, ledger), ledger.label(case)) for case in cases]
     return _fill("similar", example=_case(request.args["like"]), rows=rows)
@@ -301,7 +307,7 @@ def classes() -> Page:
 def teach() -> Page:
     desk = _desk()
     desk.inbox.settled.wait(2)
-    now, versions, ledger = _summary(), desk.versions, desk.teacher.ledger()
+    now, versions, ledger = _summary(), desk.versions, _ledger()
     lesson, plan = next(reversed(desk.store.lessons()), None), desk.teacher.plan(ledger)
     run, classes = lesson and versions.run_from(lesson), desk.classes()
     known, due = image_counts(versions.space.live_run().tasks), plan.learn + plan["to forget"]
@@ -315,7 +321,7 @@ def teach() -> Page:
         run=run,
         lacking=run and sum(run.holdings.label(case.sample()) != case.label for case in due),
         gone=known.keys() - image_counts(run.tasks) if run else (),
-        doubted=[(case, desk.teacher.state(case, ledger)) for case in desk.doubted()],
+        doubted=[(case, desk.teacher.state(case, ledger)) for case in desk.doubted(_ledger())],
         likely=desk.likely,
         leftovers=versions.leftovers(),
     )
@@ -327,7 +333,7 @@ def start() -> Page:
     desk, form = _desk(), request.form
     if shown := _shown("aside"):
         desk.decide(shown, None, g.tab)
-    if not shown or desk.teacher.plan(desk.teacher.ledger()).size:
+    if not shown or desk.teacher.plan(_ledger()).size:
         desk.teacher.start(form.getlist("refer"), "only_withdrawals" in form)
     return _go("teach")
 
@@ -360,7 +366,7 @@ def rollback(live: int, target: int) -> Page:
 @pages.get("/labels")
 def labels() -> Page:
     """A table, or with `view` a grid, of those of `_listed` that pass the filters."""
-    desk, asked, ledger = _desk(), request.args, _desk().teacher.ledger()
+    desk, asked, ledger = _desk(), request.args, _ledger()
     held, size = ledger.holdings, GRID if "view" in asked else ROWS
     if version := asked.get("version", type=int):
         held = desk.versions.held_by(desk.versions.live.sibling(version)) or abort(404)
@@ -398,7 +404,7 @@ def _listed() -> list[Case]:
     """The `doubted` cases, those `likely` to be of a class, a patient's, or all."""
     desk, asked = _desk(), request.args
     if "doubted" in asked:
-        return desk.doubted()
+        return desk.doubted(_ledger())
     if "likely" in asked:
         return desk.likely(asked["likely"])
     if "of" in asked:
@@ -432,7 +438,7 @@ def withdraw() -> Page:
         desk.withdraw(case, patient)
         desk.store.end_undo(g.tab)  # or Undo would take back a label in its place
         return _back("back", "labels", ("good", f"Withdrew {_count_of(len(cases), 'image')}."))
-    ledger, known = desk.teacher.ledger(), {c.patient for c in desk.inbox.cases() if c.patient}
+    ledger, known = _ledger(), {c.patient for c in desk.inbox.cases() if c.patient}
     folded = {name.casefold(): name for name in known}
     close = [folded[name] for name in get_close_matches(patient.casefold(), folded)]
     learnt = sum(bool(ledger.label(case)) for case in cases) if ledger.is_known else None
