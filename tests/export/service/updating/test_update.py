@@ -5,18 +5,31 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import filelock
+import pandas
 import pytest
 
 import bicrcl
 import bicrcl_export
 from bicrcl.errors import BicrclError
+from bicrcl.history.records import total_images
 from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.versions import Version
 from bicrcl_export.graphs import trace_cache
 from reviewing import KNOWN, NEW, copy_clinic, learnt, settings_in
-from support import command, contents, json_lines, picture, statistics, write_classes
+from support import (
+    CLASSES,
+    FINDINGS,
+    command,
+    contents,
+    findings_table,
+    json_lines,
+    picture,
+    statistics,
+    write_classes,
+)
 
 OLD = dict.fromkeys(KNOWN, 12)
 
@@ -103,6 +116,53 @@ def test_runs_share_their_unchanged_increments_and_can_still_merge(clinic, tmp_p
     bicrcl.train(week(clinic, 5), tmp_path / "host", from_run=tmp_path / "site", merge_megabytes=0)
     joint = bicrcl.train(None, tmp_path / "joint", from_run=tmp_path / "host", merge=[run])
     assert statistics(joint)[0].mass.sum(0).tolist() == pytest.approx([12 + 4 * 3] * len(KNOWN))
+
+
+def test_a_model_of_findings_follows_a_growing_table(
+    findings, findings_bundle, findings_run, tmp_path
+):
+    site = SimpleNamespace(
+        bundle=shutil.copytree(findings_bundle, tmp_path / "bundle"),
+        run=findings_run,
+        reference=findings / "test.csv",
+        work=tmp_path / "work",
+    )
+
+    def after(*words, status=0):
+        done = update(site, *words, "--force", status=status)
+        manifest = Version.find(site.bundle).manifest
+        assert len(manifest.thresholds) == len(manifest.classes)
+        return done, total_images(manifest.tasks)
+
+    table = findings_table(tmp_path / "new", CLASSES[:5], 50, "new")
+    rows = pandas.read_csv(table)
+    for name in CLASSES[:5]:
+        rows[name] = rows["findings"].str.contains(name).astype(int)
+
+    def written(name, some, names=FINDINGS):
+        some[["image", *names]].to_csv(file := table.with_name(name), index=False)
+        return file
+
+    assert after(written("first.csv", rows[:30]))[1] == 110
+    assert after(written("grown.csv", rows))[1] == 130
+    assert after("--forget", written("gone.csv", rows[:2]))[1] == 128
+    assert on_disk(site) == ([4], 1)
+
+    # The table gains a finding, and still lists what was forgotten before and what is now.
+    wider = written("wider.csv", rows, CLASSES[:5])
+    done, images = after(wider, "--forget", written("gone.csv", rows[2:3]))
+    assert "leaving out 3 forgotten images" in done.stderr and images == 127
+    live = bicrcl.load(site.bundle)
+    assert live.classes == [*FINDINGS, CLASSES[4]]
+    assert live.thresholds == bicrcl.load(max(site.work.glob("runs/*"))).thresholds
+    assert "Nothing is new" in after(wider)[0].stdout
+    listed = command("bicrcl-release", site.bundle, "list").stdout
+    assert f"learnt findings: {CLASSES[4]} ({rows[3:][CLASSES[4]].sum()})" in listed
+
+    rows.loc[3, FINDINGS[0]] ^= 1
+    corrected = written("corrected.csv", rows[3:4])
+    assert "learnt under another label" in after(corrected, status=2)[0].stderr
+    assert after(corrected, "--forget", corrected)[1] == 127
 
 
 def test_ctrl_c_says_how_to_go_on(clinic, monkeypatch):
