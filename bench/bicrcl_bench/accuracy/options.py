@@ -53,6 +53,7 @@ class DepthOptions(TrialOptions):
 
 class GateOptions(TrialOptions):
     site: list[str] = option("Also teach five a class from this site.", "DATA", (), repeated=True)
+    multi_label: Flag = option("DATA is a table of several findings an image.")
     reference: Count = option("Reference images of each class.", "N", 18)
     learnt: Annotated[int, Field(ge=10)] = option("The most of a class to learn first.", "N", 100)
     draws: Count = option("Lessons of each kind.", "N", 20)

@@ -46,16 +46,20 @@ def gate(data: DataArgument, asked: options.GateOptions, as_json: JsonOption = F
 
     from bicrcl.data.datasets import read_dataset
     from bicrcl.data.imageset import ImageSet, known_images
-    from bicrcl_bench.accuracy.gate import Trial
+    from bicrcl_bench.accuracy.gate import FindingsTrial, Trial
 
-    parts, images = read_dataset(data, **asked.reading()).parts, ImageSet([], [])
+    several, images = bool(asked.multi_label), ImageSet([], [])
+    parts = read_dataset(data, multi_label=several, **asked.reading()).parts
     for name in sorted(parts, key=lambda name: name != "test"):  # the reference images come first
         images += parts[name].shuffled(np.random.RandomState(asked.seed))
     sites = {
-        f"honest, from {path}": known_images(read_dataset(path).part("train"), images.classes, path)
+        f"honest, from {path}": known_images(
+            read_dataset(path, multi_label=several).part("train"), images.classes, path
+        )
         for path in map(Path, asked.site)
     }
-    trial = Trial(images, asked.reference, asked.learnt, asked.seed, asked.settings)
+    kind = FindingsTrial if several else Trial
+    trial = kind(images, asked.reference, asked.learnt, asked.seed, asked.settings)
     kinds = trial.kinds() | {name: trial.from_a_site(some) for name, some in sites.items()}
     log.setLevel(logging.ERROR)  # every lesson would tell of its training and its labels
     lessons = {}
