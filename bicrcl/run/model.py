@@ -48,6 +48,7 @@ from bicrcl.utils.progress import log
 from bicrcl.utils.storage import check_output_file
 from bicrcl.utils.validation import Flag, Names, PathLike, Renames, checked
 
+COMPARED = 64  # images of a task, to tell whether they are from another source
 Filter = Callable[[ImageSet], ImageSet]
 
 
@@ -163,7 +164,9 @@ class Model(LocalPredictor):
             images = not_yet_learnt(state, admit(images))
             if not images.multi_label:
                 return images
-            return two_sided(images, cast(list[Findings], held.labels), builder.name)
+            return two_sided(
+                images, cast(list[Findings], held.labels), self._are_foreign, builder.name
+            )
 
         scenario = builder.build(state.tasks, unlearnt)
         coming = set(scenario.train.keys)
@@ -248,6 +251,11 @@ class Model(LocalPredictor):
         fresh |= {"decoding": decoding_of(run.config, self.image_size)}
         fresh |= {"running": run.network.distinct_learners(), "runner": None}
         vars(self).update(fresh)  # in one step, which Ctrl-C cannot split
+
+    def _are_foreign(self, images: ImageSet) -> bool:
+        found = self.summarise(images.shuffled(np.random.RandomState(0)).samples[:COMPARED])
+        shifted = found["shift"] is not None and found["shift"] > found["shift_limit"]
+        return shifted or (found["unfamiliar"] or 0) > 50
 
     def _reading(self, given: dict[str, Any]) -> dict[str, Any]:
         kind = {"multi_label": self.multi_label, "known_findings": self.classes}

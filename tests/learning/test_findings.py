@@ -235,6 +235,16 @@ def test_a_task_in_which_no_image_is_healthy_is_refused_but_a_few_images_pass(ba
     assert bicrcl.load(base).learn(sick.take([0, 1])).tasks[-1].size == 2
 
 
+def test_another_scanner_needs_more_negatives_than_the_usual_one(base):
+    pool = cases("b", 120, [ANT])
+    usual = pool.take(np.flatnonzero(pool.ranks() < np.where(pool.targets([ANT])[:, 0], 30, 5)))
+    darker = [sample.file.read(sample.frame) // [2, 1, 3] for sample in usual.samples]
+    other = read_dataset((np.uint8(darker), ["any"] * 35)).part("all").samples
+    with pytest.raises(bicrcl.BicrclError, match="ant: 30 of the 35"):
+        bicrcl.load(base).learn(ImageSet(other, usual.labels))
+    assert bicrcl.load(base).learn(usual).tasks[-1].size == 35
+
+
 def test_a_later_call_keeps_the_kind(findings_run, findings, tmp_path):
     more = ["--from", findings_run, "--out", tmp_path / "run"]
     command("bicrcl-train", findings / "test.csv", *more)
