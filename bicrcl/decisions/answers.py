@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import compress
 from typing import Any, TypedDict
 
 import numpy as np
 
 from bicrcl.data.sample import Sample, path_of
+from bicrcl.data.series import role_of
 from bicrcl.decisions import rules
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Screening
@@ -72,6 +74,10 @@ class Batch:
     def readable(self) -> np.ndarray:
         """A mask of the rows."""
         return ~np.isin(np.arange(len(self.images)), list(self.errors))
+
+    @cached_property
+    def series_roles(self) -> Sequence[int]:
+        return self.roles or [*map(role_of, self.images)]
 
     def joined(self, later: Iterable["Batch"]) -> "Batch":
         """With these after it, which the same model must have answered."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bicrcl.data.series import CAUSES, left_out, role_of
+from bicrcl.data.series import CAUSES, left_out
 from bicrcl.decisions import rules
 from bicrcl.decisions.answers import Batch, verdicts
 from bicrcl.decisions.scores import Scores
@@ -53,12 +53,11 @@ def groups_of(batch: Batch, groups: Sequence[str]) -> Iterator[Group]:
     """`groups` has a name for each row."""
     readable = batch.readable
     places = readable.cumsum() - 1  # among the scores
-    roles = batch.roles or [*map(role_of, batch.images)]
     for name, rows in members(groups).items():
         read = np.array(rows)[readable[rows]]
         frames = [getattr(batch.images[row], "frame", None) for row in read]
         scores = batch.scores.take(places[read])
-        causes = left_out([roles[row] for row in read], frames, scores.table())
+        causes = left_out([batch.series_roles[row] for row in read], frames, scores.table())
         votes, counts = (
             np.array([not c for c in causes], bool),
             {c: causes.count(c) for c in CAUSES},
