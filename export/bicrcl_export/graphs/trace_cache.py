@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import onnx
 import onnx_ir as ir
@@ -72,7 +73,7 @@ def graph_of(
     # A new trace is read back too. Else its nodes would get other names, and so other checksums.
     model = ir.from_proto(onnx.load_from_string(content))
     _fill(model.graph, tensors | constants, classes)
-    return _optimised(model)
+    return _optimised(model, rewriting=False)
 
 
 def trace_folder() -> Path:
@@ -104,13 +105,19 @@ def _trace(
         value = graph.initializers.pop(name)
         value.const_value = None
         graph.inputs.append(value)
-    return _optimised(program.model)  # most of that needs no weight, and so is kept too
+    return _optimised(
+        program.model, rewriting=True
+    )  # most of that needs no weight, and so is kept too
 
 
-def _optimised(model: ir.Model) -> ir.Model:
+def _optimised(model: ir.Model, rewriting: bool) -> ir.Model:
+    """Rewriting takes most of the time, and finds nothing more once the weights are in."""
     with quiet_exporter():
         # With no size limit, weights are transposed here and not at every start-up.
-        optimizer.optimize(model, input_size_limit=sys.maxsize, output_size_limit=sys.maxsize)
+        limits: Any = {"input_size_limit": sys.maxsize, "output_size_limit": sys.maxsize}
+        if not rewriting:
+            optimizer.fold_constants(model, **limits)
+        optimizer.optimize(model, num_iterations=2 * rewriting, **limits)
     ClearMetadataAndDocStringPass()(model)  # stack traces name local files
     return model
 
