@@ -148,9 +148,10 @@ def _stage(
     del model, saving
     progress(STEPS[3])
     versions = live.sibling(made["version"]), live
-    new, old = (cached(cast(Bundle, load(str(v), device=asked.device))) for v in versions)
+    new, old = (cast(Bundle, load(str(version), device=asked.device)) for version in versions)
     examination = Examination(group_by=export.group_by, report=asked.report, **asked.gate())
-    record_verdict(new.version, new.checksum, old, gate := examine(new, old, images, examination))
+    gate = examine(cached(new), cached(old), images, examination)
+    record_verdict(new.version, new.manifest.digest, old, gate)
     result |= {key: made[key] for key in ("version", "screening", "thresholds", "threshold_basis")}
     result |= {key: made["provenance"][key] for key in ("learnt", "forgot")}
     return result | {"live": False, "run": str(folder), "gate": gate}
