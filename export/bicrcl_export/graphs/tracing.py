@@ -26,7 +26,7 @@ LARGE = 100_000  # weights in a matrix that is worth storing small
 def write_encoder(
     network: Network,
     ranges: Ranges,
-    float_layers: list[str],
+    spared: list[str],
     version: Version,
     precision: str,
     backend: Backend,
@@ -35,7 +35,7 @@ def write_encoder(
     size = network.encoder.image_size
     pixels = torch.zeros(3, size, size, 3, dtype=torch.uint8)
     learner = torch.zeros(3, 2, dtype=torch.int32)
-    encoder = _encoder(network.encoder, ranges, float_layers, precision, backend)
+    encoder = _encoder(network.encoder, ranges, spared, precision, backend)
     model = graph_of(encoder, ["features"], {"pixels": pixels, "learner": learner})
     if precision != "fp32":
         for value in list(model.graph.initializers.values()):
@@ -99,11 +99,11 @@ def _save(model: ir.Model, version: Version, step: str) -> None:
 
 
 def _encoder(
-    encoder: Encoder, ranges: Ranges, float_layers: list[str], precision: str, backend: Backend
+    encoder: Encoder, ranges: Ranges, spared: list[str], precision: str, backend: Backend
 ) -> Encoder:
     encoder = with_traced_attention(encoder, backend.own_attention)
     if precision == "int8" and backend.int8 == "integer":
-        return quantise_for_cpu(encoder, ranges, float_layers)
+        return quantise_for_cpu(encoder, ranges, spared)
     encoder = with_patch_product(encoder)
     if precision == "int8":
         return quantise_in_pairs(encoder, ranges).in_half_precision(torch.float16)
