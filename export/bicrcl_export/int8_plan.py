@@ -57,14 +57,14 @@ def plan_int8(
         variances and state.calibration.margins.any() and math.isfinite(sum(variances.values()))
     ):
         return UNMEASURED
-    # A run of format 4 has one figure for all its class rows, which no choice can lessen.
+    # A run of format 4 has one figure for all its class rows, which only fp32 throughout removes.
     layers = {name: _work(encoder, name) for name in variances if name.startswith(LAYERS)}
     rows = {class_row(n): APART * _weights(encoder, n) for n in layers if class_row(n) in variances}
     work = layers | rows
 
     def plan(spared: set[str]) -> Int8Plan:
         floats = spared & layers.keys()
-        exact = spared | {*map(class_row, floats)}
+        exact = spared | {*map(class_row, floats)} if floats < layers.keys() else variances.keys()
         left = sum(variance for name, variance in variances.items() if name not in exact)
         share = sum(work[name] for name in floats) / sum(layers.values())
         same = expected_same_labels(state, left)

@@ -90,6 +90,15 @@ def test_a_plan_keeps_enough_labels_and_no_layer_stays_float_for_nothing(model, 
         assert expected_same_labels(state, plan.variance + noise) < wanted
 
 
+def test_one_figure_for_all_class_rows_is_never_taken_to_be_lessened(model):
+    layers = [name for name in model.state.rounding.variances if "class token" not in name]
+    noise = RoundingNoise(dict.fromkeys(layers, 1e-12) | {"class token": 1}, 1)
+    state = RunState(calibration=Calibration(margins=torch.ones(9)), rounding=noise)
+    plan = plan_int8(model.network.encoder, state, 99)
+    assert plan.objection() and (plan.float_share, plan.same_labels) == (1, 100)
+    assert "class token" not in noise.pooled(model.state.rounding, 0.1).variances
+
+
 def test_only_the_noisy_layers_stay_float(run, files, tmp_path):
     model, noisy = bicrcl.load(run, device="cpu"), ["blocks.0.attn.qkv", "blocks.2.mlp.fc1"]
     rows = [class_row(f"blocks.1.{name}") for name in ("attn.proj", "attn.qkv", "mlp.fc2")]
