@@ -59,7 +59,7 @@ class Selector:
         if self.backend.int8 == "integer":
             old = (live and live.check and live.check.get("int8")) or {}
             earlier = [*old.get("float_layers", ()), *old.get("class_rows", ())]
-            self.int8 = plan_int8(model.network.encoder, model.state, options.same_labels, earlier)
+            self.int8 = plan_int8(model.network, model.state, options.same_labels, earlier)
         self.operations = operations_per_image(model.network)
         self.heads: dict[str, AnalyticHeads] = {}  # by precision, as is the next
         self.checked: dict[str, dict[str, Any]] = {}

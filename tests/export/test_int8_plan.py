@@ -76,14 +76,14 @@ def test_the_expected_share_is_that_of_noisy_labels():
 @given(st.integers(0, 999), st.floats(90, 99.9))
 def test_a_plan_keeps_enough_labels_and_no_layer_stays_float_for_nothing(model, seed, wanted):
     names, random = list(model.state.rounding.variances), np.random.default_rng(seed)
-    variances = dict(zip(names, random.lognormal(-9, 2, len(names)), strict=True))
+    variances = dict(zip(names, random.lognormal(0, 2, len(names)), strict=True))
     calibration = Calibration(margins=torch.linspace(0.001, 1, 1000))
-    state = RunState(calibration=calibration, rounding=RoundingNoise(variances, 1))
-    plan = plan_int8(model.network.encoder, state, wanted)
+    state = RunState(calibration=calibration, rounding=RoundingNoise(variances, 0.011))
+    plan = plan_int8(model.network, state, wanted)
     assert plan.same_labels >= wanted
-    assert plan_int8(model.network.encoder, state, wanted - 1e-9, plan.spared) == plan
+    assert plan_int8(model.network, state, wanted - 1e-9, plan.spared) == plan
     if len(plan.float_layers) > 1:
-        again = plan_int8(model.network.encoder, state, wanted, plan.spared[1:])
+        again = plan_int8(model.network, state, wanted, plan.spared[1:])
         assert 100 - again.same_labels <= 0.8 * (100 - wanted) + 1e-4
     for name in plan.spared:
         noise = variances[name] + variances.get(class_row(name), 0)
@@ -94,9 +94,23 @@ def test_one_figure_for_all_class_rows_is_never_taken_to_be_lessened(model):
     layers = [name for name in model.state.rounding.variances if "class token" not in name]
     noise = RoundingNoise(dict.fromkeys(layers, 1e-12) | {"class token": 1}, 1)
     state = RunState(calibration=Calibration(margins=torch.ones(9)), rounding=noise)
-    plan = plan_int8(model.network.encoder, state, 99)
-    assert plan.objection() and (plan.float_share, plan.same_labels) == (1, 100)
+    plan = plan_int8(model.network, state, 99)
+    assert (plan.float_share, plan.same_labels) == (1, 100)
     assert "class token" not in noise.pooled(model.state.rounding, 0.1).variances
+
+
+def test_a_large_projection_of_signs_is_worth_rounding_alone_if_its_noise_allows(model):
+    noise = RoundingNoise(dict.fromkeys(model.state.rounding.variances, 1), 1)
+
+    def objection(width, margin):
+        network, calibration = model.network.copy(), Calibration(margins=torch.full([9], margin))
+        network.heads.projection = torch.ones(width, width)
+        plan = plan_int8(network, RunState(calibration=calibration, rounding=noise), 99)
+        assert plan.float_share == 1
+        return plan.objection()
+
+    assert objection(1000, 0.1) is None
+    assert objection(1000, 0.01) and objection(1, 0.1)
 
 
 def test_only_the_noisy_layers_stay_float(run, files, tmp_path):
