@@ -121,7 +121,7 @@ def _blamed(by_label: np.ndarray, counts: np.ndarray) -> np.ndarray:
         return np.flatnonzero(by_label > 0)
     # Two folders may have been swapped among right ones. Any label might stand out by chance, so
     # each has the odds of being picked against it.
-    beyond = by_label - math.log(max(np.count_nonzero(counts), 1))
+    beyond = by_label - math.log(np.count_nonzero(counts) or 1)
     stand_out = counts[beyond > 0].sum() >= LEAST and beyond[beyond > 0].sum() > math.log(ODDS)
     return np.flatnonzero((beyond > 0) & stand_out)
 

@@ -12,10 +12,12 @@ import bicrcl
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.loading import pixel_batches
 from bicrcl.data.targets import PRESENT, UNKNOWN
+from bicrcl.errors import BicrclError
 from bicrcl.images import Decoding
 from bicrcl.learning.statistics import FIT, HELD_OUT, Statistics
 from bicrcl.metrics.classification import auroc
 from bicrcl.run.model import Model
+from bicrcl.utils.blame import blaming
 from bicrcl.utils.iterators import chunks
 
 Aurocs = dict[str, float]
@@ -31,6 +33,8 @@ def task_by_task(
 ) -> Iterator[Row]:
     """Each task has its own patients, and brings the next findings, the commonest first."""
     names = [name for name, _ in train.counts.most_common()]
+    if tasks > len(names):
+        raise BicrclError(f"--tasks must be from 1 to the {len(names)} findings, not {tasks}")
     new = [own.tolist() for own in np.array_split(names, tasks)]
     turns = np.array(train.group_numbers()) % tasks
     parts = [train.take(np.flatnonzero(turns == task)) for task in range(tasks)]
@@ -51,13 +55,15 @@ def linear_probe(train: ImageSet, test: ImageSet, backbone: str) -> Iterator[Row
 
     Each has the penalty that does best on the training patients, by cross-validation.
     """
-    from sklearn.linear_model import LogisticRegressionCV
-    from sklearn.model_selection import GroupKFold
-    from sklearn.preprocessing import StandardScaler
-
-    network: Any = timm.create_model(f"hf-hub:{backbone}", pretrained=True, num_classes=0).eval()
+    with blaming("the peer", ModuleNotFoundError, advice="pip install 'bicrcl[sklearn]' adds it"):
+        from sklearn.linear_model import LogisticRegressionCV
+        from sklearn.model_selection import GroupKFold
+        from sklearn.preprocessing import StandardScaler
+    with blaming(f"--probe {backbone}", OSError, RuntimeError):
+        network: Any = timm.create_model(backbone, pretrained=True).eval()
+    network.reset_classifier(0)
     mean, std = (255 * torch.tensor(network.pretrained_cfg[key]) for key in ("mean", "std"))
-    size = network.pretrained_cfg["input_size"][-1]
+    size = network.patch_embed.img_size[0]
 
     @torch.inference_mode()
     def features(images: ImageSet) -> np.ndarray:

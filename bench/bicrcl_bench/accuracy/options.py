@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from bicrcl.config import FAST
 from bicrcl.data.options import Count, GroupByOption, ReadingOptions
 from bicrcl.run.options import ConfigOption, TaskSizesOption, TestOption
 from bicrcl.runtime.options import DeviceOption
@@ -72,4 +73,5 @@ class FindingsOptions(TrialOptions):
     group_by: GroupByOption = None
     image_size: int | None = option("Side of the input.", "PX")
     tasks: Count = option("To learn the findings in.", "N", 4)
+    probe: str = option("The peer's backbone, for timm.", "NAME", f"hf-hub:{FAST.backbone}")
     only: Literal["known", "tasks", "probe"] | None = option("Else all three.")

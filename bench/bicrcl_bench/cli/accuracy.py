@@ -76,20 +76,17 @@ def findings(
     data: DataArgument, asked: options.FindingsOptions, as_json: JsonOption = False
 ) -> None:
     """Score several findings an image: with every label known, task by task, and against peers."""
-    from bicrcl.config import new_config
     from bicrcl.data.datasets import read_dataset
     from bicrcl_bench.accuracy.findings import all_known, linear_probe, task_by_task
 
-    reading = asked.reading() | {"group_by": asked.group_by, "multi_label": True}
+    reading: dict[str, Any] = asked.reading() | {"group_by": asked.group_by, "multi_label": True}
     train = read_dataset(data, **reading).part("train")
     test = read_dataset(asked.test, **reading).part("test")
     settings = asked.settings | {"multi_label": True, "image_size": asked.image_size}
     parts = {
         "known": all_known(train, test, settings),
         "tasks": task_by_task(train, test, asked.tasks, settings),
-        "probe": linear_probe(
-            train, test, new_config(asked.config, {"preset": asked.preset}).backbone
-        ),
+        "probe": linear_probe(train, test, asked.probe),
     }
     rows = [row for name, part in parts.items() if asked.only in (None, name) for row in part]
     forms = {"method": "{method}", "mean AUROC": "{mean:.1f}", "largest fall": "{fall:.1f}"}
