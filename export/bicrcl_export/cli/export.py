@@ -66,7 +66,7 @@ def describe_threshold(made: dict[str, Any]) -> list[str]:
             f"{number(basis['sensitivity'], 1)}, with a specificity of "
             f"{number(basis['specificity'], 1)}; expect less on others"
         )
-        rows = [["finding", "with", "without", "threshold", *AT_THRESHOLD]]
+        rows: list[list[object]] = [["finding", "with", "without", "threshold", *AT_THRESHOLD]]
         for name, row in basis["findings"].items():
             rows.append(
                 [name, int(row["positives"]), int(row["negatives"]), f"{row['threshold']:.3g}"]
