@@ -286,9 +286,11 @@ class FindingsGate(Gate):
         row["change_interval"] = [-points + z * math.sqrt(variance) for z in (-Z, Z)]
         # As in McNemar's test, chance is reckoned as if the true change were none. Otherwise two
         # positives that happen to fall alike would look like certainty.
-        variance += points**2 / change.cases
-        harm = self._is_harm(figure, row, Fall(0, 0, points, self.old.number, variance), bar)
-        return row | {"harm": harm, "least_harm": max(bar.margin, bar.z * math.sqrt(variance))}
+        fall = Fall(0, 0, points, self.old.number, variance + points**2 / change.cases)
+        room = 1 - bar.z**2 / change.cases  # with none, only a fall of over 50 points counts
+        least = min(bar.z * math.sqrt(variance / room), 50) if room > 0 else 50
+        harm = self._is_harm(figure, row, fall, bar)
+        return row | {"harm": harm, "least_harm": max(bar.margin, least)}
 
     def _needed(self, row: dict[str, Any], points: float) -> int:
         return math.ceil(row["images"] * (row["least_harm"] / points) ** 2)
@@ -344,6 +346,8 @@ def in_words(found: dict[str, Any], unit: str) -> list[str]:
             f"These {unit} could have shown a fall of {power['points']:.0f} points in any class"
             + (f", and of {whole:.1f} in the {found['figures']['overall']}." if whole else ".")
         )
+        if found["figures"]["per_class"] == FindingsGate.figure:
+            lines[-1] += " That holds for models as alike as these two."
         if more := power["more_images"]:
             lines.append(
                 f"To show one of {power['smaller']} points in any class takes about "

@@ -178,6 +178,14 @@ def test_the_gate_tells_harm_to_a_finding_from_chance():
     assert gate(truth, shared, harmed, allow_missing=True)["passed"]
 
 
+def test_the_gate_says_that_a_few_positives_can_show_little():
+    truth, probabilities = drawn(np.random.default_rng(0), 100)
+    assert gate(truth, probabilities, probabilities)["power"]["points"] == 2
+    truth[:, 0] = np.arange(100) < 3
+    found = gate(truth, probabilities, probabilities)
+    assert found["power"]["points"] == 50 and [*found["power"]["more_images"]] == ["a"]
+
+
 def test_small_falls_of_an_auroc_add_up():
     truth, probabilities = drawn(np.random.default_rng(0), 600)
     versions = [probabilities - 0.008 * step * truth * [1, 0, 0] for step in range(5)]
