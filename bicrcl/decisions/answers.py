@@ -84,7 +84,7 @@ class Batch:
         images, errors, parts = list(self.images), dict(self.errors), [self.scores.take()]
         for batch in later:
             if (batch.version, batch.classes) != (self.version, self.classes):
-                raise CheckFailed("the server changed its model meanwhile; ask it again")
+                raise CheckFailed("the server changed its model meanwhile; load it again")
             errors |= {len(images) + row: cause for row, cause in batch.errors.items()}
             images += batch.images
             parts.append(batch.scores.take())

@@ -126,7 +126,7 @@ class Mapper:
                 found = {}
                 for place, answer in zip(places, islice(stream, len(places)), strict=True):
                     if answer.get("version", self.model.number) != self.model.number:
-                        raise CheckFailed("the server changed its model meanwhile; ask it again")
+                        raise CheckFailed("the server changed its model meanwhile; load it again")
                     found[place] = dict(zip(PLACE, grid.box(*place), strict=True)) | answer
                     bar.update()
                 yield from (found[place] for place in sorted(found))
