@@ -17,7 +17,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from bicrcl.errors import BicrclError, listing
-from bicrcl.images import looks_like_an_image
+from bicrcl.images import SUFFIXES, looks_like_an_image
 from bicrcl.utils.blame import blaming
 from bicrcl.utils.names import composed
 from bicrcl.utils.progress import log
@@ -133,6 +133,10 @@ class Finder:
             return self._find(name[:-2], folder)
         if not found and not folder and (address := LABEL_STUDIO.search(name)):
             return self._find(unquote(address[1]), False) or self._find(unquote(address[2]), False)
+        stem, suffix = os.path.splitext(name)
+        # All may have been converted. While any has this suffix, a namesake could be its mask.
+        if not found and not folder and _key(suffix) in SUFFIXES - self._suffixes:
+            return self._find(stem, False)
         return found
 
     def _find(self, name: str, folder: bool) -> list[str]:
@@ -186,6 +190,10 @@ class Finder:
         files = files_under(self.root, _readable if self._most else _files_first)
         found = [file[start:] for file in islice(files, self._most)]
         return [] if len(found) == self._most else found
+
+    @cached_property
+    def _suffixes(self) -> set[str]:
+        return {_key(os.path.splitext(file)[1]) for file in self._files}
 
     def _folders(self) -> list[str]:
         inner = {file.rpartition("/")[0] for file in self._files}

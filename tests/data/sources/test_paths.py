@@ -45,6 +45,12 @@ def test_a_name_may_have_lost_its_zeros(read, files, names):
     assert read(files, names)[0] == files
 
 
+def test_a_name_may_have_the_suffix_from_before_all_were_converted(read):
+    assert read(["1.jpg", "2.jpg"], ["1.png", "2.png"])[0] == ["1.jpg", "2.jpg"]
+    with pytest.raises(BicrclError, match=r"'2\.png' not found"):
+        read(["3.png"], ["3.png", "2.png"])
+
+
 def test_zeros_do_not_choose_between_two_files(read):
     with pytest.raises(BicrclError, match=r"'7' could be .*007.png or .*07.png"):
         read(["07.png", "007.png"], ["7"])
