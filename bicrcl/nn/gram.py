@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from bicrcl.errors import BicrclError
+from bicrcl.utils.hardware import return_freed_memory
 
 BAND = 384  # rows of the matrix in one tensor. It is part of the file format
 RECENT = 256  # rows, beyond which it is quicker to factorise again
@@ -57,7 +58,9 @@ class Gram(ABC):
 
     def settle(self) -> None:
         """Take in the recent rows. The settled part is made anew, and shared with no copy."""
-        self._last.solver = None  # its memory is needed
+        if self._last.solver:  # its memory is needed
+            self._last.solver = None
+            return_freed_memory()
         rows = self.recent
         self._changed()
         self._take_in(rows)

@@ -43,6 +43,12 @@ def reuse_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 * 2**20)
 
 
+def return_freed_memory() -> None:
+    """To the system, before a peak. The gaps that glibc keeps are too small for large tensors."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def cpu_name() -> str:
     return _cpuinfo("model name") or platform.processor() or platform.machine()
 

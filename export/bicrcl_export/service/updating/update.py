@@ -32,6 +32,7 @@ from bicrcl.runtime.bundle import Bundle
 from bicrcl.runtime.manifest import Manifest
 from bicrcl.runtime.provenance import stored_run
 from bicrcl.runtime.verdicts import record_verdict
+from bicrcl.utils.hardware import return_freed_memory
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import keep_apart
 from bicrcl.utils.validation import PathLike, checked
@@ -146,6 +147,7 @@ def _stage(
 
         made = export_model(model, space.bundle, export, stored, saving, cached)
     del model, saving
+    return_freed_memory()
     progress(STEPS[3])
     versions = live.sibling(made["version"]), live
     new, old = (cast(Bundle, load(str(version), device=asked.device)) for version in versions)
