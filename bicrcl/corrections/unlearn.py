@@ -8,9 +8,10 @@ from bicrcl.corrections.learnt_rows import LearntRows, exact_rows
 from bicrcl.corrections.relabel import move_classes
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.receipts import ANY_LABEL
+from bicrcl.data.targets import ABSENT, Findings
 from bicrcl.errors import BicrclError, listing
-from bicrcl.history.holdings import Place
-from bicrcl.history.labels import drop_fingerprint
+from bicrcl.history.holdings import Holdings, Place
+from bicrcl.history.labels import Changes, drop_fingerprint
 from bicrcl.history.records import image_counts
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.learning.ledger import find, pages
@@ -51,6 +52,26 @@ def forget(
         log.warning("no image is left of %s, which the model no longer knows", ", ".join(gone))
 
 
+def check_corrections(
+    before: Holdings, images: ImageSet, after: Holdings, changes: Changes
+) -> ImageSet:
+    """An image that is forgotten and taught in one call must not lose its other findings."""
+    if not images.multi_label:
+        return images
+    lacking = []
+    for sample, label in zip(images.samples, images.findings, strict=True):
+        if isinstance(old := before.label(sample), Findings) and not after.places(sample):
+            others = [x for x in old.known if changes.get(x, x) not in (None, *label.known)]
+            lacking += [f"{sample}: {old.only(others)}"] if others else []
+    if lacking:
+        raise BicrclError(
+            "nothing was changed: --forget takes out all of an image's findings, and DATA does not "
+            "give these again. Add them; or to drop them, forget in a call of its own:"
+            + listing(lacking)
+        )
+    return images
+
+
 def _problems(state: RunState, images: ImageSet, causes: dict[int, str]) -> list[str]:
     """Not every tile of a whole slide was learnt, nor a stack's blank frames. Some part must be."""
     problems, wholes = [], dict[object, bool]()
@@ -89,14 +110,19 @@ def _strike_out(state: RunState, places: dict[Place, bytes]) -> None:
         going = [at for own, at in places if own == number]
         keys = [places[number, at] for at in going]
         state.ledger = {**state.ledger, task.id: page.without(going, keys)._asdict()}
-        # By their first places a bundle tells whether one version holds what another forgot.
-        first = sorted(
-            {*range(len(page.ids) + len(task.forgotten_places))} - {*task.forgotten_places}
+        # By their first places a bundle tells whether one version holds what another forgot. An
+        # image that only got more findings here has its place in an earlier task.
+        counted = page.first.nonzero()[:, 0].tolist() if len(page.again) else range(len(page.ids))
+        ever = {*range(len(counted) + len(task.forgotten_places))}
+        first = dict(zip(counted, sorted(ever - {*task.forgotten_places}), strict=False))
+        task.forgotten_places = sorted(
+            [*task.forgotten_places, *(first[x] for x in going if x in first)]
         )
-        task.forgotten_places = sorted([*task.forgotten_places, *(first[at] for at in going)])
         task.forgotten += len(going)
         if task.added_images is not None:
             task.added_images -= int(page.first[going].sum())
+            for name, count in zip(classes, (page.targets[going] == ABSENT).sum(0), strict=False):
+                task.negatives[name] = task.negatives.get(name, 0) - int(count)
         _, targets = page.entries(going).targets.present()
         for target, count in Counter(targets.tolist()).items():
             if target >= 0:
@@ -108,4 +134,5 @@ def _strike_out(state: RunState, places: dict[Place, bytes]) -> None:
     for task in tasks:
         task.new_classes = [name for name in task.new_classes if counts[name]]
         task.images = {name: count for name, count in task.images.items() if counts[name]}
+        task.negatives = {name: n for name, n in task.negatives.items() if n and counts[name]}
     tasks[-1].amended, tasks[-1].evaluation = True, None

@@ -188,14 +188,13 @@ def many_are_flagged(flagged: int, images: int) -> bool:
 def summary(
     sums: Sums,
     model: "Batch",
-    learnt: dict[str, int],
-    total: int,
+    learnt: dict[str, float],
     profile: Profile | None,
     passed_over: int,
 ) -> dict[str, Any]:
     """What `--summary` prints. `model` is any of the batches.
 
-    `learnt` has the images of each class or finding, out of the `total` that it was trained on.
+    `learnt` has each class's or finding's % of the training images.
     """
     from bicrcl.metrics.classification import share
 
@@ -206,8 +205,8 @@ def summary(
         "images": count,
         "failed": sums.failed,
         "passed_over": passed_over,
-        "labels": {name: share(labels[name], count) for name in learnt | labels},
-        "training_labels": {name: share(n, total) for name, n in learnt.items()},
+        "labels": {name: share(labels[name], count) for name in [*learnt, *labels]},
+        "training_labels": learnt,
         "confidence": sums.confidence / count if count and not model.scores.multi_label else None,
         "unfamiliar": share(sums.unfamiliar, count),
         "referred": share(sums.referred, count + sums.failed) if model.screening else None,

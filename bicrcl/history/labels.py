@@ -45,17 +45,22 @@ def rewrite_history(tasks: list[TaskRecord], changes: Changes) -> None:
             if (new := changes.get(name, name)) and (name not in changes or new not in placed):
                 kept.append(new)
                 placed.add(new)
-        images: Counter[str] = Counter()
-        for name, count in task.images.items():
-            if new := changes.get(name, name):
-                images[new] += count
-        task.new_classes, task.images = kept, dict(images)
+        task.new_classes = kept
+        task.images, task.negatives = (_renamed(x, changes) for x in (task.images, task.negatives))
         after = Counter(changes.get(name, name) for name in classes)  # a combined one has no curve
         curves = ((changes.get(name, name), curve) for name, curve in task.curve.items())
         task.curve = {new: curve for new, curve in curves if new and after[new] == 1}
     tasks[-1].relabelled.append(changes)
     for at in range(len(tasks)):
         drop_fingerprint(tasks[at:], None)
+
+
+def _renamed(counts: dict[str, int], changes: Changes) -> dict[str, int]:
+    renamed = Counter[str]()
+    for name, count in counts.items():
+        if new := changes.get(name, name):
+            renamed[new] += count
+    return dict(renamed)
 
 
 def whole_classes(tasks: Sequence[TaskRecord]) -> dict[str, str]:

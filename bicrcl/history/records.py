@@ -62,6 +62,7 @@ class TaskRecord:
     amended: bool = False  # whether images were forgotten after it, and so after its scores
     # With several findings, `images` counts each one's positives, and this the images that came.
     added_images: int | None = None
+    negatives: dict[str, int] = field(default_factory=dict)  # the images without each finding
 
     @property
     def size(self) -> int:
@@ -71,6 +72,15 @@ class TaskRecord:
 
 def total_images(tasks: Sequence[TaskRecord]) -> int:
     return sum(task.size for task in tasks)
+
+
+def prevalences(tasks: Sequence[TaskRecord]) -> dict[str, float]:
+    """Each class's % of the images, or each finding's of those that are labelled for it."""
+    counts, total = image_counts(tasks), total_images(tasks)
+    if not tasks or tasks[0].added_images is None:
+        return {name: 100 * count / total for name, count in counts.items()}
+    negatives = sum((Counter(task.negatives) for task in tasks), Counter[str]())
+    return {name: 100 * count / (count + negatives[name]) for name, count in counts.items()}
 
 
 def image_counts(tasks: Sequence[TaskRecord]) -> dict[str, int]:

@@ -1,6 +1,7 @@
 """What learning works on beside the network: a run's state, one task, and the context."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -105,6 +106,9 @@ def begin_task(state: RunState, images: ImageSet, classes: list[str], seed: int)
     again = None
     if images.multi_label:
         again = np.array([*map(bool, map(state.holdings.places, images.samples))])
+        record.negatives = dict(
+            Counter(x for label in images.findings for x in sorted(label.absent))
+        )
         record.added_images = len(first := images.take(np.flatnonzero(~again)))
     if first.groups is not None:
         record.grouped_images = len(first) - len(set(first.groups))

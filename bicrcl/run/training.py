@@ -4,13 +4,16 @@ import contextlib
 import hashlib
 import json
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 
 from bicrcl.config import FIXED
 from bicrcl.corrections.merge import Site, merge
+from bicrcl.corrections.unlearn import check_corrections
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.scanning import read_whole
 from bicrcl.errors import BicrclError, Diverged, listing
+from bicrcl.history.holdings import Holdings
 from bicrcl.history.labels import plan_changes
 from bicrcl.learning.distributed import process_group
 from bicrcl.learning.ledger import find
@@ -38,12 +41,14 @@ def run_job(job: Job, out: Path | None, device: str, resume: bool) -> Model:
         settings |= {"backbone": blank.origin.sha256}
         manager.check(settings)
         forgetting = None if job.forget is None else read_whole(job.forget)
+        held = Holdings([], {})
         if saved:
             model.commit(blank.read(saved))
         elif job.base:
-            start_from_base(model, job, forgetting)
+            held = start_from_base(model, job, forgetting)
+        admit = partial(check_corrections, held, after=model.holdings, changes=job.changes)
         before = manager.tasks_before(job)
-        scenario = model.plan(job.data, before) if job.data else None
+        scenario = model.plan(job.data, before, admit) if job.data else None
         digest = job.digest(scenario, forgetting)
         if manager.finished:  # a scheduler may run a job again that had just ended
             manager.check(job.stated(digest))
@@ -80,8 +85,11 @@ def run_job(job: Job, out: Path | None, device: str, resume: bool) -> Model:
         return model
 
 
-def start_from_base(model: Model, job: Job, forgetting: ImageSet | None) -> None:
-    """Merge, forget and change labels, in that order. `model` is a new one."""
+def start_from_base(model: Model, job: Job, forgetting: ImageSet | None) -> Holdings:
+    """Merge, forget and change labels, in that order. Returns what it held before forgetting.
+
+    `model` is a new one.
+    """
     assert job.base is not None
     blank = model.run
     model.commit(blank.read(job.base))
@@ -92,12 +100,14 @@ def start_from_base(model: Model, job: Job, forgetting: ImageSet | None) -> None
         )
         model.commit(replace(blank, network=network, state=state))
         log.info("Merged %d runs, with %d tasks between them", 1 + len(sites), len(model.tasks))
+    held = model.holdings
     if forgetting is not None:
         model.take_out(forgetting)
     renamed = {old: new for old, new in job.changes.items() if new is not None}
     retired = [old for old in job.changes if old not in renamed]
     # Planned again, since forgetting may have left a class with no image.
     model.apply(plan_changes(model.classes, renamed, retired) if forgetting else job.changes)
+    return held
 
 
 def _site(run: Path, like: Run, base: Path) -> Site:

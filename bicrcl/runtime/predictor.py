@@ -23,7 +23,7 @@ from bicrcl.decisions.heat_maps import heat_map
 from bicrcl.decisions.scores import Scores
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, suggestion
-from bicrcl.history.records import TaskRecord, image_counts, total_images
+from bicrcl.history.records import TaskRecord, prevalences
 from bicrcl.images import Decoding, ImageError
 from bicrcl.runtime.options import PredictionOptions, ReportOptions, Rule
 from bicrcl.runtime.pictures import Groups, Pictures
@@ -199,8 +199,7 @@ class Predictor(ABC):
             return self._no_answers().joined(map(counted, self._batches(images, batch_size)))
 
     def summary_of(self, sums: Sums, model: Batch, passed_over: int) -> dict[str, Any]:
-        learnt = image_counts(self.tasks), total_images(self.tasks)
-        return summary(sums, model, *learnt, self.profile, passed_over)
+        return summary(sums, model, prevalences(self.tasks), self.profile, passed_over)
 
     @abstractmethod
     def _batches(self, images: Iterable[Any], size: int | None) -> Iterator[Batch]: ...

@@ -14,9 +14,11 @@ from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet
 from bicrcl.data.scanning import read_whole
 from bicrcl.data.targets import Findings, Targets
+from bicrcl.history.lineage import news
 from bicrcl.learning.binormal import calibrate_findings
 from bicrcl.learning.statistics import Statistics
 from bicrcl.nn.fusion import FindingsFusion, Fusion
+from bicrcl.run.model import Model
 from support import FINDINGS, command, findings_picture, statistics
 
 CPU = torch.device("cpu")
@@ -202,6 +204,24 @@ def flipped(images, name, rows):
 def test_another_label_for_a_learnt_finding_is_refused(base):
     with pytest.raises(bicrcl.BicrclError, match=r"1 images have been(?s:.*)learnt as ant=\d"):
         bicrcl.load(base).learn(flipped(cases("a", 60), ANT, [7]))
+
+
+def test_a_correction_must_give_all_the_image_s_findings(base):
+    learnt = cases("a", 60, [ANT, BEE])
+    wrong, right = learnt.take([7]), flipped(learnt, ANT, [7]).take([7])
+    with pytest.raises(bicrcl.BicrclError, match=r"does not give these again(?s:.*): bee=\d$"):
+        bicrcl.train(right.of([ANT]), from_run=base, forget=wrong)
+    model = bicrcl.train(right, from_run=base, forget=wrong)
+    assert model.holdings.label(read_whole(right).samples[0]) == right.labels[0]
+
+
+def test_counts_leave_out_unknown_labels_and_take_an_image_once(base):
+    later, old = cases("b", 40), bicrcl.load(base)
+    old.learn(later.of([CAT])).learn(later.of([DOG]))
+    new = Model(old.run.copy(), old.compute).forget(later.take([0, 1])).relabel({DOG: "hound"})
+    assert news(old.tasks, new.tasks).forgot == 2
+    shares = new.summarise(later.samples)["training_labels"]
+    assert shares["hound"] == pytest.approx(100 * later.take(range(2, 40)).counts[DOG] / 38)
 
 
 def test_suspects_name_the_wrong_finding(base):

@@ -122,6 +122,7 @@ def _stage(
         images = read_whole(images)
         forgetting = None if forgetting is None else read_whole(forgetting)
 
+    from bicrcl.corrections.unlearn import check_corrections
     from bicrcl.run.model import Model
 
     model = Model.open(run.folder, asked.device, backbone=asked.backbone)
@@ -132,7 +133,8 @@ def _stage(
     if forgetting is not None:
         model.take_out(forgetting)
     if builder:
-        model.learn_from(builder, admit)
+        left = model.holdings
+        model.learn_from(builder, lambda new: check_corrections(run.holdings, admit(new), left, {}))
     if forgetting is not None:
         space.keep_out(forgetting.keys)
     result: Result = {"version": live.number, "live": True, "before": live.number, "gate": None}

@@ -162,7 +162,8 @@ def test_a_model_of_findings_follows_a_growing_table(
     rows.loc[3, FINDINGS[0]] ^= 1
     corrected = written("corrected.csv", rows[3:4])
     assert "learnt under another label" in after(corrected, status=2)[0].stderr
-    assert after(corrected, "--forget", corrected)[1] == 127
+    assert f"{CLASSES[4]}=" in after(corrected, "--forget", corrected, status=2)[0].stderr
+    assert after(written("whole.csv", rows[3:4], CLASSES[:5]), "--forget", corrected)[1] == 127
 
 
 def test_ctrl_c_says_how_to_go_on(clinic, monkeypatch):
