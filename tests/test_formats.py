@@ -13,11 +13,24 @@ from bicrcl.runtime.versions import Version
 from bicrcl_export import update
 from bicrcl_export.bundle import releases
 from bicrcl_export.bundle.configs import entry_config, mend, parse, read_config, render
-from support import CLASSES, ROOT, picture, probabilities, statistics, write_classes
-
-pytestmark = pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests" / "fixtures").glob("format*")), ids=lambda path: path.name
+from support import (
+    CLASSES,
+    FINDINGS,
+    ROOT,
+    findings_picture,
+    findings_table,
+    picture,
+    probabilities,
+    statistics,
+    write_classes,
 )
+
+FOLDERS = sorted((ROOT / "tests" / "fixtures").glob("format*"))
+
+
+@pytest.fixture(params=FOLDERS, ids=lambda path: path.name)
+def folder(request):
+    return request.param
 
 
 def test_they_give_the_answers_that_they_gave(folder):
@@ -31,6 +44,24 @@ def test_they_give_the_answers_that_they_gave(folder):
         flags = json.loads(scores.read_text()) if scores.exists() else np.nan
         given = np.array([result["unfamiliarity"] for result in found], float)
         np.testing.assert_allclose(given, flags, rtol=1e-2)
+
+
+@pytest.mark.parametrize("folder", FOLDERS[4:], ids=lambda path: path.name)
+def test_those_with_findings_give_their_answers_and_can_be_updated(folder, tmp_path):
+    own = folder / "findings"
+    answers = json.loads((own / "answers.json").read_text())
+    run = bicrcl.load(own / "run", device="cpu", backbone=folder / "backbone")
+    for model in (run, bicrcl.load(own / "bundle", device="cpu")):
+        found = model.predict([findings_picture(FINDINGS[:n], "fixture") for n in range(5)])
+        np.testing.assert_allclose(probabilities(found), probabilities(answers), atol=1e-3)
+        assert [x["findings"] for x in found] == [x["findings"] for x in answers]
+    header, first, *_ = (learnt := findings_table(tmp_path, count=40)).read_text().splitlines()
+    learnt.write_text(f"{header}\n{first}\n")
+    bundle = shutil.copytree(own / "bundle", tmp_path / "bundle")
+    places = {"run": own / "run", "backbone": folder / "backbone", "work": tmp_path / "work"}
+    new, reference = (findings_table(tmp_path, count=40, key=key) for key in ("new", "reference"))
+    done = update(bundle, new, forget=learnt, reference=reference, **places)
+    assert done["live"] and done["forgot"] == 1 and sorted(done["learnt"]) == FINDINGS
 
 
 def test_their_configs_can_be_written_again(folder):
@@ -48,7 +79,8 @@ def test_their_configs_can_be_written_again(folder):
 def test_they_keep_their_pixels(folder):
     run = bicrcl.load(folder / "run", device="cpu", backbone=folder / "backbone")
     expected = "pillow" if folder.name in ("format1", "format2") else "simd"
-    assert run.decoding == bicrcl.load(folder / "bundle").decoding == Decoding(expected)
+    decoding = Decoding(expected) if folder.name < "format5" else Decoding("simd", 32, None, False)
+    assert run.decoding == bicrcl.load(folder / "bundle").decoding == decoding
 
 
 def test_their_sums_have_the_weights_of_a_new_run(folder, train, tmp_path, any_settings):

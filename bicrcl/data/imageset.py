@@ -103,7 +103,12 @@ class ImageSet:
         return self.take(random.permutation(len(self)))
 
     def reshuffled(self, random: np.random.RandomState) -> "ImageSet":
-        """In an order that does not depend on how the classes were interleaved."""
+        """In an order that does not depend on how the classes were interleaved.
+
+        With findings, it does not depend on their names.
+        """
+        if self.multi_label:
+            return self.shuffled(random)
         return self.take(np.argsort(self.labels, kind="stable")).shuffled(random)
 
     def group_numbers(self) -> list[int]:

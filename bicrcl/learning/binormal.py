@@ -32,7 +32,8 @@ def calibrate_findings(
         return torch.sigmoid(slope * logits + offset)
 
     # With true probabilities, F1 is highest where the threshold is half of that F1.
-    cutoffs = prevalence / 2
+    # A model that cannot tell would get its best F1 by always saying yes, so it starts higher.
+    cutoffs = prevalence.clamp_max(0.5)
     for _ in range(20):
         hits = prevalence * (probability(having) >= cutoffs).double().mean(0)
         false = (1 - prevalence) * (probability(lacking) >= cutoffs).double().mean(0)

@@ -123,6 +123,18 @@ def test_probabilities_are_true_and_the_threshold_is_near_the_best_f1(labelled):
         assert f1[0] > max(f1) - 0.015
 
 
+def test_a_model_that_cannot_tell_does_not_give_every_image_the_finding():
+    random = np.random.default_rng(0)
+    hidden, values = torch.tensor(random.normal(size=(200, 50))), random.random((200, 4)) < 0.2
+    sums, fusion = Statistics.empty(50, CPU, multi_label=True), FindingsFusion(0.1)
+    sums.grow(4)
+    fusion.regroup(torch.zeros(0, 4))
+    sums.add(hidden, Targets(values * 1), torch.ones(200), torch.arange(200) % 2)
+    calibrate_findings(fusion, sums, sums.trial_head(1e6), (torch.arange(1024) + 0.5) / 1024)
+    found, _ = fusion((hidden @ sums.solve(1e6))[:, None].float())
+    assert (found >= fusion.cutoffs).float().mean(0).max() < 0.7
+
+
 @pytest.mark.parametrize("alike", [True, False])
 def test_a_finding_with_few_labels_borrows_only_from_one_that_is_like_it(alike):
     random = np.random.default_rng(0)
