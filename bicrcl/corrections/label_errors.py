@@ -13,7 +13,7 @@ from torch import Tensor
 from bicrcl.config import Config
 from bicrcl.corrections.learnt_rows import learnt_rows
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.targets import SEPARATOR, Findings, Targets
+from bicrcl.data.targets import Findings, Targets
 from bicrcl.errors import BicrclError, listing
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.learning.leave_one_out import left_out_logits
@@ -22,6 +22,7 @@ from bicrcl.learning.state import RunState
 from bicrcl.learning.statistics import Statistics
 from bicrcl.nn.network import Network
 from bicrcl.utils.formatting import for_csv
+from bicrcl.utils.names import SEPARATOR
 from bicrcl.utils.progress import log
 from bicrcl.utils.storage import write_output_file
 

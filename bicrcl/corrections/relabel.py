@@ -60,7 +60,7 @@ def _check_apart(state: RunState, changes: Changes) -> None:
         ]:
             raise BicrclError(
                 f"--rename cannot combine {' and '.join(both)}, since some images are labelled for "
-                "both. --retire them, and give the images again with the one finding"
+                "both. --retire them, and give the images again with one finding of a new name"
             )
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet, own_group
-from bicrcl.data.targets import SEPARATOR, Findings
+from bicrcl.data.targets import Findings
 from bicrcl.errors import BicrclError
+from bicrcl.utils.names import SEPARATOR
 from bicrcl.utils.progress import log
 
 

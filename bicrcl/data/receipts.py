@@ -9,7 +9,7 @@ from typing import Any
 
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, own_group
-from bicrcl.data.options import Data, Reading, ReadingOptions
+from bicrcl.data.options import Data, Reading
 from bicrcl.data.sample import Sample
 from bicrcl.data.sources.slides import holds_slides, whole_slides
 from bicrcl.errors import BicrclError, listing
@@ -52,7 +52,7 @@ def images_to_forget(data: Data, reading: dict[str, Any]) -> ImageSet:
     text = ""
     if isinstance(data, str | os.PathLike):
         if os.path.exists(data) and holds_slides(Path(data), bare=True):  # noqa: PTH110
-            tiles = whole_slides(Path(data), Reading(**dict(ReadingOptions(**reading))))
+            tiles = whole_slides(Path(data), Reading(**reading))
             return ImageSet(tiles, [ANY_LABEL] * len(tiles))
         if os.path.isdir(data):  # noqa: PTH112
             reading = reading | {"multi_label": False}  # it has no findings, and need not name them

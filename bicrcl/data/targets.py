@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from bicrcl.utils.names import SEPARATOR
+
 PRESENT, ABSENT, UNKNOWN = 1, 0, -1
-SEPARATOR = "|"  # between findings, so no finding's name may hold it
 
 
 class Findings(str):

@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TextIO
 
-from bicrcl.data.targets import SEPARATOR
 from bicrcl.utils.formatting import for_csv
+from bicrcl.utils.names import SEPARATOR
 
 COLUMNS = ("path", "label", "confidence", "unfamiliar", "unfamiliarity", "disagreement", "error")
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bicrcl.data.imageset import ImageSet
-from bicrcl.data.targets import PRESENT, UNKNOWN
+from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN
 from bicrcl.decisions.groups import groups_of, members
 from bicrcl.decisions.screening import Screening
 from bicrcl.errors import BicrclError, listing
@@ -116,26 +116,34 @@ def thresholds_for(evaluation: Evaluation, positive: list[str], sensitivity: flo
     So it is set for that share, which no threshold can bring to 95% with fewer than 19.
     """
     thresholds = dict(zip(evaluation.classes, evaluation.scores.thresholds or (), strict=True))
-    fewest, lacking = math.ceil(sensitivity / max(100 - sensitivity, 1) - 1e-9), {}
+    check_positives(evaluation.cases, positive, sensitivity, evaluation.grouped)
     for name in positive:
         probabilities, present = evaluation.labelled(name)
-        if (count := present.sum()) < fewest or present.all():
-            lacking[name] = f"{name}: {count} with it, {len(present) - count} without"
-        else:
-            level = min(sensitivity * (count + 1) / count, 100)
-            # Halfway down to the next negative, which costs nothing here and may find more.
-            kept = ~present | (probabilities >= threshold_for(probabilities, present, level))
-            thresholds[name] = threshold_for(probabilities[kept], present[kept], 100)
+        level = min(sensitivity * (present.sum() + 1) / present.sum(), 100)
+        # Halfway down to the next negative, which costs nothing here and may find more.
+        kept = ~present | (probabilities >= threshold_for(probabilities, present, level))
+        thresholds[name] = threshold_for(probabilities[kept], present[kept], 100)
+    return [*thresholds.values()]
+
+
+def check_positives(
+    cases: ImageSet, positive: list[str], sensitivity: float, grouped: bool
+) -> None:
+    """Whether there are enough of them to set each finding's threshold."""
+    fewest, lacking = math.ceil(sensitivity / max(100 - sensitivity, 1) - 1e-9), {}
+    for name, truth in zip(positive, cases.targets(positive).T, strict=True):
+        having, without = (truth == PRESENT).sum(), (truth == ABSENT).sum()
+        if having < fewest or not without:
+            lacking[name] = f"{name}: {having} with it, {without} without"
     if lacking:
         others = shlex.quote(",".join(name for name in positive if name not in lacking))
         raise BicrclError(
             f"a threshold for a sensitivity of {sensitivity:g} takes {fewest} "
-            f"{'groups' if evaluation.grouped else 'images'} with the finding, and some without:"
+            f"{'groups' if grouped else 'images'} with the finding, and some without:"
             f"{listing([*lacking.values()])}\nAdd such images, or lower --sensitivity"
             + f", or refer on the others alone with --positive {others}"
             * (len(lacking) < len(positive))
         )
-    return [*thresholds.values()]
 
 
 def threshold_for(risks: np.ndarray, positive: np.ndarray, sensitivity: float) -> float:

@@ -17,7 +17,8 @@ from bicrcl.data.holdout import by_patient, hold_out
 from bicrcl.data.imageset import ImageSet, known_images
 from bicrcl.data.options import Data
 from bicrcl.data.scanning import scan_images
-from bicrcl.errors import BicrclError, suggestion
+from bicrcl.errors import BicrclError, listing, suggestion
+from bicrcl.history.labels import Changes, follow, label_changes
 from bicrcl.history.records import TaskRecord, image_counts
 from bicrcl.run.options import DataOptions, absolute
 from bicrcl.utils.names import check_names, composed
@@ -80,6 +81,8 @@ class ScenarioBuilder:
         known = list(image_counts(earlier))
         classes = list(dict.fromkeys([*known, *self.train.classes]))
         self._check_labels(known)
+        if self.train.multi_label:
+            self._check_former_names(known, label_changes(earlier))
         scored = ImageSet([], [])
         if self.test is not None:
             scored = known_images(self.test, classes, self.test_name)
@@ -127,6 +130,22 @@ class ScenarioBuilder:
             check_meaning(labels, where, [*known, *self.dataset.reading.kept_classes])
         if len({*known, *labels}) == 1:
             log.warning("%s: %r is the only class, so no answer can be wrong", self.name, *labels)
+
+    def _check_former_names(self, known: list[str], changes: list[Changes]) -> None:
+        """A table keeps its columns from week to week, so an old name would come back unnoticed."""
+        new = {*self.train.classes} - {*known, *self.dataset.reading.kept_classes}
+        former = {name: follow(name, changes) for name in sorted(new)}
+        lines = [
+            f"{name} is now called {now}" if now else f"{name} was retired"
+            for name, now in former.items()
+            if now != name
+        ]
+        if lines:
+            raise BicrclError(
+                f"{self.name}: has findings by names that the model has given up. Rename them in "
+                "the table, leave one out with --unlabelled NAME, or learn it as a new finding "
+                f"with --keep-class NAME:{listing(lines)}"
+            )
 
     def _settle_test(self, train: ImageSet, test: ImageSet) -> tuple[ImageSet, ImageSet]:
         ours, theirs = train.groups or [], test.groups or []

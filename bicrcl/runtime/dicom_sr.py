@@ -192,6 +192,7 @@ def comment(answer: Mapping[str, Any]) -> str:
     """The answer in words, with its names in full."""
     named = answer.get("label") or answer.get("error") or ", ".join(answer["findings"])
     parts = [NOTICE, f"Answer: {named or 'no finding'}"]
+    parts += ["The images are unfamiliar, so that cannot be trusted"] * is_unfamiliar(answer)
     parts += [f"Referred: {answer['refer_reason']}"] if answer.get("refer") else []
     return ". ".join(parts) + "."
 

@@ -10,6 +10,7 @@ from bicrcl.utils.progress import log
 
 MAX_CLASSES = 10_000
 MAX_LENGTH = 256
+SEPARATOR = "|"  # between findings, so no finding's name may hold it
 _NUMBER = re.compile(r"[+-]?(\d+\.?|\d*[.,]\d+)(e[+-]?\d{1,3})?")
 _MARKS = re.compile(r"[-_ ](?=[^\W\d])|\.$")
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+")

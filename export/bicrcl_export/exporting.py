@@ -11,6 +11,7 @@ import torch
 
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.options import at_scale
+from bicrcl.evaluation.screening import check_positives
 from bicrcl.history.lineage import news
 from bicrcl.run.model import Model
 from bicrcl.run.run import Run
@@ -51,6 +52,8 @@ def export_model(
         reading |= {"multi_label": model.multi_label, "known_findings": model.classes}
         dataset = read_dataset(asked.check, group_by=asked.group_by, argument="--check", **reading)
         images = images_to_check(dataset, model)
+        if model.multi_label and threshold and threshold.sensitivity:  # before the slow work
+            check_positives(images, threshold.screening.positive, threshold.sensitivity, False)
     if not model.network.heads.familiarity.sensitivity:
         log.warning(
             "no image will be flagged unfamiliar: the run has no threshold until its next task"

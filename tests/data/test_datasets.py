@@ -249,9 +249,9 @@ def test_decoding_runs_only_a_little_ahead():
     assert len(list(supply)) == 94
 
 
-def test_tasks_are_as_equal_as_possible_in_the_seeds_order():
+def test_tasks_are_as_equal_as_possible_dealt_by_the_seed_and_each_sorted():
     plan = plan_tasks(list("abcdefgh"), 1993, 3)
-    assert ["".join(task) for task in plan] == ["cda", "efg", "hb"]
+    assert ["".join(task) for task in plan] == ["acd", "efg", "bh"]
 
 
 @pytest.mark.parametrize(

@@ -197,6 +197,8 @@ def test_retiring_and_renaming_are_exact(base, train):
     later = cases("b", 40, [ANT, CAT])
     model = bicrcl.load(base).learn(later).relabel(retire=[CAT])
     assert_same(model, bicrcl.load(base).learn(later.of([ANT])))
+    with pytest.raises(bicrcl.BicrclError, match="cat was retired"):
+        model.learn(later)
     model.forget(later)
     assert_same(model, bicrcl.load(base))
     names = [Findings(["emmet"] * (ANT in x.present), ["emmet"]) for x in later.labels]
@@ -204,6 +206,8 @@ def test_retiring_and_renaming_are_exact(base, train):
     assert_same(model, bicrcl.load(base).learn(later.of([ANT])))
     with pytest.raises(bicrcl.BicrclError, match="some images are labelled for both"):
         model.relabel(rename={BEE: ANT})
+    with pytest.raises(bicrcl.BicrclError, match="emmet is now called ant"):
+        model.learn(ImageSet(later.samples, names))
 
 
 def flipped(images, name, rows):

@@ -75,7 +75,7 @@ def find_column(
 
 
 def image_column(table: Table, reading: Reading) -> int:
-    if reading.image_column is None and len(table.header) == 1:
+    if reading.to_predict and reading.image_column is None and len(table.header) == 1:
         return 0
     if reading.image_column is None:
         named = [at for at in table.held if plain(table.header[at]) in IMAGE_NAMES]

@@ -17,9 +17,9 @@ from bicrcl.data.imageset import ImageSet
 from bicrcl.data.options import Reading, as_names
 from bicrcl.data.sources import columns
 from bicrcl.data.sources.columns import ONE, ZERO, Row, Table, find_column, plain
-from bicrcl.data.targets import ABSENT, PRESENT, SEPARATOR, UNKNOWN, Findings
+from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Findings
 from bicrcl.errors import BicrclError
-from bicrcl.utils.names import check_names, composed, words
+from bicrcl.utils.names import SEPARATOR, check_names, composed, words
 
 BLANK = 2  # unknown too, unless its row says that there is no finding
 NONE = "No Finding"

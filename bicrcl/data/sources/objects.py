@@ -17,9 +17,10 @@ from bicrcl.data.sample import Sample, Stack, as_sample
 from bicrcl.data.sources.columns import HELD, Table
 from bicrcl.data.sources.findings import mark_reader
 from bicrcl.data.sources.sheets import as_text
-from bicrcl.data.targets import SEPARATOR, Findings
+from bicrcl.data.targets import Findings
 from bicrcl.errors import BicrclError
 from bicrcl.images import ImageError
+from bicrcl.utils.names import SEPARATOR
 
 NAME = Path("data")  # what messages call it
 FORMS = "a path, (images, labels), a DataFrame, or a sequence or Dataset of (image, label)"

@@ -35,7 +35,7 @@ def test_one_file_answers_as_the_run_does(paper_run, files, tmp_path, precision,
     assert refer[:, 0].tolist() == ((found[:, 2] >= 0.4) | (scores[:, 0] > 1)).tolist()
     familiar = np.flatnonzero(scores[:, 0] <= 1)
     sure = familiar[found[familiar, 2].argsort()[[-1, 0]]]
-    odd = np.concatenate([pixels[sure], np.full((1, SIZE, SIZE, 3), (255, 0, 0), np.uint8)])
+    odd = np.concatenate([pixels[sure], np.full((1, SIZE, SIZE, 3), (0, 255, 0), np.uint8)])
     refer, reasons = session.run(["refer", "refer_reason"], {"pixels": odd})
     words = [json.loads(facts["refer_reasons"])[reason] for reason in reasons[:, 0]]
     assert words == ["threshold", "", "unfamiliar"]

@@ -15,7 +15,7 @@ from typing import Any, cast
 from bicrcl.api import load
 from bicrcl.data.datasets import read_dataset
 from bicrcl.data.imageset import ImageSet, known_images
-from bicrcl.data.options import Data, LessonOptions, at_scale
+from bicrcl.data.options import Data, LessonOptions, as_names, at_scale
 from bicrcl.data.receipts import images_to_forget
 from bicrcl.data.sample import Sample
 from bicrcl.data.scanning import read_whole
@@ -115,7 +115,11 @@ def _stage(
     progress(STEPS[0])
     labels = reading | {"multi_label": bool(live.manifest.thresholds)}
     labels |= {"known_findings": live.manifest.classes}
-    images = _reference_images(reference, export.group_by, labels, live.manifest)
+    scored = labels
+    if live.manifest.thresholds:  # a finding that this lesson leaves out must still be checked
+        others = [x for x in as_names(asked.unlabelled) if x not in live.manifest.classes]
+        scored = labels | {"unlabelled": others}
+    images = _reference_images(reference, export.group_by, scored, live.manifest)
     forgetting = None if asked.forget is None else images_to_forget(asked.forget, labels)
     with ThreadPoolExecutor(1) as meanwhile:  # only now, so that a wrong call is refused at once
         meanwhile.submit(import_module, "bicrcl.run.model")  # which keeps just one core busy

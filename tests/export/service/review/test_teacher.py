@@ -4,8 +4,8 @@ import contextlib
 import json
 import shutil
 import sqlite3
+import threading
 from dataclasses import replace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -151,10 +151,17 @@ def test_a_label_stays_with_the_pixels_and_not_with_the_name(desk, clinic):
 
 def test_a_lesson_that_breaks_says_why_and_leaves_nothing(desk, clinic, monkeypatch):
     desk.decide(waiting(desk, NEW), NEW)
-    monkeypatch.setattr(update, "load", Mock(side_effect=BicrclError("the disk is full")))
+    asked_again = threading.Event()
+
+    def load(*_, **__):
+        asked_again.wait(120)
+        raise BicrclError("the disk is full")
+
+    monkeypatch.setattr(update, "load", load)
     desk.teacher.start([])
     with pytest.raises(Conflict, match="being taught"):
         desk.teacher.start([])
+    asked_again.set()
     desk.teacher.wait()
     assert "the disk is full" in text(desk, "/teach") and "Teach the model" in text(desk, "/teach")
     assert numbers(clinic) == [1] and not any((clinic.work / "runs").iterdir())

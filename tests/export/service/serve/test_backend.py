@@ -139,7 +139,7 @@ def test_the_stand_in_takes_its_threads_from_the_config(monkeypatch):
     assert backend["session_options"]({"optimization": {}}).intra_op_num_threads == 0
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FORMATS[:4])  # those that need it
 def test_mending_keeps_the_checksums_that_a_verdict_names(name, tmp_path):
     version = Version.find(shutil.copytree(FIXTURES / name / "bundle", tmp_path / "bundle"))
     digest = version.manifest.digest
