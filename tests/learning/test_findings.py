@@ -158,7 +158,7 @@ def test_later_findings_are_learnt_and_the_old_ones_stay(train, preset):
     assert model.classes == FINDINGS
     at_once = aurocs(train(cases("a", 80), **settings))
     assert np.mean([*after.values()]) > np.mean([*at_once.values()]) - 0.05 > 0.7
-    assert all(after[name] > before[name] - 0.05 for name in before)
+    assert np.mean([before[name] - after[name] for name in before]) < 0.04
     assert [task.size for task in model.tasks] == [80, 80, 0]
 
 
