@@ -65,12 +65,16 @@ class Holdings:
         return [*map(_label, self._index.values())]
 
     def lacking_in(self, other: "Holdings") -> int:
-        """How many of its images `other` lacks, from the tasks that it never had."""
+        """How many of its images `other` lacks, or lacks findings of, from tasks it never had."""
         shared = {task.id for task in other.tasks}
         return sum(
-            any(label and self.tasks[task].id not in shared for (task, _), label in places.items())
+            any(
+                label
+                and self.tasks[task].id not in shared
+                and _lacks(other._index.get(name), label)
+                for (task, _), label in places.items()
+            )
             for name, places in self._index.items()
-            if name not in other._index
         )
 
     @property
@@ -96,6 +100,13 @@ def _label(places: dict[Place, str]) -> str | None:
     if findings := [label for label in places.values() if isinstance(label, Findings)]:
         return Findings.joined(findings)
     return max(places.values(), default=None)
+
+
+def _lacks(places: dict[Place, str] | None, label: str) -> bool:
+    held = _label(places or {})
+    if isinstance(held, Findings) and isinstance(label, Findings):
+        return not label.known <= held.known
+    return held is None
 
 
 class StoredRun:

@@ -117,7 +117,7 @@ def lacking_images(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> int:
     A run that began afresh may have learnt the same images, so then only the counts can tell.
     """
     if len(_only_in(old, new)) < len(old):
-        return sum(task.size for task in _only_in(old, new))
+        return sum(_fewest_labelled(task) for task in _only_in(old, new))
     return (Counter(image_counts(old)) - Counter(image_counts(new))).total()
 
 
@@ -133,6 +133,11 @@ def contradictions(old: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list
         for found in task.contradicted * (task in added)
         if 2 * task.images.get(follow(found.label, label_changes(new[at:])) or "", 0) > found.images
     ]
+
+
+def _fewest_labelled(task: TaskRecord) -> int:
+    """A task of findings may label images that it does not add."""
+    return max([task.size, *(Counter(task.images) + Counter(task.negatives)).values()])
 
 
 def _only_in(ours: Sequence[TaskRecord], theirs: Sequence[TaskRecord]) -> list[TaskRecord]:

@@ -2,6 +2,7 @@
 
 import shutil
 
+import pandas
 import pytest
 
 import bicrcl
@@ -10,7 +11,7 @@ from bicrcl.history.lineage import lost_classes, still_held
 from bicrcl.runtime.versions import Version
 from bicrcl_export import export
 from bicrcl_export.bundle import releases
-from support import ROOT, command, json_lines, write_classes
+from support import FINDINGS, ROOT, command, json_lines, write_classes
 
 
 @pytest.fixture
@@ -105,6 +106,24 @@ def test_a_stale_run_is_refused_unless_it_has_learnt_the_same_images(run, live, 
             export(source, live, update=True)
     stale.learn(first).save(tmp_path / "caught-up")
     assert export(stale, live, update=True)["version"] == Version.find(live).number
+
+
+def test_a_run_that_lacks_only_later_labels_of_its_images_is_refused(train, findings, tmp_path):
+    table = pandas.read_csv(findings / "train.csv")
+    marks = table[["image"]].assign(**{x: table["findings"].str.contains(x) * 1 for x in FINDINGS})
+    gaps = marks.copy()
+    gaps.loc[:29, FINDINGS[0]] = -1
+    train(gaps, stale := tmp_path / "stale", images=findings, multi_label=True, epochs=0)
+    bicrcl.train(marks, tmp_path / "run2", from_run=stale, images=findings)
+    export(tmp_path / "run2", live := tmp_path / "bundle", precision="fp32")
+    for source in (stale, bicrcl.load(stale).learn(marks[:1], images=findings)):
+        with pytest.raises(CheckFailed, match="lacks 30 images"):
+            export(source, live, update=True)
+    bicrcl.load(stale).learn(marks[:9], images=findings).save(tmp_path / "some")
+    with pytest.raises(CheckFailed, match="lacks 21 images"):
+        export(tmp_path / "some", live, update=True)
+    bicrcl.train(marks, tmp_path / "all", from_run=tmp_path / "some", images=findings)
+    assert export(tmp_path / "all", live, update=True)["version"] == Version.find(live).number
 
 
 def test_labels_that_contradict_the_model_stop_an_update_with_no_gate(train, data, tmp_path):
