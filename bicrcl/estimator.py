@@ -15,7 +15,7 @@ from bicrcl.data.imageset import ImageSet
 from bicrcl.data.options import TableOptions
 from bicrcl.data.sample import Sample
 from bicrcl.data.sources.objects import samples_of
-from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Findings
+from bicrcl.data.targets import ABSENT, PRESENT, UNKNOWN, Findings, Targets
 from bicrcl.decisions import rules
 from bicrcl.errors import BicrclError
 from bicrcl.run.options import SettingOptions
@@ -93,6 +93,20 @@ class BiCRCLClassifier(ClassifierMixin, BaseEstimator, Parameters):
         if self.model_.multi_label:
             return self._arranged(rules.answered(found, self.model_.thresholds)).astype(int)
         return self.classes_[self._arranged(found).argmax(1)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy. With findings, a row is right if all its known ones are, found by title."""
+        check_is_fitted(self)
+        if not self.model_.multi_label:
+            return super().score(X, y, sample_weight)
+        names, (labels, columns) = [*map(_name, self.classes_.tolist())], _findings(y)
+        if others := {*map(_name, columns.tolist())} - {*names}:
+            raise WrongInput(f"y has a column {min(others)!r}, but the findings are {names}")
+        check_consistent_length(found := self.predict(X), labels, sample_weight)
+        truth = Targets.of(labels, names).values
+        right, counts = (truth != 1 - found).all(1), (truth != UNKNOWN).any(1)
+        weights = counts if sample_weight is None else counts * np.asarray(sample_weight)
+        return float(np.average(right, weights=weights))
 
     def save(self, out: PathLike) -> None:
         """Write a run, which `bicrcl.load` and every command can open."""

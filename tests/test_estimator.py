@@ -174,6 +174,13 @@ def test_a_matrix_of_findings(model):
     assert min(roc_auc_score(truth[:, order], model.predict_proba(test), average=None)) > 0.9
     answers = [{*answer["findings"]} for answer in model.model_.predict(list(test))]
     assert [{*model.classes_[row > 0]} for row in model.predict(test)] == answers
+    table = pandas.DataFrame(truth, columns=FINDINGS).astype(float)
+    right = (model.predict(test) == truth[:, order]).all(1)
+    assert model.score(test, table) == right.mean() > 0.3
+    table.iloc[:10] = np.nan
+    assert model.score(test, table) == right[10:].mean()
+    with pytest.raises(ValueError, match="y has a column '0'"):
+        model.score(test, truth)
     assert cross_val_predict(model, X, y, cv=2, method="predict_proba").shape == y.shape
     assert min(cross_val_score(model, X, y, cv=2, scoring="roc_auc")) > 0.8
     with pytest.raises(ValueError, match="one column for each finding"):
