@@ -8,7 +8,7 @@ from typer import Argument, Option
 from bicrcl.cli import common
 from bicrcl.cli.evaluate import AT_THRESHOLD, referral_rule
 from bicrcl.runtime.backends import builder_of
-from bicrcl.utils.formatting import number, table
+from bicrcl.utils.formatting import for_terminal, number, table, tally
 from bicrcl_export.options import Request
 
 app = common.new_app()
@@ -50,6 +50,15 @@ def main(
         f"Saved {out}: {len(made['classes'])} classes, {size(saved) / 1e6:.1f} MB; "
         f"version {saved.number} is {state}"
     )
+
+
+def describe_news(version: dict[str, Any]) -> str:
+    learnt = version["learnt"]
+    what = f"{sum(learnt.values()):,} images"
+    what = "findings, with these positives" if version["thresholds"] else what
+    did = [f"learnt {what}: {tally(learnt)}"] * bool(learnt)
+    did += [f"forgot {version['forgot']:,} images"] * bool(version["forgot"])
+    return for_terminal("; ".join(did) or "learnt nothing new")
 
 
 def describe_threshold(made: dict[str, Any]) -> list[str]:

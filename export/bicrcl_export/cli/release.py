@@ -8,8 +8,8 @@ from typer import Argument, Option
 from bicrcl.cli import common
 from bicrcl.errors import BicrclError
 from bicrcl.runtime.backends import EngineBackend, backend_for, builders
-from bicrcl.utils.formatting import for_terminal, table, tally
-from bicrcl_export.cli.export import describe_engines
+from bicrcl.utils.formatting import for_terminal, table
+from bicrcl_export.cli.export import describe_engines, describe_news
 from bicrcl_export.options import ForceOption, KeepOption, RestoreOption
 
 app = common.new_app()
@@ -96,8 +96,5 @@ def _table(rows: list[dict[str, Any]]) -> str:
 
 
 def _origin(row: dict[str, Any]) -> str:
-    learnt, run = row["learnt"], row["run"] or "a run that is not on record"
-    what = "findings" if row["thresholds"] else f"{sum(learnt.values()):,} images"
-    did = [f"learnt {what}: {tally(learnt)}"] * bool(learnt)
-    did += [f"forgot {row['forgot']:,} images"] * bool(row["forgot"])
-    return for_terminal(f"{row['version']}: from {run}; {'; '.join(did) or 'learnt nothing new'}")
+    run = row["run"] or "a run that is not on record"
+    return for_terminal(f"{row['version']}: from {run}; {describe_news(row)}")

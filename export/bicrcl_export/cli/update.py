@@ -8,9 +8,8 @@ from typer import Argument
 
 from bicrcl.cli import common
 from bicrcl.cli.evaluate import describe_comparison
-from bicrcl.utils.formatting import for_terminal, tally
 from bicrcl.utils.progress import log
-from bicrcl_export.cli.export import describe_threshold
+from bicrcl_export.cli.export import describe_news, describe_threshold
 from bicrcl_export.service.updating.options import Places, UpdateOptions
 
 app = common.new_app()
@@ -52,7 +51,5 @@ def main(
 def _describe(result: dict[str, Any]) -> str:
     if (gate := result["gate"]) is None:
         return f"Nothing is new: version {result['version']} has learnt it all, and stays live"
-    did = [f"learnt {for_terminal(tally(result['learnt']))}"] * bool(result["learnt"])
-    did += [f"forgot {result['forgot']} images"] * bool(result["forgot"])
-    lines = [f"Version {result['version']} {', and '.join(did)}. Its run is {result['run']}"]
-    return "\n".join([*lines, *describe_threshold(result), *describe_comparison(gate)])
+    first = f"Version {result['version']} {describe_news(result)}. Its run is {result['run']}"
+    return "\n".join([first, *describe_threshold(result), *describe_comparison(gate)])

@@ -157,7 +157,7 @@ def test_a_model_of_findings_follows_a_growing_table(
     assert live.thresholds == bicrcl.load(max(site.work.glob("runs/*"))).thresholds
     assert "Nothing is new" in after(wider)[0].stdout
     listed = command("bicrcl-release", site.bundle, "list").stdout
-    assert f"learnt findings: {CLASSES[4]} ({rows[3:][CLASSES[4]].sum()})" in listed
+    assert f"these positives: {CLASSES[4]} ({rows[3:][CLASSES[4]].sum()})" in listed
 
     rows.loc[3, FINDINGS[0]] ^= 1
     corrected = written("corrected.csv", rows[3:4])
