@@ -12,6 +12,7 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 
 import bicrcl
 import bicrcl_export
+from bicrcl.nn.compute import Compute
 from bicrcl_export.graphs import trace_cache
 from support import CLASSES, FINDINGS, QUICK, findings_table, write_classes, write_timm_backbone
 
@@ -188,6 +189,15 @@ def real_data():
     if not os.environ.get("BICRCL_TEST_DATA"):
         pytest.skip("BICRCL_TEST_DATA does not name a folder of real images")
     return Path(os.environ["BICRCL_TEST_DATA"])
+
+
+@pytest.fixture
+def one_by_one(monkeypatch):
+    """A feature's last digits depend on its batch, and may tip it over a step of its 8 bits.
+
+    So two runs that learn an image have the very same row of it only if it passes alone.
+    """
+    monkeypatch.setattr(Compute, "batch_size", 1)
 
 
 @pytest.fixture

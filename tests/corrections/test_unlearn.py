@@ -19,7 +19,6 @@ from bicrcl.history.holdings import id_of
 from bicrcl.learning.features import FeatureExtractor
 from bicrcl.learning.ledger import pages
 from bicrcl.learning.statistics import Statistics
-from bicrcl.nn.compute import Compute
 from dicoms import dicom
 from support import CLASSES, ROOT, command, contents, picture, probabilities, write_classes
 
@@ -39,15 +38,6 @@ def assert_same_model(found, expected, tolerance=1e-3):
         for model in (found, expected)
     ]
     torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
-
-
-@pytest.fixture
-def one_by_one(monkeypatch):
-    """A feature's last digits depend on its batch, and may tip it over a step of its 8 bits.
-
-    So two runs that learn an image have the very same row of it only if it passes alone.
-    """
-    monkeypatch.setattr(Compute, "batch_size", 1)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,6 @@ from bicrcl.data.views import (
 from bicrcl.evaluation.robustness import CHANGES
 from bicrcl.images import decode
 from bicrcl.learning.ledger import find, pages
-from bicrcl.nn.compute import Compute
 from support import CLASSES, picture, probabilities, some_pixels, statistics, write_classes
 
 
@@ -99,9 +98,8 @@ def test_a_change_may_act_at_the_files_own_resolution(blurring, tmp_path):
 
 
 def test_a_new_kind_is_learnt_stored_and_forgotten_exactly(
-    blurring, train, files, tmp_path, monkeypatch
+    blurring, train, files, tmp_path, monkeypatch, one_by_one
 ):
-    monkeypatch.setattr(Compute, "batch_size", 1)  # a feature's last digits depend on its batch
     monkeypatch.setattr("bicrcl.learning.harm.harmful_changes", lambda *_: [])
     options = {"epochs": 0, "symmetry": "all", "projection": 3000}
     train(write_classes(tmp_path / "first", CLASSES[:2], 6), tmp_path / "base", **options)

@@ -162,7 +162,7 @@ def test_later_findings_are_learnt_and_the_old_ones_stay(train, preset):
     assert [task.size for task in model.tasks] == [80, 80, 0]
 
 
-def test_a_finding_on_learnt_images_is_as_if_it_had_come_with_them(base):
+def test_a_finding_on_learnt_images_is_as_if_it_had_come_with_them(base, one_by_one):
     images = cases("b", 60)
     model = bicrcl.load(base).learn(images.of([ANT, CAT])).learn(images)
     assert_same(model, bicrcl.load(base).learn(images))
@@ -170,7 +170,7 @@ def test_a_finding_on_learnt_images_is_as_if_it_had_come_with_them(base):
     assert len(model.learn(images).tasks) == 3  # nothing is new
 
 
-def test_forgetting_takes_an_image_out_of_every_task_that_labelled_it(base, tmp_path):
+def test_forgetting_takes_an_image_out_of_every_task_that_labelled_it(base, one_by_one, tmp_path):
     later = cases("b", 50)
     model = bicrcl.load(base).learn(later.of([ANT, CAT]), receipts=tmp_path / "r.csv")
     model.learn(later.of([DOG]))
@@ -182,7 +182,7 @@ def test_forgetting_takes_an_image_out_of_every_task_that_labelled_it(base, tmp_
     assert_same(model.forget(later.take(range(5, 50))), bicrcl.load(base))
 
 
-def test_merged_sites_equal_one_that_learnt_it_all(base, train, tmp_path):
+def test_merged_sites_equal_one_that_learnt_it_all(base, one_by_one, train, tmp_path):
     lessons = {"one": cases("b", 40, [ANT, CAT]), "two": cases("a", 60, [DOG])}
     lessons["three"] = cases("a", 30, [DOG])
     for name, images in lessons.items():
@@ -193,7 +193,7 @@ def test_merged_sites_equal_one_that_learnt_it_all(base, train, tmp_path):
         bicrcl.train(from_run=tmp_path / "two", merge=tmp_path / "three")
 
 
-def test_retiring_and_renaming_are_exact(base, train):
+def test_retiring_and_renaming_are_exact(base, one_by_one, train):
     later = cases("b", 40, [ANT, CAT])
     model = bicrcl.load(base).learn(later).relabel(retire=[CAT])
     assert_same(model, bicrcl.load(base).learn(later.of([ANT])))
