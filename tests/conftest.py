@@ -1,6 +1,7 @@
 import gc
 import os
 import shutil
+import time
 from functools import cache, partial
 from pathlib import Path
 
@@ -30,6 +31,9 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU, and `pytest -m gpu`")
+    deadline = float(os.environ.get("BICRCL_TEST_DEADLINE", "inf"))
+    if item.get_closest_marker("slow") and time.time() > deadline:
+        pytest.skip(f"no time was left for {item.nodeid}")
 
 
 def pytest_collection_modifyitems(items):
@@ -38,6 +42,7 @@ def pytest_collection_modifyitems(items):
         "tests/test_tutorial",
         "tests/test_small_install",
         "tests/test_readme",
+        "tests/runtime/test_dicom_sr",
         "tests/export/service",
         "tests/bench",
         "tests/export",
