@@ -14,9 +14,6 @@ from bicrcl.version import __version__ as __version__
 # ONNX Runtime reports to its makers from the moment that it is imported, unless this is set by
 # then. Its own call for that comes too late. Child processes inherit it.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-# Otherwise the last digits of MKL's products depend on where a matrix lies in memory, and a run
-# that was read from its files would not learn on as the same run in memory does.
-os.environ.setdefault("MKL_CBWR", "AUTO")
 
 __all__ = ["BicrclError", "label_archive", "load", "train"]
 

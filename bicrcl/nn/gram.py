@@ -1,8 +1,8 @@
 """HᵀH, held as a matrix or, while it is of few images, as a factor of it.
 
-A change makes either form anew, so it can stay in its file and be shared by copies. A few new rows
-are kept beside it, and Woodbury's identity adds them to a solution. The heads from before and after
-a small task, and those of both learners, thus all come from one Cholesky factorisation.
+A change makes either form anew, so that copies can share it. A few new rows are kept beside it, and
+Woodbury's identity adds them to a solution. The heads from before and after a small task, and those
+of both learners, thus all come from one Cholesky factorisation.
 """
 
 import copy

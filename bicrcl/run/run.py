@@ -199,10 +199,9 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
 
 
 def _upgraded_statistics(content: dict[str, Any], tensors: Tensors) -> dict[str, Tensors]:
+    """Copied out of the file: the last digits of MKL's products depend on a matrix's alignment."""
     upgraded = upgraded_statistics(content, tensors)
-    if tensors.keys() - upgraded.keys():  # any one tensor of the old file keeps all of it in memory
-        upgraded |= {name: tensors[name].clone() for name in tensors.keys() & upgraded.keys()}
-    return _nested(upgraded)
+    return _nested({k: t.clone() if t is tensors.get(k) else t for k, t in upgraded.items()})
 
 
 def _upgraded_ledger(content: dict[str, Any], tensors: Tensors) -> Tensors:
