@@ -201,7 +201,8 @@ def _read_state(folder: Path, content: dict[str, Any], network: Network) -> RunS
 def _upgraded_statistics(content: dict[str, Any], tensors: Tensors) -> dict[str, Tensors]:
     """Copied out of the file: the last digits of MKL's products depend on a matrix's alignment."""
     upgraded = upgraded_statistics(content, tensors)
-    return _nested({k: t.clone() if t is tensors.get(k) else t for k, t in upgraded.items()})
+    mapped = tensors.keys() & upgraded.keys()
+    return _nested(upgraded | {name: upgraded[name].clone() for name in mapped})
 
 
 def _upgraded_ledger(content: dict[str, Any], tensors: Tensors) -> Tensors:
