@@ -117,11 +117,11 @@ def _least_loss(odds: Tensor, present: Tensor, weights: Tensor) -> float:
 
 def _blamed(by_label: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """The labels to blame, given the log odds that each one's images are wrong, and their count."""
-    if by_label.sum() > math.log(ODDS):
-        return np.flatnonzero(by_label > 0)
-    # Two folders may have been swapped among right ones. Any label might stand out by chance, so
-    # each has the odds of being picked against it.
+    # Any label might stand out by chance, so each has the odds of being picked against it.
     beyond = by_label - math.log(np.count_nonzero(counts) or 1)
+    if by_label.sum() > math.log(ODDS):
+        return np.flatnonzero((beyond if beyond.max() > 0 else by_label) > 0)
+    # Two folders may have been swapped among right ones.
     stand_out = counts[beyond > 0].sum() >= LEAST and beyond[beyond > 0].sum() > math.log(ODDS)
     return np.flatnonzero((beyond > 0) & stand_out)
 

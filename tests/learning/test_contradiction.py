@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import bicrcl
 from bicrcl.history.lineage import contradictions
-from bicrcl.learning.contradiction import log_odds
+from bicrcl.learning.contradiction import _blamed, log_odds
 from support import CLASSES, picture, write_classes
 
 
@@ -47,6 +47,11 @@ def test_two_swapped_classes_are_found_among_more_right_labels(base):
     right = [(picture(kind, f"more{n}"), kind) for kind in ("cat", "dog") for n in range(40)]
     swapped = lesson(ant="bee", bee="ant")[::2]  # under ten of each
     assert {*contradicted(base, right + swapped)} == {"ant", "bee"}
+
+
+def test_a_label_that_is_only_a_little_unlikely_is_not_blamed_beside_wrong_ones():
+    assert _blamed(np.array([30, 0.3, -2]), np.array([26, 1, 1])).tolist() == [0]
+    assert _blamed(np.array([1.2, 1.2, 1.2, -0.1]), np.full(4, 3)).tolist() == [0, 1, 2]
 
 
 def test_a_new_class_a_new_site_and_a_few_images_are_not_judged(base):
