@@ -88,22 +88,22 @@ class Desk:
         self._tidy()
 
     def doubted(self, ledger: Ledger) -> list[Case]:
-        """The cases whose labels may have failed the last lesson, the most doubtful first."""
+        """The cases of the last lesson whose labels may be wrong, the most doubtful first."""
         lesson = next(reversed(self.store.lessons()), None)
         if not (lesson and lesson.outcome and (run := self.versions.run_from(lesson))):
             return []
-        blamed, found = blamed_labels(lesson.outcome), {}
+        blamed, found = blamed_labels(lesson.outcome) if lesson.state == "failed" else (), {}
         for case in filter(None, map(self.inbox.case, self.store.cases)):
             label = run.holdings.label(case.sample())
             if label and label != ledger.label(case):
-                own = self.inbox.probabilities(case.id).get(label)
+                own = self.inbox.answer(case.id)[0].get(label)
                 if label in blamed or (own is not None and own < DOUBTED):
                     found[case] = own or 0
         return sorted(found, key=lambda case: (found[case], case.first))
 
     def likely(self, name: str) -> list[Case]:
         """The waiting cases that may well be of this class, the likeliest first."""
-        shares = {x: self.inbox.probabilities(x).get(name, 0) for x in self.inbox.waiting()}
+        shares = {x: self.inbox.answer(x)[0].get(name, 0) for x in self.inbox.waiting()}
         names = sorted((x for x in shares if shares[x] >= LIKELY), key=lambda x: -shares[x])
         return [*filter(None, map(self.inbox.case, names))]
 

@@ -68,7 +68,7 @@ class Inbox:
         self.paused: Callable[[], bool] = lambda: False
         self.on_round: Callable[[], None] = lambda: None
         self.on_arrival: Callable[[list[Case]], None] = lambda cases: None
-        self._given: dict[str, float] = {}  # until when each case is reserved
+        self._given: dict[int, tuple[str, float]] = {}  # each tab's case, and until when
         self._files: dict[str, File] = {}
         self._present: dict[str, Case] = {}
         self._lock, self._following = threading.RLock(), threading.Lock()
@@ -117,17 +117,20 @@ class Inbox:
         with self._lock:
             return [name for name in self._present if name not in done]
 
-    def next(self) -> str | None:
+    def next(self, tab: int) -> str | None:
+        """A tab keeps its case until it decides, and meanwhile no other tab gets that one."""
         with self._lock:
             waiting, seen, now = self.waiting(), self._seen(), time.monotonic()
-            free = [name for name in waiting if self._given.get(name, 0) < now]
-            name = self.view.pool.next(free, seen)
+            own = self._given.pop(tab, (None, 0))[0]
+            taken = {name for name, until in self._given.values() if until > now}
+            free = [name for name in waiting if name not in taken]
+            name = own if own in free else self.view.pool.next(free, seen)
             if not (name and self.is_unchanged(name)):  # since the last look at the folders
                 there = [*filter(self.is_unchanged, waiting)]
-                free = [name for name in there if self._given.get(name, 0) < now]
+                free = [name for name in there if name not in taken]
                 name = self.view.pool.next(free, seen) or self.view.pool.next(there, seen)
             if name:
-                self._given[name] = now + RESERVED
+                self._given[tab] = name, now + RESERVED
         return name
 
     def sought(self) -> str | None:
@@ -140,10 +143,10 @@ class Inbox:
             waiting = (other for other in self.waiting() if other not in passed)
             return view.pool.similar(name, waiting, self._seen(), count)
 
-    def probabilities(self, name: str) -> dict[str, float]:
-        """The live version's, the likeliest first. There are none until it has scored the case."""
+    def answer(self, name: str) -> tuple[dict[str, float], float]:
+        """The live version's probabilities, the likeliest first, and the case's unfamiliarity."""
         pool = self.view.pool
-        return pool.answer(name)[0] if name in pool.rows else {}
+        return pool.answer(name) if name in pool.rows else ({}, 0)
 
     def scoring(self, name: str) -> View | None:
         """A view that has scored it, without waiting for its turn. None if its file has gone."""
@@ -152,6 +155,7 @@ class Inbox:
         return view if name in view.pool.rows else None
 
     def of_patient(self, patient: str) -> list[Case]:
+        """Copies of another patient's images too. They may lack their decisions: ask `case`."""
         with self._lock:
             cases = [*self.cases(), *(case for f in self._files.values() for case in f.cases)]
         return [*{case.id: case for case in cases if case.patient == patient}.values()]

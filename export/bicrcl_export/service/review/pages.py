@@ -166,7 +166,7 @@ def status() -> Page:
 @pages.get("/")
 def queue() -> Page:
     desk, now = _desk(), _summary()  # first, so that the page notices what arrives from here on
-    if name := desk.inbox.next():
+    if name := desk.inbox.next(g.tab):
         return _go("case", name=name)
     cases = desk.store.cases.values()
     skipped = sum(case.skipped and not case.label for case in cases)
@@ -408,7 +408,8 @@ def _listed() -> list[Case]:
     if "likely" in asked:
         return desk.likely(asked["likely"])
     if "of" in asked:
-        return sorted(desk.inbox.of_patient(_case(asked["of"]).patient or ""), key=_file_name)
+        own = desk.inbox.of_patient(_case(asked["of"]).patient or "")
+        return sorted((_case(case.id) for case in own), key=_file_name)
     return sorted(desk.inbox.cases(), key=lambda case: (-case.first, case.id))
 
 
@@ -442,7 +443,8 @@ def withdraw() -> Page:
     folded = {name.casefold(): name for name in known}
     close = [folded[name] for name in get_close_matches(patient.casefold(), folded)]
     learnt = sum(bool(ledger.label(case)) for case in cases) if ledger.is_known else None
-    return _fill("withdraw", patient=patient, cases=cases, learnt=learnt, close=close)
+    done = all(_case(case.id).is_withdrawn for case in cases)
+    return _fill("withdraw", patient=patient, cases=cases, learnt=learnt, close=close, done=done)
 
 
 @pages.post("/restore")

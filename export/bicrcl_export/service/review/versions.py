@@ -26,6 +26,7 @@ class Rollback(NamedTuple):
     lost: list[str]  # the classes that the service would no longer know
     undone: dict[str, int]  # the images of each class that it would no longer have learnt
     obstacle: str | None
+    between: list[int]  # the versions since the target from which the live one was taught here
 
 
 class Versions:
@@ -95,7 +96,7 @@ class Versions:
             return None
         target = live.sibling(history[-1])
         if target.sound_manifest is None:
-            return Rollback(live.number, target.number, [], {}, "it is damaged")
+            return Rollback(live.number, target.number, [], {}, "it is damaged", [])
         rules, obstacle = {refusal.rule for refusal in refusals_of(target)}, None
         if self.withdrawn_in(run := self.held_by(target)):
             cannot_tell = "its run is not at hand, so the page cannot tell whether it holds"
@@ -106,7 +107,11 @@ class Versions:
             obstacle = "it failed the check on the reference images"
         lost = lost_classes(live.manifest, target.manifest)
         undone = news(target.manifest.tasks, live.manifest.tasks).learnt
-        return Rollback(live.number, target.number, lost, undone, obstacle)
+        line = [live.number]
+        for lesson in reversed(self.store.lessons()):
+            if lesson.version == line[0] and lesson.base > target.number:
+                line.insert(0, lesson.base)
+        return Rollback(live.number, target.number, lost, undone, obstacle, line[:-1])
 
     def roll_back(self, live: int, target: int, lose_classes: bool) -> None:
         with self.changing():

@@ -339,6 +339,48 @@ def test_the_heat_map_and_the_patients_images_are_a_key_away(opened):
     assert tab.file == "P1_ant_1.png"
 
 
+def test_the_patients_grid_shows_labels_and_all_leaves_them_alone(opened):
+    desk, tab = opened
+    desk.decide(waiting(desk, "P1_bee"), "bee")
+    open_case(desk, tab, "P1_ant")
+    tab.press("p")
+    expect(tab.page.locator("#grid .chip.good")).to_have_text(["bee"])
+    tab.ready()
+    tab.page.locator("#all").click()
+    tab.type_label("cat")
+    assert sorted(labels(desk).values()) == ["bee", "cat", "cat", "cat"]
+    tab.ready()
+    tab.tick(["P1_bee_1.png"])
+    tab.type_label("ant")
+    assert labels(desk)["P1_bee_1.png"] == "ant"
+
+
+def test_a_case_stays_until_it_is_decided_and_a_slip_can_be_called_off(opened):
+    desk, tab = opened
+    page, first = tab.page, tab.file
+    tab.press("g")
+    tab.press("q")
+    assert tab.file == first
+    tab.ready()
+    page.evaluate("() => { setTimeout = () => 0 }")  # so the digit waits
+    for key in ("1", "Escape", "2", "Backspace"):
+        page.keyboard.press(key)
+    page.locator("[data-kind=heat]").click()
+    page.locator("#explained").dispatch_event("pointerdown")
+    page.locator("#explained").select_option(index=1)
+    expect(page.locator("#stage")).to_be_focused()
+    assert not desk.store.cases
+
+    page.route("**/status*", lambda route: route.abort())
+    page.reload()
+    tab.ready()
+    expect(page.locator("#offline")).to_be_visible()
+    page.locator(".choices button").first.click()
+    page.unroute("**/status*")
+    expect(page.locator("#offline")).to_be_hidden()
+    assert tab.file == first and not desk.store.cases
+
+
 def test_labels_filters_by_state_keeps_its_place_and_questions_an_unknown_patient(opened):
     desk, tab = opened
     page = tab.page
@@ -370,6 +412,8 @@ def test_labels_filters_by_state_keeps_its_place_and_questions_an_unknown_patien
         page.get_by_role("button", name="Withdraw").click()
     tab.sees("Withdrew 4 images")
     assert not page.get_by_text("Undo that").count()  # it would take back an earlier label
+    page.go_back()
+    tab.sees("That has been done already")
 
 
 def test_a_dicom_file_joins_the_queue_and_shows_no_name(opened):

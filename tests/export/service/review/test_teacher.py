@@ -125,6 +125,29 @@ def test_a_withdrawal_reaches_the_given_run_and_no_rollback_undoes_it(clinic):
             desk.versions.roll_back(2, 1, True)
 
 
+def test_a_rollback_names_only_the_versions_that_the_live_one_came_from(clinic):
+    with open_desk(clinic) as desk:
+        for name in ("P1_ant", "P2_ant"):
+            all_read(desk).decide(waiting(desk, name), "ant")
+            desk.versions.promote(teach(desk))
+        desk.versions.roll_back(3, 2, False)
+        desk.withdraw(None, "P1")
+        desk.versions.promote(teach(desk, only_withdrawals=True))
+        assert "also undoes what version <bdi>2</bdi> taught" in text(desk, "/history")
+
+
+def test_a_lesson_that_passes_still_shows_a_label_that_the_model_rejects(clinic):
+    with open_desk(clinic) as desk:
+        all_read(desk).decide(waiting(desk, "_bee_"), "bee")
+        desk.decide(slip := waiting(desk, "P1_ant"), "cat")
+        lesson = teach(desk)
+        assert [case.id for case in desk.doubted(desk.teacher.ledger())] == [slip[0].id]
+        said = text(desk, "/teach")
+        assert "passed the check" in said and "1 label to look at again" in said
+        desk.versions.promote(lesson)
+        assert "to look at again" not in text(desk, "/teach")
+
+
 def test_reference_images_are_neither_shown_nor_learnt(clinic):
     shutil.copy(clinic.reference / "ant" / "reference000.png", clinic.sources[0] / "copy.png")
     with open_desk(clinic) as desk:
@@ -191,7 +214,7 @@ def test_the_page_does_not_teach_back_what_commands_have_corrected(clinic, tmp_p
         until(lambda: "egret" in desk.inbox.view.model.classes)
         assert "is not the run of the live version" in text(desk, "/teach")
         assert states(desk, cases) == ["unknown"] * 12
-        assert "Choose the class" in until(lambda: desk.inbox.next() and text(desk, "/"))
+        assert "Choose the class" in until(lambda: desk.inbox.next(1) and text(desk, "/"))
     with open_desk(replace(clinic, run=tmp_path / "moved")) as desk:
         assert not plan(all_read(desk)).size
         assert [desk.store.cases[case.id].label for case in cases] == [None] + ["egret"] * 11

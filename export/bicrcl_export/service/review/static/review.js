@@ -43,7 +43,7 @@ function leave() {
   setTimeout(() => (leaving = false), 10000); // the user may have stopped it
 }
 document.addEventListener("submit", (event) => {
-  if (event.target.method === "post") leaving ? event.preventDefault() : leave();
+  if (event.target.method === "post") leaving || !one("#offline").hidden ? event.preventDefault() : leave();
 });
 window.addEventListener("beforeunload", leave);
 window.addEventListener("pageshow", (event) => event.persisted && location.reload());
@@ -80,6 +80,7 @@ function keys() {
       return;
     }
     const spells = /^[\p{L}\p{N}]$/u.test(key);
+    if (pending && ["Escape", "Backspace", "Delete"].includes(key)) return settle(false);
     if (pending && !event.repeat && key !== "Shift") {
       const first = pending.key, isName = (key.length === 1 && key !== " ") || (key === "Enter" && !/\d/.test(first));
       // N is also the box's own key. It was that, if a pause or a capital follows and no class begins so.
@@ -167,8 +168,10 @@ function viewer(stage) {
     second.src = `${button.dataset.shows}&class=${encodeURIComponent(one("#explained").value)}`;
   }
   for (const button of all("[data-shows]")) button.onclick = () => showBeside(button.ariaPressed === "false" ? button : null);
-  one("#explained").onchange = () => showBeside(one("[data-kind=heat]"));
-  one("#explained").onclick = (event) => event.target.matches("option") && stage.focus();
+  // After a choice with the mouse, the keys must label the case again.
+  let clicked = false;
+  one("#explained").onpointerdown = one("#explained").onblur = (event) => (clicked = event.type !== "blur");
+  one("#explained").onchange = () => (showBeside(one("[data-kind=heat]")), clicked && stage.focus());
 
   if (!picture.complete) caption.textContent = "Loading the picture…";
   picture.onload = () => (caption.textContent = "");
