@@ -120,7 +120,9 @@ def _blamed(by_label: np.ndarray, counts: np.ndarray) -> np.ndarray:
     # Any label might stand out by chance, so each has the odds of being picked against it.
     beyond = by_label - math.log(np.count_nonzero(counts) or 1)
     if by_label.sum() > math.log(ODDS):
-        return np.flatnonzero((beyond if beyond.max() > 0 else by_label) > 0)
+        # Name those that are wrong beyond doubt, if there are any. No one image can be.
+        surest_first = beyond > math.log(ODDS), beyond > 0, by_label > 0
+        return np.flatnonzero(next(filter(np.any, surest_first)))
     # Two folders may have been swapped among right ones.
     stand_out = counts[beyond > 0].sum() >= LEAST and beyond[beyond > 0].sum() > math.log(ODDS)
     return np.flatnonzero((beyond > 0) & stand_out)

@@ -49,8 +49,9 @@ def test_two_swapped_classes_are_found_among_more_right_labels(base):
     assert {*contradicted(base, right + swapped)} == {"ant", "bee"}
 
 
-def test_a_label_that_is_only_a_little_unlikely_is_not_blamed_beside_wrong_ones():
-    assert _blamed(np.array([30, 0.3, -2]), np.array([26, 1, 1])).tolist() == [0]
+def test_one_unlikely_label_is_not_blamed_beside_wrong_ones():
+    most = log_odds(np.eye(8)[[0, 0]], np.array([1, 0]))[0]
+    assert _blamed(np.array([30, most, -2]), np.array([26, 1, 1])).tolist() == [0]
     assert _blamed(np.array([1.2, 1.2, 1.2, -0.1]), np.full(4, 3)).tolist() == [0, 1, 2]
 
 
