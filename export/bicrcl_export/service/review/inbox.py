@@ -130,8 +130,12 @@ class Inbox:
                 free = [name for name in there if name not in taken]
                 name = self.view.pool.next(free, seen) or self.view.pool.next(there, seen)
             if name:
-                self._given[tab] = name, now + RESERVED
+                self.give(tab, name)
         return name
+
+    def give(self, tab: int, name: str) -> None:
+        with self._lock:
+            self._given[tab] = name, time.monotonic() + RESERVED
 
     def sought(self) -> str | None:
         return sought(self._seen(), self.view.model.classes)

@@ -177,6 +177,8 @@ def queue() -> Page:
 def case(name: str) -> Page:
     desk, ledger = _desk(), _ledger()
     case = _case(name)
+    if case.is_open and "back" not in request.args:  # Undo or Back may have led here
+        desk.inbox.give(g.tab, name)
     view = None if case.is_withdrawn else desk.inbox.scoring(name)
     probabilities, unfamiliarity = view.pool.answer(name) if view else ({}, 0)
     return _fill(

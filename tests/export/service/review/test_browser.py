@@ -358,6 +358,8 @@ def test_the_patients_grid_shows_labels_and_all_leaves_them_alone(opened):
 def test_a_case_stays_until_it_is_decided_and_a_slip_can_be_called_off(opened):
     desk, tab = opened
     page, first = tab.page, tab.file
+    tab.press("1")
+    tab.press("u")
     tab.press("g")
     tab.press("q")
     assert tab.file == first
@@ -369,7 +371,7 @@ def test_a_case_stays_until_it_is_decided_and_a_slip_can_be_called_off(opened):
     page.locator("#explained").dispatch_event("pointerdown")
     page.locator("#explained").select_option(index=1)
     expect(page.locator("#stage")).to_be_focused()
-    assert not desk.store.cases
+    assert not labels(desk)
 
     page.route("**/status*", lambda route: route.abort())
     page.reload()
@@ -378,7 +380,24 @@ def test_a_case_stays_until_it_is_decided_and_a_slip_can_be_called_off(opened):
     page.locator(".choices button").first.click()
     page.unroute("**/status*")
     expect(page.locator("#offline")).to_be_hidden()
-    assert tab.file == first and not desk.store.cases
+    assert tab.file == first and not labels(desk)
+
+
+def test_enter_saves_a_name_in_the_box_before_the_models_answer(opened):
+    desk, tab = opened
+    open_case(desk, tab, "P1_ant")
+    tab.sees("Confirm")
+    tab.page.locator("#typed").fill("bee")
+    tab.page.locator("#stage").click()
+    tab.press("Enter")
+
+    open_case(desk, tab, "P1_cat")
+    tab.page.locator("#typed").fill("bee")
+    tab.page.keyboard.press("Escape")
+    expect(tab.page.locator("#typed")).to_have_value("")
+    tab.page.get_by_label("Zoom in").click()
+    tab.press("Enter")
+    assert labels(desk) == {"P1_ant_1.png": "bee", "P1_cat_1.png": "cat"}
 
 
 def test_labels_filters_by_state_keeps_its_place_and_questions_an_unknown_patient(opened):

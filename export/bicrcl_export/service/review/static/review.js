@@ -76,6 +76,7 @@ function keys() {
     if (event.ctrlKey || event.metaKey || event.altKey || one("dialog[open]")) return;
     if (event.repeat && key === "Enter") return event.preventDefault();
     if (target.matches("input:not([type=checkbox]), select")) {
+      if (key === "Escape" && target === typed && one("#stage")) typed.value = "";
       if (key === "Escape") (one("#grid input:enabled") ?? one("#main")).focus();
       return;
     }
@@ -93,6 +94,8 @@ function keys() {
     if (key in ARROWS && onArrow?.(...ARROWS[key], target)) return event.preventDefault();
     if (!enabled.checked || event.repeat) return;
     if (key === "Enter" && target.matches("a, button, summary")) return;
+    // A name in the box goes before the model's answer, wherever the focus is.
+    if (key === "Enter" && one("#stage") && typed.value) return typed.form.querySelector("button").click();
     const control = key !== " " && all("[data-key]").find((c) => c.dataset.key.split(" ").includes(key.toLowerCase()));
     if (typed && spells && (!control || (event.shiftKey && !/\d/.test(key)))) return (typed.value = ""), typed.focus();
     if (!control) return key === "Enter" && hint("Enter has nothing to confirm here. Choose a class, or type one.");
@@ -170,6 +173,7 @@ function viewer(stage) {
   for (const button of all("[data-shows]")) button.onclick = () => showBeside(button.ariaPressed === "false" ? button : null);
   // After a choice with the mouse, the keys must label the case again.
   let clicked = false;
+  one(".tools").addEventListener("click", (event) => event.detail && stage.focus());
   one("#explained").onpointerdown = one("#explained").onblur = (event) => (clicked = event.type !== "blur");
   one("#explained").onchange = () => (showBeside(one("[data-kind=heat]")), clicked && stage.focus());
 
@@ -257,7 +261,7 @@ function lightbox(dialog) {
     button.onclick = () => (Number(button.dataset.step) ? show(at + Number(button.dataset.step)) : dialog.close());
   }
   tick.onchange = toggle;
-  dialog.onclose = () => box()?.focus();
+  dialog.onclose = () => document.activeElement.id === "typed" || box()?.focus(); // typing may have begun
   dialog.onkeydown = (event) => {
     event.stopPropagation();
     if (event.key in ARROWS) show(at + ARROWS[event.key][0] + ARROWS[event.key][1]);
