@@ -92,7 +92,8 @@ class Desk:
         lesson = next(reversed(self.store.lessons()), None)
         if not (lesson and lesson.outcome and (run := self.versions.run_from(lesson))):
             return []
-        blamed, found = blamed_labels(lesson.outcome) if lesson.state == "failed" else (), {}
+        blamed = blamed_labels(lesson.outcome) if lesson.state == "failed" else set()
+        found = {}
         for case in filter(None, map(self.inbox.case, self.store.cases)):
             label = run.holdings.label(case.sample())
             if label and label != ledger.label(case):

@@ -172,9 +172,10 @@ function viewer(stage) {
   }
   for (const button of all("[data-shows]")) button.onclick = () => showBeside(button.ariaPressed === "false" ? button : null);
   // After a choice with the mouse, the keys must label the case again.
-  let clicked = false;
   one(".tools").addEventListener("click", (event) => event.detail && stage.focus());
-  one("#explained").onpointerdown = one("#explained").onblur = (event) => (clicked = event.type !== "blur");
+  let clicked = false;
+  one("#explained").onpointerdown = () => (clicked = true);
+  one("#explained").onblur = () => (clicked = false);
   one("#explained").onchange = () => (showBeside(one("[data-kind=heat]")), clicked && stage.focus());
 
   if (!picture.complete) caption.textContent = "Loading the picture…";
